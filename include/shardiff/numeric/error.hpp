@@ -1,0 +1,36 @@
+#pragma once
+
+#include <fmt/format.h>
+
+#include <stdexcept>
+#include <utility>
+
+namespace shardiff {
+
+// An error for the user: one line that names the cause and, where there is one, the fix.
+class Error : public std::runtime_error {
+ public:
+  template <class... Args>
+  explicit Error(fmt::format_string<Args...> format, Args&&... args)
+      : std::runtime_error(fmt::format(format, std::forward<Args>(args)...)) {}
+};
+
+// Bad usage or input: exit status 2.
+class InputError : public Error {
+ public:
+  using Error::Error;
+};
+
+// A backend that is missing or failed: exit status 3.
+class BackendError : public Error {
+ public:
+  using Error::Error;
+};
+
+// A working backend that cannot run this case, such as bf16 on a V100.
+class Unsupported : public BackendError {
+ public:
+  using BackendError::BackendError;
+};
+
+}  // namespace shardiff

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "shardiff/numeric/dtype.hpp"
+
+namespace shardiff {
+
+using Strings = std::vector<std::string>;
+
+[[nodiscard]] std::string lower_case(std::string_view text);
+[[nodiscard]] std::string_view trimmed(std::string_view text);
+
+// Splits at each separator and trims the parts. Empty text has no parts.
+[[nodiscard]] Strings split(std::string_view text, char separator);
+[[nodiscard]] std::string joined(const Strings& parts, std::string_view separator);
+
+// Both take the whole text or nothing. Integers may be written as 1e6, 1_000 or 4.0.
+[[nodiscard]] std::optional<Index> to_integer(std::string_view text);
+[[nodiscard]] std::optional<double> to_real(std::string_view text);
+
+// Orders runs of digits by value, so that rank2 comes before rank10.
+[[nodiscard]] bool natural_less(std::string_view a, std::string_view b);
+
+// " Did you mean 'x'?" for the known word nearest to a misspelt one, or nothing.
+[[nodiscard]] std::string suggestion(std::string_view word, const Strings& known);
+
+// "1 rank", "4 ranks".
+[[nodiscard]] std::string counted(Index count, std::string_view noun);
+[[nodiscard]] std::string percent(double share);
+[[nodiscard]] std::string byte_size(double bytes);
+
+}  // namespace shardiff
