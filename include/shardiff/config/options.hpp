@@ -1,0 +1,42 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "shardiff/config/case.hpp"
+#include "shardiff/config/json.hpp"
+
+// Flags and config keys are the same words. Both become "settings": a flat JSON object.
+namespace shardiff {
+
+struct OptionInfo {
+  std::string key;
+  std::string group;
+  std::string help;
+  std::string value_name;  // empty for a switch
+  std::string default_text;
+  bool per_side = false;  // also takes the prefixes unsharded. and sharded.
+};
+
+[[nodiscard]] const std::vector<OptionInfo>& option_list();
+
+// Lower-cases keys, turns _ into - and {"sharded": {"k": v}} into "sharded.k", and refuses keys
+// that no option has.
+[[nodiscard]] Json normalise_settings(const Json& object);
+
+// `overrides` laid over `settings`. A plain kernel key also replaces the one-sided ones below it.
+[[nodiscard]] Json overlaid(Json settings, const Json& overrides);
+
+[[nodiscard]] Case parse_case(const Json& settings);
+
+// Every setting that has a value, so that a later change of defaults cannot change a replay.
+[[nodiscard]] Json settings_of(const Case& config);
+
+// The same keys, checked, with numbers and words in their plain forms.
+[[nodiscard]] Json typed_settings(const Json& settings);
+
+// Those of `settings` that differ from the defaults, as command-line words.
+[[nodiscard]] Strings flags_of(const Json& settings);
+
+}  // namespace shardiff
