@@ -1,0 +1,38 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "shardiff/io/files.hpp"
+#include "shardiff/numeric/tensor.hpp"
+#include "shardiff/numeric/text.hpp"
+
+namespace shardiff {
+
+struct TensorFile {
+  TensorMap tensors;
+  std::map<std::string, std::string> metadata;
+  // Which storage a tensor views, and where. Equal strings mean shared storage.
+  std::map<std::string, std::string> storage;
+  Strings warnings;
+};
+
+// The name given to a tensor that is alone in a .npy or .pt file.
+inline constexpr const char* kBareTensor = "tensor";
+
+// The format is told from the contents, not from the file's name.
+[[nodiscard]] TensorFile read_tensor_file(const std::string& path);
+[[nodiscard]] TensorFile parse_tensor_file(const Bytes& bytes);
+
+// One reader for each format.
+[[nodiscard]] TensorFile parse_safetensors(const Bytes& bytes);
+[[nodiscard]] Tensor parse_npy(const Bytes& bytes, Strings& warnings);
+using Archive = std::map<std::string, Bytes>;
+[[nodiscard]] Archive open_zip(const Bytes& bytes);
+[[nodiscard]] TensorFile parse_npz(const Archive& archive);
+[[nodiscard]] TensorFile parse_torch(const Archive& archive, const std::string& folder);
+
+void encode_safetensors(const TensorFile& file, const std::function<void(std::string_view)>& write);
+void write_safetensors(const std::string& path, const TensorFile& file);
+
+}  // namespace shardiff

@@ -1,0 +1,101 @@
+#include <algorithm>
+#include <array>
+
+#include "shardiff/config/json.hpp"
+#include "shardiff/io/tensor_file.hpp"
+#include "shardiff/numeric/error.hpp"
+#include "shardiff/numeric/parallel.hpp"
+
+namespace shardiff {
+namespace {
+
+// In the order of DType.
+constexpr std::array<std::string_view, 16> kSafetensorsTypes{
+    "F64", "F32", "F32", "F16", "BF16", "F8_E4M3", "F8_E5M2", "I8",
+    "I16", "I32", "I64", "U8",  "U16",  "U32",     "U64",     "BOOL"};
+constexpr Index kLengthBytes = 8;
+
+Shape whole_numbers(const nlohmann::json& list, const std::string& name) {
+  if (!list.is_array() ||
+      !std::ranges::all_of(list, [](const auto& item) { return item.is_number_unsigned(); })) {
+    throw InputError("the shape or offsets of '{}' are not lists of whole numbers", name);
+  }
+  return list.get<Shape>();
+}
+
+Tensor safetensors_entry(const std::string& name, const nlohmann::json& entry, const Bytes& data) {
+  const auto type = entry.at("dtype").get<std::string>();
+  const auto* known = std::ranges::find(kSafetensorsTypes, type);
+  if (known == kSafetensorsTypes.end())
+    throw InputError("'{}' has the unsupported dtype {}", name, type);
+  const auto dtype = static_cast<DType>(known - kSafetensorsTypes.begin());
+  const Shape shape = whole_numbers(entry.at("shape"), name);
+  const Shape offsets = whole_numbers(entry.at("data_offsets"), name);
+  const Index length = element_count(shape) * bytes_of(dtype);
+  if (offsets.size() != 2 || offsets[0] < 0 || offsets[1] < offsets[0] ||
+      offsets[1] - offsets[0] != length) {
+    throw InputError("the offsets of '{}' do not fit its shape {}", name, shape_text(shape));
+  }
+  const auto what = fmt::format("'{}'", name);
+  return data.part(offsets[0], length, what).as_tensor(dtype, shape, what);
+}
+
+}  // namespace
+
+TensorFile parse_safetensors(const Bytes& bytes) {
+  const auto length = bytes.little_endian(0, kLengthBytes, "the header's length");
+  require_header_within_limit(length);
+  const Bytes header = bytes.part(kLengthBytes, static_cast<Index>(length), "the header");
+  const Bytes data =
+      bytes.part(kLengthBytes + header.size, bytes.size - kLengthBytes - header.size, "the data");
+  TensorFile file;
+  try {
+    // Sorted JSON: the ordered kind takes quadratic time over a header of many tensors.
+    const auto entries = nlohmann::json::parse(header.text());
+    for (const auto& [name, entry] : entries.items()) {
+      if (name != "__metadata__") {
+        file.tensors[name] = safetensors_entry(name, entry, data);
+      } else if (!entry.is_null()) {
+        entry.get_to(file.metadata);
+      }
+    }
+  } catch (const nlohmann::json::exception& error) {
+    throw InputError("its safetensors header is damaged: {:.160}", error.what());
+  }
+  return file;
+}
+
+void encode_safetensors(const TensorFile& file,
+                        const std::function<void(std::string_view)>& write) {
+  Json header = Json::object();
+  if (!file.metadata.empty()) header["__metadata__"] = file.metadata;
+  Index offset = 0;
+  for (const auto& [name, tensor] : file.tensors) {
+    header[name] = {{"dtype", kSafetensorsTypes[static_cast<std::size_t>(tensor.dtype())]},
+                    {"shape", tensor.shape()},
+                    {"data_offsets", {offset, offset + tensor.byte_count()}}};
+    offset += tensor.byte_count();
+  }
+  std::string text = json_text(header);
+  text.append((kLengthBytes - (text.size() % kLengthBytes)) % kLengthBytes, ' ');
+  const std::uint64_t length = text.size();
+
+  write({reinterpret_cast<const char*>(&length), sizeof(length)});
+  write(text);
+  std::vector<std::byte> scratch;
+  for (const auto& [name, tensor] : file.tensors) {
+    for (Index begin = 0; begin < tensor.size(); begin += kGrain) {
+      const Index count = std::min(kGrain, tensor.size() - begin);
+      write({reinterpret_cast<const char*>(tensor.bytes(begin, count, scratch)),
+             static_cast<std::size_t>(count * bytes_of(tensor.dtype()))});
+    }
+  }
+}
+
+void write_safetensors(const std::string& path, const TensorFile& file) {
+  OutputFile out(path);
+  encode_safetensors(file, [&](std::string_view bytes) { out.write(bytes); });
+  out.commit();
+}
+
+}  // namespace shardiff
