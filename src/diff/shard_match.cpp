@@ -1,0 +1,90 @@
+#include "shardiff/diff/shard_match.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <set>
+
+namespace shardiff {
+namespace {
+
+Tensor shard_of(const Tensor& tensor, int dim, Range range) {
+  return dim < 0 ? slice(tensor.flattened(), 0, range) : slice(tensor, dim, range);
+}
+
+// The first few elements rule out most pairs cheaply.
+bool same_shard(const Tensor& expected, const Tensor& actual, const SameValues& same) {
+  const Range start{0, std::min<Index>(expected.size(), 256)};
+  return same(slice(expected.flattened(), 0, start), slice(actual.flattened(), 0, start)) &&
+         same(expected, actual);
+}
+
+std::string describe_match(const ShardMatch& match, const std::vector<Index>& numbers) {
+  Strings order;
+  for (const Index number : numbers) order.push_back(number < 0 ? "?" : std::to_string(number));
+  constexpr std::size_t kShown = 16;
+  if (order.size() > kShown) order.resize(kShown), order.emplace_back("...");
+  const std::string along =
+      match.dim < 0 ? "the flat shards" : fmt::format("the shards along dimension {}", match.dim);
+  return fmt::format("{} are {}, in place of 0 to {}{}", along, joined(order, ", "),
+                     numbers.size() - 1,
+                     match.cause == Cause::duplicate_shard ? ": one is there twice" : "");
+}
+
+std::optional<ShardMatch> match_along(const Tensor& expected, const Tensor& actual, int dim,
+                                      std::vector<Range> places, const SameValues& same) {
+  const Index extent = dim < 0 ? expected.size() : expected.extent(dim);
+  const auto proper = chunks(extent, std::ssize(places));
+  ShardMatch match{dim, std::move(places), {}, Cause::shard_order, ""};
+  std::vector<Index> numbers;
+  for (std::size_t i = 0; i < match.place.size(); ++i) {
+    const Range place = match.place[i];
+    std::vector<Range> sources{place};
+    for (const Range other : proper)
+      sources.push_back({std::min(other.begin, extent - place.size), place.size});
+    const auto found = std::ranges::find_if(sources, [&](Range source) {
+      return same_shard(shard_of(expected, dim, source), shard_of(actual, dim, place), same);
+    });
+    if (found == sources.end()) return std::nullopt;
+    match.source.push_back(*found);
+    numbers.push_back(found == sources.begin() ? static_cast<Index>(i)
+                                               : found - sources.begin() - 1);
+  }
+  if (match.source == match.place) return std::nullopt;
+  if (std::set(numbers.begin(), numbers.end()).size() < numbers.size())
+    match.cause = Cause::duplicate_shard;
+  match.evidence = describe_match(match, numbers);
+  return match;
+}
+
+}  // namespace
+
+std::optional<ShardMatch> match_shards(const Tensor& expected, const Joined& actual, Index ranks,
+                                       const SameValues& same) {
+  const bool flat = actual.layout.kind == Layout::Kind::flat;
+  if (expected.size() == 0) return std::nullopt;
+  if (flat || actual.layout.kind == Layout::Kind::dim) {
+    std::vector<Range> places;
+    for (const auto& piece : actual.pieces) {
+      if (!places.empty() && piece.range.begin < places.back().end())
+        break;  // a second copy begins
+      places.push_back(piece.range);
+    }
+    if (auto match =
+            match_along(expected, actual.tensor(), flat ? -1 : actual.layout.dim, places, same))
+      return match;
+  }
+  for (Index shards = ranks; shards > 1; --shards) {
+    for (int dim = 0; ranks % shards == 0 && dim <= expected.dimensions(); ++dim) {
+      const int along = dim == expected.dimensions() ? -1 : dim;
+      const Index extent = along < 0 ? expected.size() : expected.extent(dim);
+      // A few lone numbers can match others by chance.
+      if (extent < shards || expected.size() < 4 * shards) continue;
+      if (auto match = match_along(expected, actual.tensor(), along, chunks(extent, shards), same))
+        return match;
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace shardiff
