@@ -1,0 +1,46 @@
+#pragma once
+
+#include <string>
+
+#include "shardiff/backend/backend.hpp"
+
+namespace shardiff {
+
+// The two things that change OpenBLAS's bits for one shape.
+struct BlasSetting {
+  std::string core;
+  Index threads = 1;
+  bool operator==(const BlasSetting&) const = default;
+};
+
+[[nodiscard]] BlasSetting current_blas_setting();
+[[nodiscard]] std::string openblas_version();
+
+// The kernel sets whose instructions this processor has.
+[[nodiscard]] Strings runnable_blas_cores();
+
+// Switches OpenBLAS for the whole process while it lives. No product may be in flight.
+class ScopedBlasSetting {
+ public:
+  explicit ScopedBlasSetting(const BlasSetting& setting);
+  ~ScopedBlasSetting();
+  ScopedBlasSetting(const ScopedBlasSetting&) = delete;
+  ScopedBlasSetting& operator=(const ScopedBlasSetting&) = delete;
+
+ private:
+  BlasSetting before_;
+};
+
+// c = a b, or c += a b, for dense row-major matrices, each of which may be stored transposed.
+struct BlasProduct {
+  Index m;
+  Index n;
+  Index k;
+  bool a_transposed;
+  bool b_transposed;
+  bool accumulate = false;
+};
+void blas_multiply(const BlasProduct& product, const float* a, const float* b, float* c);
+void blas_multiply(const BlasProduct& product, const double* a, const double* b, double* c);
+
+}  // namespace shardiff

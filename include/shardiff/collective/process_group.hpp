@@ -1,0 +1,73 @@
+#pragma once
+
+#include <condition_variable>
+#include <optional>
+#include <string>
+#include <thread>
+
+#include "shardiff/collective/group.hpp"
+
+namespace shardiff {
+
+// A group with one rank in each process. A transport supplies the calls on raw memory.
+class ProcessGroup : public Group {
+ public:
+  ProcessGroup(Index rank, Index ranks, double timeout)
+      : rank_(rank), ranks_(ranks), timeout_(timeout) {}
+  [[nodiscard]] Index size() const final { return ranks_; }
+  [[nodiscard]] Range hosted() const final { return {rank_, 1}; }
+
+  PerRank all_reduce(const PerRank& parts, Reduction reduction) final;
+  PerRank reduce_scatter(const PerRank& parts, Reduction reduction) final;
+  PerRank all_gather(const PerRank& parts, Teams teams) final;
+  std::vector<TensorMap> collect(std::vector<TensorMap> hosted_tensors) final;
+
+ protected:
+  enum class Exchange : std::uint8_t { all_reduce, reduce_scatter, all_gather };
+  // `in` lies in memory, and `out` has room for `out_count` elements of its dtype.
+  virtual void exchange(Exchange kind, Teams teams, const Tensor& in, std::byte* out,
+                        Index out_count) = 0;
+  virtual void send_to_first(const std::byte* bytes, Index size) = 0;
+  virtual void receive_from(Index rank, std::byte* bytes, Index size) = 0;
+
+  [[nodiscard]] Index own_rank() const { return rank_; }
+  [[nodiscard]] double timeout() const { return timeout_; }
+
+ private:
+  Tensor exchanged(Exchange kind, Teams teams, const Tensor& in, Shape out_shape);
+
+  Index rank_;
+  Index ranks_;
+  double timeout_;
+};
+
+// Ends the process with a message and status 3 if it lives longer than `seconds`. A blocked
+// collective cannot be interrupted, and the launcher ends the other ranks when one exits.
+class Deadline {
+ public:
+  Deadline(double seconds, std::string waiting_for);
+
+ private:
+  std::jthread watcher_;
+};
+
+// This process's place among those that shardiff, mpirun or srun started, if any did.
+struct Launch {
+  Index rank;
+  Index ranks;
+  Index local_rank;
+  std::string meeting_folder;  // set only by shardiff's own launcher
+};
+[[nodiscard]] std::optional<Launch> current_launch();
+
+// Runs this command again as `ranks` processes, and returns rank 0's exit status. If one of
+// them dies, it ends the rest and throws.
+[[nodiscard]] int launch_ranks(const Strings& arguments, Index ranks, bool share_one_gpu);
+
+// Gives every process of an mpirun or srun launch the first one's bytes.
+void mpi_broadcast(std::byte* bytes, Index size, double timeout);
+
+// The MPI library's version, or nothing in a build without one.
+[[nodiscard]] std::optional<std::string> mpi_version();
+
+}  // namespace shardiff

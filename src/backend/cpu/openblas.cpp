@@ -1,0 +1,95 @@
+#include "shardiff/backend/cpu/openblas.hpp"
+
+#include <cblas.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <limits>
+
+#include "shardiff/numeric/error.hpp"
+
+// OpenBLAS picks its kernels in these when it is loaded and unloaded, from OPENBLAS_CORETYPE.
+// A build for a single processor has neither.
+extern "C" {
+[[gnu::weak]] void gotoblas_dynamic_init();
+[[gnu::weak]] void gotoblas_dynamic_quit();
+}
+
+namespace shardiff {
+namespace {
+
+void apply_blas_setting(const BlasSetting& setting) {
+  if (lower_case(setting.core) != lower_case(openblas_get_corename())) {
+    constexpr const char* kVariable = "OPENBLAS_CORETYPE";
+    const char* given = std::getenv(kVariable);
+    const std::string before = given != nullptr ? given : "";
+    setenv(kVariable, setting.core.c_str(), 1);
+    gotoblas_dynamic_quit();
+    gotoblas_dynamic_init();
+    std::ignore = given != nullptr ? setenv(kVariable, before.c_str(), 1) : unsetenv(kVariable);
+  }
+  openblas_set_num_threads(static_cast<int>(setting.threads));
+}
+
+template <class Real, class Routine>
+void call_blas(Routine routine, const BlasProduct& p, const Real* a, const Real* b, Real* c) {
+  if (std::max({p.m, p.n, p.k}) > std::numeric_limits<blasint>::max()) {
+    throw Unsupported("OpenBLAS takes sizes up to {}", std::numeric_limits<blasint>::max());
+  }
+  const auto m = static_cast<blasint>(p.m);
+  const auto n = static_cast<blasint>(p.n);
+  const auto k = static_cast<blasint>(p.k);
+  routine(CblasRowMajor, p.a_transposed ? CblasTrans : CblasNoTrans,
+          p.b_transposed ? CblasTrans : CblasNoTrans, m, n, k, Real{1}, a, p.a_transposed ? m : k,
+          b, p.b_transposed ? k : n, p.accumulate ? Real{1} : Real{0}, c, n);
+}
+
+}  // namespace
+
+BlasSetting current_blas_setting() { return {openblas_get_corename(), openblas_get_num_threads()}; }
+
+std::string openblas_version() { return split(openblas_get_config(), ' ').at(1); }
+
+Strings runnable_blas_cores() {
+  Strings cores{openblas_get_corename()};
+#ifdef __x86_64__
+  if (gotoblas_dynamic_init == nullptr) return cores;
+  const auto add = [&](const char* core, bool runnable) {
+    if (runnable && lower_case(cores.front()) != lower_case(core)) cores.emplace_back(core);
+  };
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  add("SkylakeX", __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq"));
+  add("Haswell", avx2);
+  add("Zen", avx2);
+  add("Sandybridge", __builtin_cpu_supports("avx"));
+  add("Nehalem", __builtin_cpu_supports("sse4.2"));
+  add("Prescott", __builtin_cpu_supports("sse3"));
+#endif
+  return cores;
+}
+
+ScopedBlasSetting::ScopedBlasSetting(const BlasSetting& setting) : before_(current_blas_setting()) {
+  if (setting.core != before_.core) {
+    // An unknown name would silently select another core, and an unrunnable one would crash.
+    const Strings cores = runnable_blas_cores();
+    if (std::ranges::none_of(cores, [&](const auto& core) {
+          return lower_case(core) == lower_case(setting.core);
+        })) {
+      throw Unsupported("this machine cannot run the OpenBLAS core '{}'. It has {}", setting.core,
+                        joined(cores, ", "));
+    }
+  }
+  apply_blas_setting(setting);
+}
+
+ScopedBlasSetting::~ScopedBlasSetting() { apply_blas_setting(before_); }
+
+void blas_multiply(const BlasProduct& product, const float* a, const float* b, float* c) {
+  call_blas(cblas_sgemm, product, a, b, c);
+}
+
+void blas_multiply(const BlasProduct& product, const double* a, const double* b, double* c) {
+  call_blas(cblas_dgemm, product, a, b, c);
+}
+
+}  // namespace shardiff

@@ -1,0 +1,123 @@
+#include "shardiff/backend/cuda/cuda_backend.hpp"
+
+#include <filesystem>
+
+#include "shardiff/backend/cuda/matmul.hpp"
+#include "shardiff/numeric/error.hpp"
+
+namespace shardiff {
+namespace {
+
+class CudaBackend : public Backend {
+ public:
+  explicit CudaBackend(const Case& config)
+      : context_(CublasContext::open(config.device, config.libraries)) {}
+
+  [[nodiscard]] std::string name() const override { return "cuda"; }
+
+  [[nodiscard]] Environment environment() const override {
+    Environment facts = context_.device.environment();
+    facts.emplace_back("cublas", cublas_version(context_.lt));
+    facts.emplace_back("cublas_workspace", std::to_string(context_.classic_workspace.size()));
+    facts.emplace_back("cublaslt_workspace", std::to_string(context_.torch_lt_workspace));
+    add_variables(facts, {"NVIDIA_TF32_OVERRIDE", "CUBLAS_EMULATE_SINGLE_PRECISION",
+                          "CUBLAS_EMULATION_STRATEGY", "CUBLASLT_HEURISTICS_LUT_FILE",
+                          "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"});
+    return facts;
+  }
+
+  GemmResult gemm(const Gemm& gemm) override {
+    const Matmul matmul(context_, gemm);
+    const std::string pinned = pinned_algorithm(gemm);
+    std::optional<cublasLtMatmulAlgo_t> algo;
+    if (pinned.empty()) {
+      algo = matmul.torch_choice();
+    } else if (const AlgoConfig config = parse_algo(pinned); !config.classic) {
+      algo = matmul.rebuild(config);
+    }
+    constexpr unsigned char kNanByte = 0xff;  // so that unwritten output cannot pass
+    matmul.prepare(kNanByte, !algo);
+    if (algo)
+      context_.lt.check(matmul.run(*algo, pinned.empty() ? context_.torch_lt_workspace
+                                                         : context_.search_workspace.size()),
+                        "run a GEMM");
+    const AlgoConfig used =
+        algo ? config_of(read_fields(context_.lt, *algo)) : matmul.run_classic_and_identify();
+    return {matmul.result(), described_algorithm(used, gemm.out)};
+  }
+
+  std::unique_ptr<GemmBench> bench(const Gemm& gemm) override {
+    return make_cuda_bench(context_, gemm);
+  }
+
+  void launch(const Kernel& kernel) override { context_.device.launch_with_copies(kernel); }
+
+  void for_each_batch(Index rows, Index cols, Index multiple,
+                      const std::function<void(Range)>& work) override {
+    constexpr Index kElements = Index{1} << 24;
+    const Index batch =
+        ceil_div(ceil_div(kElements, std::max<Index>(cols, 1)), multiple) * multiple;
+    for (Index begin = 0; begin < rows; begin += batch)
+      work({begin, std::min(batch, rows - begin)});
+  }
+
+ private:
+  CublasContext& context_;
+};
+
+Probe probe(const std::string& name, const std::function<std::string()>& describe) {
+  try {
+    return {name, true, describe()};
+  } catch (const BackendError& error) {
+    return {name, false, error.what()};
+  }
+}
+
+}  // namespace
+
+bool gpu_is_present() {
+  const bool has_device_file = std::filesystem::exists("/dev/nvidiactl");
+  try {
+    const CUresult status = driver().cuInit(0);
+    return status == CUDA_SUCCESS || (status != CUDA_ERROR_NO_DEVICE && has_device_file);
+  } catch (const BackendError&) {
+    return has_device_file;
+  }
+}
+
+std::unique_ptr<Backend> make_cuda_backend(const Case& config) {
+  return std::make_unique<CudaBackend>(config);
+}
+
+std::vector<Probe> probe_cuda(const LibraryPaths& paths) {
+  return {probe("cuda",
+                [] {
+                  return fmt::format("{}; kernels built with CUDA {}.{}",
+                                     counted(gpu_count(), "GPU"), CUDA_VERSION / 1000,
+                                     CUDA_VERSION % 1000 / 10);
+                }),
+          probe("cublas",
+                [&] { return std::ignore = cublas(paths), cublas_version(cublas_lt(paths)); }),
+          probe("nccl", [&] { return nccl_version(open_nccl(paths)); })};
+}
+
+Tensor tensor_core_dots_on_gpu(const Case& config, DType input, const Tensor& a, const Tensor& b,
+                               const Tensor& c) {
+  Device& device = Device::open(config.device);
+  if (input != DType::fp16 && device.major() < 8)
+    throw Unsupported("this GPU has no {} tensor cores", name_of(input));
+  const DeviceMemory left(converted(a, DType::fp32));
+  const DeviceMemory right(converted(b, DType::fp32));
+  const DeviceMemory sums(converted(c, DType::fp32));
+  TensorCoreDots dots{static_cast<const float*>(left.at()),
+                      static_cast<const float*>(right.at()),
+                      static_cast<float*>(sums.at()),
+                      a.cols(),
+                      input,
+                      c.dtype()};
+  constexpr unsigned kWarp = 32;
+  device.launch("tensor_core_dots", c.size(), kWarp, &dots);
+  return converted(sums.tensor(DType::fp32, c.shape()), c.dtype()).in_memory();
+}
+
+}  // namespace shardiff

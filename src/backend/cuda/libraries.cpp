@@ -1,0 +1,156 @@
+#include "shardiff/backend/cuda/libraries.hpp"
+
+#include <dlfcn.h>
+#include <spawn.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <cstring>
+#include <filesystem>
+
+#include "shardiff/io/files.hpp"
+#include "shardiff/numeric/error.hpp"
+
+namespace shardiff {
+namespace {
+
+// The files that are mapped in a Python process once it has imported PyTorch.
+Strings files_loaded_by_torch(std::string python) {
+  std::string flag = "-c";
+  std::string script = "import torch; print(open('/proc/self/maps').read())";
+  std::array<char*, 4> argv{python.data(), flag.data(), script.data(), nullptr};
+  const FileHandle output(std::tmpfile(), std::fclose);
+  if (!output) throw BackendError("cannot make a temporary file: {}", std::strerror(errno));
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  posix_spawn_file_actions_adddup2(&actions, fileno(output.get()), STDOUT_FILENO);
+  pid_t child = 0;
+  const int failure = posix_spawnp(&child, python.c_str(), &actions, nullptr, argv.data(), environ);
+  posix_spawn_file_actions_destroy(&actions);
+  if (failure != 0)
+    throw BackendError("--from-python: cannot run {}: {}", python, std::strerror(failure));
+  int status = 0;
+  if (waitpid(child, &status, 0) != child || status != 0)
+    throw BackendError("--from-python: {} cannot import torch", python);
+  Strings files;
+  for (const auto& line :
+       split(map_descriptor(fileno(output.get()), "Python's output").text(), '\n')) {
+    if (line.find('/') != std::string::npos) files.push_back(line.substr(line.find('/')));
+  }
+  return files;
+}
+
+// `given` is the library itself, its companion or their folder.
+Strings library_candidates(const std::string& stem, const Strings& versions,
+                           const std::string& given, const std::string& python) {
+  const std::string name = stem + ".so";
+  Strings candidates;
+  if (given.empty() && !python.empty()) {
+    static const Strings loaded = files_loaded_by_torch(python);
+    for (const auto& file : loaded) {
+      if (std::filesystem::path(file).filename().string().starts_with(name)) return {file};
+    }
+    throw BackendError("--from-python: that PyTorch does not load {}. Is it a CUDA build?", name);
+  }
+  const std::filesystem::path path = given.empty() ? "" : std::filesystem::absolute(given);
+  if (!given.empty() && !std::filesystem::is_directory(path)) {
+    const std::string file = path.filename();
+    const auto suffix = file.find(".so");
+    return {path.parent_path() /
+            (suffix == std::string::npos || stem == "libnccl" ? file : stem + file.substr(suffix))};
+  }
+  for (const auto& version : versions) candidates.push_back(path / (name + version));
+  for (std::size_t i = 0; given.empty() && i < versions.size(); ++i)
+    candidates.push_back("/usr/local/cuda/lib64/" + name + versions[i]);
+  return candidates;
+}
+
+// A library that is newer than the driver cannot run, so the driver's own version comes first.
+Strings cublas_versions() {
+  int version = 0;
+  try {
+    driver().cuDriverGetVersion(&version);
+  } catch (const BackendError&) {
+    version = 0;  // without a driver any version can still be inspected
+  }
+  return version > 0 && version < 13000 ? Strings{".12", ".13"} : Strings{".13", ".12"};
+}
+
+SharedLibrary open_cublas_part(const std::string& stem, const LibraryPaths& paths) {
+  return {stem, library_candidates(stem, cublas_versions(), paths.cublas, paths.python),
+          "Give --from-python PYTHON or --cublas PATH"};
+}
+
+}  // namespace
+
+SharedLibrary::SharedLibrary(std::string what, const Strings& candidates, std::string_view advice)
+    : what_(std::move(what)) {
+  std::string reason;
+  for (const auto& candidate : candidates) {
+    handle_ = dlopen(candidate.c_str(), RTLD_NOW | RTLD_LOCAL);
+    if (handle_ != nullptr) return;
+    const char* error = dlerror();
+    if (reason.empty() && error != nullptr) reason = error;
+  }
+  throw BackendError("cannot load {}: {}. {}", what_, reason, advice);
+}
+
+void* SharedLibrary::symbol(const char* name) const {
+  void* address = dlsym(handle_, name);
+  if (address == nullptr)
+    throw BackendError("{} has no {}: it is too old, or another library", what_, name);
+  return address;
+}
+
+void Driver::check(CUresult status, std::string_view doing) const {
+  if (status == CUDA_SUCCESS) return;
+  const char* reason = nullptr;
+  cuGetErrorString(status, &reason);
+  throw BackendError("CUDA could not {}: {} (error {})", doing,
+                     reason != nullptr ? reason : "no reason given", static_cast<int>(status));
+}
+
+void CublasLt::check(cublasStatus_t status, std::string_view doing) const {
+  if (status == CUBLAS_STATUS_SUCCESS) return;
+  if (status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_ARCH_MISMATCH) {
+    throw Unsupported("cuBLAS cannot {} on this GPU: {}", doing, cublasLtGetStatusName(status));
+  }
+  throw BackendError("cuBLAS could not {}: {}", doing, cublasLtGetStatusName(status));
+}
+
+const Driver& driver() {
+  static const Driver loaded{
+      {"the NVIDIA driver", {"libcuda.so.1"}, "Without a GPU, use --backend cpu or sim:GPU"}};
+  return loaded;
+}
+
+const CublasLt& cublas_lt(const LibraryPaths& paths) {
+  static const CublasLt loaded{open_cublas_part("libcublasLt", paths)};
+  return loaded;
+}
+
+const Cublas& cublas(const LibraryPaths& paths) {
+  // Loaded first, so that libcublas binds to this file and not to another on the search path.
+  std::ignore = cublas_lt(paths);
+  static const Cublas loaded{open_cublas_part("libcublas", paths)};
+  return loaded;
+}
+
+SharedLibrary open_nccl(const LibraryPaths& paths) {
+  return {"libnccl", library_candidates("libnccl", {".2"}, paths.nccl, paths.python),
+          "Give --from-python PYTHON or --nccl PATH"};
+}
+
+std::string cublas_version(const CublasLt& lt) {
+  const std::size_t version = lt.cublasLtGetVersion();
+  return fmt::format("{}.{}.{}", version / 10000, version / 100 % 100, version % 100);
+}
+
+std::string nccl_version(const SharedLibrary& nccl) {
+  int version = 0;
+  reinterpret_cast<int (*)(int*)>(nccl.symbol("ncclGetVersion"))(&version);
+  return fmt::format("{}.{}.{}", version / 10000, version / 100 % 100, version % 100);
+}
+
+}  // namespace shardiff

@@ -1,0 +1,167 @@
+#include <nccl.h>
+
+#include <chrono>
+#include <cstring>
+#include <filesystem>
+#include <map>
+
+#include "shardiff/backend/cuda/device.hpp"
+#include "shardiff/collective/process_group.hpp"
+#include "shardiff/io/files.hpp"
+#include "shardiff/numeric/error.hpp"
+
+namespace shardiff {
+namespace {
+
+struct Nccl {
+  SharedLibrary library;
+  SHARDIFF_IMPORT(ncclGetErrorString);
+  SHARDIFF_IMPORT(ncclGetUniqueId);
+  SHARDIFF_IMPORT(ncclCommInitRank);
+  SHARDIFF_IMPORT(ncclCommGetAsyncError);
+  SHARDIFF_IMPORT(ncclCommDestroy);
+  SHARDIFF_IMPORT(ncclAllReduce);
+  SHARDIFF_IMPORT(ncclReduceScatter);
+  SHARDIFF_IMPORT(ncclAllGather);
+  SHARDIFF_IMPORT(ncclSend);
+  SHARDIFF_IMPORT(ncclRecv);
+
+  void check(ncclResult_t status, std::string_view doing) const {
+    if (status == ncclSuccess) return;
+    if (status == ncclInvalidUsage)
+      throw Unsupported("NCCL refuses to {}: {}. NCCL_DEBUG=WARN says why", doing,
+                        ncclGetErrorString(status));
+    throw BackendError("NCCL could not {}: {}. NCCL_DEBUG=WARN says why", doing,
+                       ncclGetErrorString(status));
+  }
+};
+
+ncclDataType_t nccl_type(DType dtype) {
+  if (is_fp8(dtype))
+    throw Unsupported("NCCL sums in fp8 are not offered: give another --reduce-dtype");
+  if (dtype == DType::fp32) return ncclFloat32;
+  return dtype == DType::fp16 ? ncclFloat16 : ncclBfloat16;
+}
+
+// NCCL's calls block here, which every version supports alike. A Deadline bounds each of them.
+class NcclGroup : public ProcessGroup {
+ public:
+  NcclGroup(const Case& config, const Launch& launch)
+      : ProcessGroup(launch.rank, launch.ranks, config.timeout),
+        device_(Device::open(config.device)),
+        nccl_{open_nccl(config.libraries)} {
+    ncclUniqueId id{};
+    if (launch.rank == 0) nccl_.check(nccl_.ncclGetUniqueId(&id), "make an id");
+    if (launch.meeting_folder.empty())
+      mpi_broadcast(reinterpret_cast<std::byte*>(&id), sizeof(id), timeout());
+    const Deadline deadline(timeout(), "NCCL to connect the ranks");
+    if (!launch.meeting_folder.empty()) share_through_file(id, launch.meeting_folder + "/nccl-id");
+    nccl_.check(nccl_.ncclCommInitRank(&world_, static_cast<int>(launch.ranks), id,
+                                       static_cast<int>(launch.rank)),
+                "connect the ranks");
+  }
+
+  // After a failure the other ranks may never answer, and exiting releases everything anyway.
+  ~NcclGroup() override {
+    if (std::uncaught_exceptions() > 0) return;
+    const Deadline deadline(timeout(), "NCCL to finish");
+    for (const auto& [teams, team] : teams_) nccl_.ncclCommDestroy(team);
+    nccl_.ncclCommDestroy(world_);
+  }
+
+  [[nodiscard]] Environment environment() const override {
+    Environment facts{{"nccl", nccl_version(nccl_.library)}};
+    add_variables(facts, {"NCCL_ALGO", "NCCL_PROTO", "NCCL_MIN_NCHANNELS", "NCCL_MAX_NCHANNELS",
+                          "NCCL_MIN_CTAS", "NCCL_MAX_CTAS", "NCCL_BUFFSIZE", "NCCL_NTHREADS",
+                          "NCCL_THREAD_THRESHOLDS", "NCCL_NVLS_ENABLE", "NCCL_COLLNET_ENABLE",
+                          "NCCL_PAT_ENABLE", "NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE",
+                          "NCCL_TOPO_FILE", "NCCL_GRAPH_FILE", "NCCL_TUNER_PLUGIN"});
+    return facts;
+  }
+
+ private:
+  void share_through_file(ncclUniqueId& id, const std::string& path) const {
+    if (own_rank() == 0) return write_file(path, {id.internal, sizeof(id)});
+    while (!std::filesystem::exists(path))
+      std::this_thread::sleep_for(std::chrono::milliseconds(5));
+    read_text(path).copy(id.internal, sizeof(id));
+  }
+
+  ncclComm_t communicator(Teams teams) {
+    if (teams == everyone()) return world_;
+    if (!teams_.contains(teams)) {
+      // Looked up only here, since NCCL before 2.18 lacks it and most runs do not need it.
+      const auto split_world =
+          reinterpret_cast<decltype(&::ncclCommSplit)>(nccl_.library.symbol("ncclCommSplit"));
+      ncclComm_t team = nullptr;
+      nccl_.check(split_world(world_, static_cast<int>(teams.leader(own_rank())),
+                              static_cast<int>(own_rank()), &team, nullptr),
+                  "split the ranks into groups");
+      teams_[teams] = team;
+    }
+    return teams_.at(teams);
+  }
+
+  void finish(ncclResult_t started, ncclComm_t team) const {
+    nccl_.check(started, "start a collective");
+    CUresult status{};
+    while ((status = driver().cuStreamQuery(nullptr)) == CUDA_ERROR_NOT_READY) {
+      ncclResult_t failure = ncclSuccess;
+      nccl_.check(nccl_.ncclCommGetAsyncError(team, &failure), "report on a collective");
+      nccl_.check(failure, "finish a collective");
+      std::this_thread::yield();
+    }
+    driver().check(status, "finish a collective");
+  }
+
+  void exchange(Exchange kind, Teams teams, const Tensor& in, std::byte* out,
+                Index out_count) override {
+    device_.make_current();  // an overlapped reduction runs on a thread of its own
+    ncclComm_t team = communicator(teams);
+    const DeviceMemory source(in);
+    const DeviceMemory target(out_count * bytes_of(in.dtype()));
+    if (kind == Exchange::all_gather) {
+      finish(nccl_.ncclAllGather(source.at(), target.at(), static_cast<std::size_t>(source.size()),
+                                 ncclUint8, team, nullptr),
+             team);
+    } else {
+      const auto reduce =
+          kind == Exchange::all_reduce ? nccl_.ncclAllReduce : nccl_.ncclReduceScatter;
+      finish(reduce(source.at(), target.at(), static_cast<std::size_t>(out_count),
+                    nccl_type(in.dtype()), ncclSum, team, nullptr),
+             team);
+    }
+    target.download(out, {0, target.size()});
+  }
+
+  void send_to_first(const std::byte* bytes, Index size) override {
+    const DeviceMemory memory(size);
+    memory.upload(bytes, {0, size});
+    finish(
+        nccl_.ncclSend(memory.at(), static_cast<std::size_t>(size), ncclUint8, 0, world_, nullptr),
+        world_);
+  }
+
+  void receive_from(Index rank, std::byte* bytes, Index size) override {
+    const DeviceMemory memory(size);
+    finish(nccl_.ncclRecv(memory.at(), static_cast<std::size_t>(size), ncclUint8,
+                          static_cast<int>(rank), world_, nullptr),
+           world_);
+    memory.download(bytes, {0, size});
+  }
+
+  Device& device_;
+  Nccl nccl_;
+  ncclComm_t world_ = nullptr;
+  std::map<Teams, ncclComm_t> teams_;
+};
+
+}  // namespace
+
+std::unique_ptr<Group> make_nccl_group(const Case& config) {
+  const auto launch = current_launch();
+  if (!launch) throw InputError("--collective nccl runs one case at a time, with shardiff run");
+  return std::make_unique<NcclGroup>(config, *launch);
+}
+
+}  // namespace shardiff

@@ -1,0 +1,75 @@
+#include "shardiff/collective/process_group.hpp"
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <cstring>
+#include <mutex>
+
+#include "shardiff/io/tensor_file.hpp"
+#include "shardiff/numeric/buffer.hpp"
+
+namespace shardiff {
+
+Deadline::Deadline(double seconds, std::string waiting_for)
+    : watcher_([seconds, waiting_for = std::move(waiting_for)](const std::stop_token& stop) {
+        std::mutex mutex;
+        std::unique_lock lock(mutex);
+        std::condition_variable_any().wait_for(lock, stop, std::chrono::duration<double>(seconds),
+                                               [] { return false; });
+        if (stop.stop_requested()) return;
+        fmt::print(stderr,
+                   "shardiff: waited {} s for {}: a rank has died or hangs. If it is only slow, "
+                   "raise --timeout\n",
+                   seconds, waiting_for);
+        discard_drafts();
+        _exit(3);
+      }) {}
+
+Tensor ProcessGroup::exchanged(Exchange kind, Teams teams, const Tensor& in, Shape out_shape) {
+  const Index count = element_count(out_shape);
+  const TensorBuilder out(in.dtype(), std::move(out_shape));
+  const Tensor source = in.in_memory();
+  const Deadline deadline(timeout_, fmt::format("a collective on rank {}", rank_));
+  if (count > 0) exchange(kind, teams, source, out.data(), count);
+  return out.finish();
+}
+
+PerRank ProcessGroup::all_reduce(const PerRank& parts, Reduction reduction) {
+  return {exchanged(Exchange::all_reduce, reduction.teams, parts.front(), parts.front().shape())};
+}
+
+PerRank ProcessGroup::reduce_scatter(const PerRank& parts, Reduction reduction) {
+  return {exchanged(Exchange::reduce_scatter, reduction.teams, parts.front(),
+                    {parts.front().size() / reduction.teams.size})};
+}
+
+PerRank ProcessGroup::all_gather(const PerRank& parts, Teams teams) {
+  return {
+      exchanged(Exchange::all_gather, teams, parts.front(), {parts.front().size() * teams.size})};
+}
+
+std::vector<TensorMap> ProcessGroup::collect(std::vector<TensorMap> hosted_tensors) {
+  if (rank_ > 0) {
+    std::string encoded;
+    encode_safetensors({.tensors = hosted_tensors.front()},
+                       [&](std::string_view bytes) { encoded += bytes; });
+    const Index size = std::ssize(encoded);
+    const Deadline deadline(timeout_, fmt::format("rank 0 to take rank {}'s results", rank_));
+    send_to_first(reinterpret_cast<const std::byte*>(&size), sizeof(size));
+    send_to_first(reinterpret_cast<const std::byte*>(encoded.data()), size);
+    return {};
+  }
+  for (Index rank = 1; rank < ranks_; ++rank) {
+    const Deadline deadline(timeout_, fmt::format("the results of rank {}", rank));
+    Index size = 0;
+    receive_from(rank, reinterpret_cast<std::byte*>(&size), sizeof(size));
+    const auto encoded = allocate_bytes(size);
+    receive_from(rank, encoded.get(), size);
+    hosted_tensors.push_back(parse_safetensors({encoded, size}).tensors);
+  }
+  return hosted_tensors;
+}
+
+}  // namespace shardiff
