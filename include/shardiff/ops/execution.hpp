@@ -1,0 +1,92 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "shardiff/backend/backend.hpp"
+#include "shardiff/collective/group.hpp"
+
+namespace shardiff {
+
+// The named tensors of each rank that this process hosts.
+using Ranks = std::vector<TensorMap>;
+
+struct GemmRecord {
+  std::string layer;
+  Pass pass;
+  Index m;
+  Index n;
+  Index k;
+  Algorithm algorithm;
+};
+
+// One side of a run: where it computes, how, and with which planted fault.
+class Execution {
+ public:
+  Execution(const Case& what, bool sharded, Backend& device, Group& ranks);
+
+  const Case& config;
+  const KernelOptions& kernel;
+  Backend& backend;
+  Group& group;
+  std::vector<GemmRecord> gemms;  // one for each distinct shape
+  std::string layer;              // the step of a block that is running
+
+  [[nodiscard]] Index ranks() const { return group.size(); }
+  // Calls `work` with each hosted rank's position in a PerRank, and its rank.
+  [[nodiscard]] PerRank each_rank(const std::function<Tensor(Index slot, Index rank)>& work) const;
+  [[nodiscard]] PerRank replicate(const Tensor& tensor) const;
+  [[nodiscard]] PerRank shard(const Tensor& tensor, int dim) const;
+
+  [[nodiscard]] Tensor multiply(Gemm gemm);
+  // Column sums in fp32, in blocks of 32 rows and then block by block. `rows` gives a batch's
+  // normalised input, if the terms are to be multiplied by it.
+  struct RowBatch {
+    std::vector<float> x;
+    NormalisedRows rows;
+  };
+  [[nodiscard]] Tensor column_sums(const Tensor& dy,
+                                   const std::function<RowBatch(Range)>& rows = {}) const;
+  // All-reduces, or reduce-scatters by rows, in the reduction's dtype. The result stays in it.
+  [[nodiscard]] PerRank sum_over_ranks(PerRank parts, bool scatter = false) const;
+
+  // The planted fault. A block limits it to one step.
+  [[nodiscard]] bool injects(Cause cause) const;
+  std::string faulty_layer;
+  // These return their argument unchanged without the fault that they plant.
+  [[nodiscard]] Index shard_held_by(Index rank, Index shards) const;
+  [[nodiscard]] Tensor loaded_weight(const Tensor& weight) const;
+  [[nodiscard]] PerRank delivered(PerRank results) const;
+  [[nodiscard]] DType square_dtype() const {
+    return injects(Cause::out_of_range) ? DType::fp16 : DType::fp32;
+  }
+  [[nodiscard]] double epsilon() const;
+  [[nodiscard]] Tensor kernel_operand(const Tensor& operand) const;
+  [[nodiscard]] DType reduction_dtype(DType usual) const;
+
+ private:
+  std::optional<Injection> fault_;
+};
+
+void store(Ranks& ranks, const std::string& name, const PerRank& tensors);
+[[nodiscard]] PerRank converted(const PerRank& tensors, DType dtype);
+
+// a + b in fp32, rounded to `dtype`. A vector b is added to every row.
+[[nodiscard]] Tensor added(const Tensor& a, const Tensor& b, DType dtype);
+
+// Rows of a matrix, widened.
+[[nodiscard]] std::vector<float> read_rows(const Tensor& matrix, Range rows);
+inline In span_of(const std::vector<float>& values) { return {values.data(), std::ssize(values)}; }
+inline In span_of(const std::vector<float>& values, Range part) {
+  return {values.data() + part.begin, part.size};
+}
+inline Out output_span(std::vector<float>& values, Range part) {
+  return {values.data() + part.begin, part.size};
+}
+inline Out output_span(std::vector<float>& values) { return {values.data(), std::ssize(values)}; }
+
+// The tensor with one element replaced.
+[[nodiscard]] Tensor with_element(const Tensor& tensor, Index at, float value);
+
+}  // namespace shardiff

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "shardiff/config/case.hpp"
+
+namespace shardiff {
+
+// How one operand is drawn. Nothing here depends on the number of ranks.
+struct Operand {
+  enum class Kind : std::uint8_t { activation, weight, offset, gradient };
+  std::string name;
+  Shape shape;
+  Kind kind;
+  DType dtype;
+  double deviation = 1;
+  double mean = 0;
+  double density = 1;     // the share of non-zero values under --data integers
+  bool optional = false;  // --inputs may leave it out, and then there is none
+};
+
+[[nodiscard]] Tensor draw_operand(const Operand& operand, Data data, Index seed);
+
+// Draws the operands, or takes them from `given`, where only gradients that it lacks are drawn.
+[[nodiscard]] TensorMap make_operands(const std::vector<Operand>& operands, const Case& config,
+                                      const TensorMap& given);
+
+// The case with the sizes of the tensors in an --inputs file, and their dtype unless one is given.
+[[nodiscard]] Case fitted_to_inputs(Case config, const TensorMap& given, bool dtype_is_given);
+
+[[nodiscard]] DType result_dtype(const Case& config);
+
+}  // namespace shardiff

@@ -1,0 +1,253 @@
+// Data-parallel gradients in flat padded shards, as ZeRO-3 and MiCS keep them. Shard groups are
+// runs of consecutive ranks, and replica groups join the ranks at equal positions in their runs.
+#include "shardiff/numeric/error.hpp"
+#include "shardiff/ops/clip.hpp"
+
+namespace shardiff {
+namespace {
+
+Index shard_size_of(const Case& c) { return c.shard_size.value_or(c.ranks); }
+
+// A misplaced piece needs a gather with two levels, so that fault implies nodes of two ranks.
+Index node_size_of(const Case& c) {
+  const bool misordered = c.inject && c.inject->cause == Cause::shard_order;
+  return std::min(c.node_size.value_or(misordered ? 2 : c.ranks), shard_size_of(c));
+}
+
+class GradSync {
+ public:
+  GradSync(Execution& run, const TensorMap& operands, Index shard_size)
+      : run_(run),
+        config_(run.config),
+        operands_(operands),
+        shards_{shard_size},
+        replicas_{run.ranks() / shard_size, shard_size} {}
+
+  Ranks execute() {
+    run_.layer = "gather";
+    gather_parameters();
+    run_.layer = "average";
+    for (const auto& name : names_after("local.", operands_)) {
+      const Tensor& local = operands_.at("local." + name);
+      store(ranks_, "local." + name, run_.shard(local, 0));
+      store(ranks_, "grad." + name,
+            run_.delivered(run_.ranks() == 1 ? unsharded_average(local) : sharded_average(local)));
+    }
+    run_.layer = "clip";
+    clip_gradients(run_, ranks_,
+                   run_.injects(Cause::double_count) ? run_.group.everyone() : shards_,
+                   [](Index, const std::string&) { return true; });
+    return ranks_;
+  }
+
+ private:
+  [[nodiscard]] Tensor evenly_padded(const Tensor& tensor) const {
+    return padded(tensor.flattened(), 0, ceil_div(tensor.size(), shards_.size) * shards_.size);
+  }
+  [[nodiscard]] DType accumulation_dtype() const {
+    return run_.kernel.main_grad.value_or(storage_of(config_.dtype));
+  }
+
+  // Gathers across nodes, puts the pieces in rank order, and gathers within the node.
+  [[nodiscard]] PerRank gather_in_two_levels(const PerRank& pieces) const {
+    const Index node = std::min(node_size_of(config_), shards_.size);
+    const Index nodes = shards_.size / node;
+    const PerRank all = run_.group.all_gather(run_.group.all_gather(pieces, {nodes, node}), {node});
+    if (run_.injects(Cause::shard_order)) return all;
+    return run_.each_rank([&](Index slot, Index) {
+      std::vector<Tensor> ordered;
+      ordered.reserve(shards_.size);
+      for (Index rank = 0; rank < shards_.size; ++rank) {
+        ordered.push_back(
+            slice(all[slot], 0,
+                  chunk(all[slot].size(), shards_.size, (rank % node * nodes) + (rank / node))));
+      }
+      return concatenate(ordered, 0);
+    });
+  }
+
+  // One coalesced gather carries every parameter's piece.
+  void gather_parameters() {
+    const Strings names = names_after("param.", operands_);
+    const PerRank gathered = gather_in_two_levels(run_.each_rank([&](Index slot, Index rank) {
+      std::vector<Tensor> pieces;
+      ranks_.resize(slot + 1);
+      for (const auto& name : names) {
+        const Tensor& parameter = operands_.at("param." + name);
+        const Tensor flat = evenly_padded(parameter);
+        pieces.push_back(
+            slice(flat, 0,
+                  chunk(flat.size(), shards_.size,
+                        run_.shard_held_by(shards_.position(rank), /*shards that can swap=*/1))));
+        ranks_[slot]["param." + name] = run_.ranks() == 1 ? parameter : pieces.back();
+      }
+      return concatenate(pieces, 0);
+    }));
+    Index offset = 0;
+    for (const auto& name : names) {
+      const Tensor& parameter = operands_.at("param." + name);
+      const Index each = ceil_div(parameter.size(), shards_.size);
+      store(ranks_, "gathered." + name, run_.each_rank([&](Index slot, Index) {
+        const Tensor by_rank =
+            gathered[slot].reshaped({shards_.size, gathered[slot].size() / shards_.size});
+        return slice(slice(by_rank, 1, {offset, each}).flattened(), 0, {0, parameter.size()})
+            .reshaped(parameter.shape());
+      }));
+      offset += each;
+    }
+  }
+
+  // One rank sees every batch: it adds their gradients in fp32 and rounds once.
+  [[nodiscard]] PerRank unsharded_average(const Tensor& local) const {
+    const Shape shape(local.shape().begin() + 1, local.shape().end());
+    const Tensor sum = run_.column_sums(local.reshaped({local.extent(0), element_count(shape)}));
+    return {divided(sum, config_.ranks, accumulation_dtype()).reshaped(shape).in_memory()};
+  }
+
+  static Tensor divided(const Tensor& tensor, Index divisor, DType dtype) {
+    return mapped(tensor, dtype, [by = static_cast<float>(divisor)](float* values, Index count) {
+      for (Index i = 0; i < count; ++i) values[i] /= by;
+    });
+  }
+
+  [[nodiscard]] PerRank averaged(PerRank parts, Teams teams, bool scatter) const {
+    const auto divide = [&] {
+      for (auto& part : parts) part = divided(part, teams.size, part.dtype());
+    };
+    const Reduction reduction{teams, run_.kernel.order};
+    if (config_.pre_divide) divide();
+    parts = scatter ? run_.group.reduce_scatter(parts, reduction)
+                    : run_.group.all_reduce(parts, reduction);
+    if (!config_.pre_divide) divide();
+    return parts;
+  }
+
+  [[nodiscard]] PerRank sharded_average(const Tensor& local) const {
+    const DType wire = run_.reduction_dtype(storage_of(config_.dtype));
+    const auto loss_scale = static_cast<float>(config_.constants.loss_scale);
+    const Index steps = run_.kernel.micro_batches;
+    const bool skip_sum = run_.injects(Cause::missing_reduction);
+    PerRank total;
+    for (Index step = 0; step < steps; ++step) {
+      PerRank pieces = run_.each_rank([&](Index, Index rank) {
+        return scaled(evenly_padded(slice(local, 0, {(rank * steps) + step, 1})), loss_scale, wire);
+      });
+      if (skip_sum && replicas_.size == 1) {
+        pieces =
+            run_.each_rank([&](Index slot, Index) { return run_.shard(pieces[slot], 0)[slot]; });
+      } else {
+        pieces = averaged(pieces, shards_, true);
+      }
+      total = step == 0 ? converted(pieces, accumulation_dtype())
+                        : run_.each_rank([&](Index slot, Index) {
+                            return added(total[slot], pieces[slot], accumulation_dtype());
+                          });
+    }
+    if (!skip_sum) total = averaged(total, replicas_, false);
+    return run_.each_rank([&](Index slot, Index) {
+      return scaled(total[slot], 1 / loss_scale, accumulation_dtype()).in_memory();
+    });
+  }
+
+  Execution& run_;
+  const Case& config_;
+  const TensorMap& operands_;
+  Teams shards_;
+  Teams replicas_;
+  Ranks ranks_;
+};
+
+constexpr const char* kFlatPrefix = "flat.";
+
+bool is_hierarchical(const Case& c) { return shard_size_of(c) < c.ranks; }
+
+Ranks execute_grad_sync(Execution& run, const TensorMap& operands) {
+  const Case& c = run.config;
+  const Cause fault = c.inject ? c.inject->cause : Cause::inherited;
+  run.faulty_layer =
+      fault == Cause::shard_order || fault == Cause::duplicate_shard ? "gather" : "average";
+  if (fault == Cause::double_count) run.faulty_layer = "clip";
+  Ranks ranks = GradSync(run, operands, std::min(shard_size_of(c), run.ranks())).execute();
+  if (!is_hierarchical(c)) return ranks;
+  // The same gradients with every rank in one shard group, and without the fault.
+  run.faulty_layer = "none";
+  const Ranks flat = GradSync(run, operands, run.ranks()).execute();
+  for (std::size_t slot = 0; slot < ranks.size(); ++slot) {
+    for (const auto& [name, tensor] : flat[slot]) {
+      if (!name.starts_with("param.") && !name.starts_with("gathered."))
+        ranks[slot][kFlatPrefix + name] = tensor;
+    }
+  }
+  return ranks;
+}
+
+std::vector<Operand> grad_sync_operands(const Case& c) {
+  std::vector<Operand> operands;
+  for (const auto& parameter : model_parameters(c)) {
+    Shape stacked = parameter.shape;
+    stacked.insert(stacked.begin(), c.ranks * c.sharded.micro_batches);
+    operands.push_back(
+        {"local." + parameter.name, stacked, Operand::Kind::activation, c.dtype, c.scale});
+    operands.push_back(
+        {"param." + parameter.name, parameter.shape, Operand::Kind::gradient, c.dtype});
+  }
+  return operands;
+}
+
+std::vector<Stage> grad_sync_stages(const Case& c) {
+  return {{"gather", "", &kGatherFormula, c.constants, '\0', true},
+          {"average", "", &kAverageFormula, c.constants, 'R', true, c.ranks},
+          {"clip", "", &kClipFormula, c.constants},
+          {"flat.average", kFlatPrefix, &kAverageFormula, c.constants, 'R', true, c.ranks},
+          {"flat.clip", kFlatPrefix, &kClipFormula, c.constants, '\0', true}};
+}
+
+void validate_grad_sync(const Case& c) {
+  if (c.ranks % shard_size_of(c) != 0)
+    throw InputError("--shard-size {} must divide --ranks {}", shard_size_of(c), c.ranks);
+  if (shard_size_of(c) % node_size_of(c) != 0)
+    throw InputError("--node-size {} must divide the shard size, {}", node_size_of(c),
+                     shard_size_of(c));
+  if (c.sharded.micro_batches != c.unsharded.micro_batches)
+    throw InputError("grad-sync needs the same --micro-batches on both sides");
+  if (!c.inject) return;
+  if (c.inject->cause == Cause::double_count && !is_hierarchical(c))
+    throw InputError("--inject double-count needs a --shard-size below --ranks");
+  if (c.inject->cause == Cause::duplicate_shard && shard_size_of(c) == 1)
+    throw InputError("--inject duplicate-shard needs a --shard-size above 1");
+  if (c.inject->cause == Cause::shard_order &&
+      (node_size_of(c) == 1 || node_size_of(c) == shard_size_of(c))) {
+    throw InputError(
+        "--inject shard-order needs shard groups of several nodes, such as --shard-size 4 "
+        "--node-size 2");
+  }
+}
+
+}  // namespace
+
+Operator grad_sync_operator() {
+  using enum Cause;
+  Layouts layouts;
+  for (const char* pattern : {"grad.*", "clipped.*", "param.*", "flat.grad.*", "flat.clipped.*"})
+    layouts[pattern] = {Layout::Kind::flat};
+  return {"grad-sync",
+          grad_sync_operands,
+          execute_grad_sync,
+          grad_sync_stages,
+          [](const Case& c) {
+            return fmt::format("{:.0f} elements in shard groups of {}", parameter_elements(c),
+                               shard_size_of(c));
+          },
+          [](const Case& c) {
+            const double elements =
+                parameter_elements(c) *
+                static_cast<double>((c.ranks * (c.sharded.micro_batches + 1)) + 8);
+            return Operator::Cost{elements, 100 * elements};
+          },
+          {missing_reduction, wrong_scale, shard_order, duplicate_shard, double_count,
+           low_precision_reduction},
+          validate_grad_sync,
+          layouts};
+}
+
+}  // namespace shardiff
