@@ -1,0 +1,21 @@
+#pragma once
+
+#include <string_view>
+
+#include "shardiff/diagnose/judgement.hpp"
+#include "shardiff/diff/gap.hpp"
+
+namespace shardiff {
+
+// The gap between the two sides, measured as suggest_tolerance() needs it.
+[[nodiscard]] Gap rounding_gap(const Tensor& unsharded, const Tensor& sharded);
+
+// A tolerance that rounding will not break on other inputs of the same kind.
+// `one_factor` is for results that are all off by one shared factor, as clipped gradients are.
+[[nodiscard]] Suggestion suggest_tolerance(const TensorJudgement& tensor, const Gap& gap,
+                                           bool one_factor);
+
+// What to change, for a fault. Empty for rounding.
+[[nodiscard]] std::string_view remedy_for(Cause cause);
+
+}  // namespace shardiff

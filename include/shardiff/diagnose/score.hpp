@@ -1,0 +1,79 @@
+#pragma once
+
+#include <cmath>
+#include <optional>
+#include <vector>
+
+#include "shardiff/diff/difference.hpp"
+#include "shardiff/ops/reference.hpp"
+
+// Measures a tensor's error in sigmas. docs/error-model.md derives the noise and the limits.
+namespace shardiff {
+
+// The arithmetic that a result is held to.
+struct Arithmetic {
+  DType result = DType::fp32;
+  DType compute = DType::fp32;      // of intermediate casts
+  DType partial = DType::fp32;      // of sums that are rounded and added again
+  Index roundings = 1;              // how many such sums: ranks, slices, micro-batches
+  double wide_unit = kFp32Unit;     // the accumulator's unit roundoff
+  double truncation = 0;            // that of an accumulator that truncates, as tensor cores do
+  double accumulator_variance = 0;  // of a narrow accumulator, relative to a partial sum squared
+  double operand_unit = 0;          // operands were rounded, in a way that is not known
+  double underflow = 0;             // the smallest normal of an intermediate, if above the result's
+  bool test_slope = true;
+  bool operator==(const Arithmetic&) const = default;
+};
+
+// Rows and columns that hold errors beyond the limit.
+struct Outliers {
+  Index count = 0;
+  std::vector<bool> rows;
+  std::vector<bool> cols;
+  Index beyond_bound = 0;
+};
+
+struct Score {
+  Index judged = 0;
+  Index unjudged = 0;  // the reference is not finite there, or is all noise
+  double rms = 0;
+  Greatest max;
+  double kurtosis = 0;  // 3 for Gaussian errors, and large if a few elements carry them
+  double slope = 0;     // of the error on the reference: the result is 1 + slope times too large
+  double slope_limit = 0;
+  double rms_limit = 0;
+  double max_limit = 0;
+  double relative_noise = 0;  // rms sigma over the rms value
+  double inner_sigma = 0;     // the largest sigma from accumulation and partial sums alone
+  double cast_sigma = 0;      // and from intermediate casts
+  Index excused = 0;          // elements that an assumed overflow accounts for
+  Greatest excused_peak;
+  Outliers outliers;
+
+  [[nodiscard]] bool sigmas_pass() const { return rms <= rms_limit && max.value <= max_limit; }
+  [[nodiscard]] bool passes() const { return sigmas_pass() && !(std::abs(slope) > slope_limit); }
+  // A uniform scale error that would not pass, even with chance against it.
+  [[nodiscard]] double detects() const {
+    return 1.5 * std::min(slope_limit, rms_limit * relative_noise);
+  }
+};
+
+struct Claim {
+  Tensor actual;
+  Arithmetic arithmetic;
+};
+
+struct ScoreOptions {
+  Index sample = 0;                 // judge random tiles with about this many elements in all
+  std::optional<DType> overflow{};  // excuse non-finite elements whose peak leaves this range
+  bool stop_early = false;          // give up at the first element beyond the limit
+  bool locate = false;              // fill Score::outliers
+  std::optional<Region> only{};
+};
+
+// Scores each claim, computing each tile of the reference once. The result does not depend on
+// the number of threads.
+[[nodiscard]] std::vector<Score> score(const Reference& reference, const std::vector<Claim>& claims,
+                                       const ScoreOptions& options);
+
+}  // namespace shardiff

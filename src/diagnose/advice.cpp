@@ -1,0 +1,109 @@
+#include "shardiff/diagnose/advice.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+namespace shardiff {
+namespace {
+
+// Two units in the last place: for bf16, assert_close's own 1.6e-2.
+double two_ulps(DType dtype) { return 4 * unit_roundoff(dtype); }
+
+double rounded_up(double value) {
+  if (!(value > 0) || !std::isfinite(value)) return value;
+  const double unit = std::pow(10.0, std::floor(std::log10(value)) - 1);
+  return to_real(fmt::format("{:.1e}", std::ceil(value / unit) * unit)).value_or(value);
+}
+
+}  // namespace
+
+Gap rounding_gap(const Tensor& unsharded, const Tensor& sharded) {
+  const DType dtype = coarser(unsharded.dtype(), sharded.dtype());
+  return measure_gap(unsharded, sharded, two_ulps(dtype), smallest_normal(dtype));
+}
+
+// docs/error-model.md gives the reasons for these factors, and tests/slow measures them.
+Suggestion suggest_tolerance(const TensorJudgement& tensor, const Gap& gap, bool one_factor) {
+  constexpr double kHeadroom = 3.5;
+  const DType dtype = coarser(tensor.dtype, tensor.sharded_dtype);
+  const Index different = tensor.difference.different;
+  const auto both = [&](double Score::* sigma) {
+    return std::hypot(tensor.unsharded ? tensor.unsharded->score.*sigma : 0,
+                      tensor.sharded ? tensor.sharded->score.*sigma : 0);
+  };
+  double rtol = two_ulps(dtype);
+  double atol = two_ulps(dtype) * smallest_normal(dtype);
+  if (one_factor) {
+    rtol = different > 0 ? std::max(rtol, kHeadroom * gap.max_relative) : 4 * rtol;
+  } else if (different >= 100 && different * 20 >= tensor.difference.elements) {
+    // Enough differences to show their own spread.
+    atol = std::max({atol, kHeadroom * gap.max_excess, 12 * gap.rms});
+  } else {
+    // Too few, so the model says what another seed may bring. An excess means that a cast flipped.
+    const double inner = both(&Score::inner_sigma);
+    atol = std::max({atol, kHeadroom * gap.max_excess, 3 * inner,
+                     gap.max_excess > 3 * inner ? 2 * both(&Score::cast_sigma) : 0});
+  }
+  Suggestion suggestion{rounded_up(rtol), rounded_up(atol), HUGE_VAL};
+  // The largest element fails first. Rounding may work against the fault, in the result and the
+  // test.
+  if (gap.expected_max > 0) {
+    suggestion.catches = rounded_up(1.1 * (suggestion.rtol + (3 * unit_roundoff(dtype)) +
+                                           ((suggestion.atol + gap.max) / gap.expected_max)));
+  }
+  return suggestion;
+}
+
+std::string_view remedy_for(Cause cause) {
+  switch (cause) {
+    case Cause::low_precision_operands:
+      return "Keep the operands in their dtype: for TF32, set "
+             "torch.backends.cuda.matmul.allow_tf32 = False. If it is intended, pass --allow "
+             "low-precision-operands.";
+    case Cause::low_precision_accumulation:
+      return "Accumulate in fp32, in blocks: widen before the sum, as in x.float().square().sum(), "
+             "and leave allow_fp16_accumulation off.";
+    case Cause::low_precision_reduction:
+      return "Reduce in fp32: widen the partial results before the collective, and round once "
+             "after it.";
+    case Cause::out_of_range:
+      return "Compute that step in fp32 or bf16, or scale its operands down. A loss scale may be "
+             "too high, or an epsilon too small.";
+    case Cause::missing_reduction:
+      return "All-reduce it over every rank that holds a part of the sum, and wait for that before "
+             "using it.";
+    case Cause::wrong_scale:
+      return "Look for a mean where a sum belongs or the reverse, a second all-reduce, or a scale "
+             "that is applied on one side only.";
+    case Cause::bias_per_rank:
+      return "Add the bias once: after the all-reduce, or on one rank only.";
+    case Cause::shard_order:
+      return "Give rank r chunk r, and gather in rank order. Check the group's rank list and any "
+             "fused or two-level layout.";
+    case Cause::duplicate_shard:
+      return "Check the index with which each rank loads or gathers its shard.";
+    case Cause::aliased_weight:
+      return "Two parameters share one buffer. Check weight tying, and any cache of loaded or "
+             "offloaded weights that is keyed by address.";
+    case Cause::local_statistics:
+      return "All-reduce each row's statistics before normalising, or split the norm by tokens.";
+    case Cause::wrong_epsilon:
+      return "Use the same epsilon on both sides. If the fitted one is intended, give it with "
+             "--eps.";
+    case Cause::double_count:
+      return "Count each replicated, tied or data-parallel copy on one rank only, or sum over the "
+             "shard group alone.";
+    case Cause::replicas_disagree:
+      return "Replicas must hold the same bits: broadcast it, or all-reduce it in place of "
+             "computing it on each rank.";
+    case Cause::inputs_differ:
+      return "Give both sides the same operands: check seeds, checkpoint loading and optimizer "
+             "steps before this layer.";
+    default:
+      return "";
+  }
+}
+
+}  // namespace shardiff

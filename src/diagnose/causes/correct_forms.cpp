@@ -1,0 +1,142 @@
+// Ways of computing that the strict model rejects, and that are nevertheless right.
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "shardiff/diagnose/suspect.hpp"
+
+namespace shardiff {
+namespace {
+
+std::optional<Explanation> accepted(const std::optional<Score>& score) {
+  return score ? std::optional(Explanation{std::nullopt, *score}) : std::nullopt;
+}
+
+std::optional<Score> fits_either_way(const Suspect& suspect, const Problem& problem,
+                                     Assumptions assumptions, const Arithmetic& arithmetic) {
+  if (auto inferred = suspect.fits(suspect.whole(problem)(assumptions), arithmetic))
+    return inferred;
+  assumptions.measured = true;
+  return suspect.fits(suspect.whole(problem)(assumptions), arithmetic);
+}
+
+// `lenient` without its allowance for slices.
+Arithmetic unsliced(const Suspect& suspect) {
+  Arithmetic arithmetic = suspect.lenient;
+  arithmetic.roundings = suspect.strict.roundings;
+  arithmetic.operand_unit = 0;
+  return arithmetic;
+}
+
+}  // namespace
+
+std::optional<Explanation> measured_partial_sums(const Suspect& suspect) {
+  Assumptions measured = suspect.assumed;
+  measured.measured = true;
+  auto score = suspect.fits(suspect.whole(suspect.side.problem())(measured), suspect.strict);
+  return accepted(score);
+}
+
+std::optional<Explanation> truncating_tensor_cores(const Suspect& suspect) {
+  if (!suspect.may_use_tensor_cores()) return std::nullopt;
+  Arithmetic arithmetic = suspect.strict;
+  arithmetic.truncation = kFp32Unit;
+  return accepted(fits_either_way(suspect, suspect.side.problem(), suspect.assumed, arithmetic));
+}
+
+std::optional<Explanation> other_cast_placement(const Suspect& suspect) {
+  const DType compute = suspect.side.compute_dtype();
+  if (!is_16_bit(compute) || suspect.role.own_precision) return std::nullopt;
+  if (is_norm(*suspect.problem.formula)) {
+    for (const auto& [cast, what] : {std::pair{ExtraCast::normalised, "the normalised input"},
+                                     {ExtraCast::statistic, "each row's scale"}}) {
+      Assumptions assumptions = suspect.assumed;
+      assumptions.cast = cast;
+      const Finding finding{
+          Cause::cast_placement,
+          fmt::format("{} is rounded to {} before the gain", what, name_of(compute))};
+      if (auto found = explained(
+              fits_either_way(suspect, suspect.problem, assumptions, suspect.strict), finding))
+        return found;
+    }
+  }
+  const bool mixed = std::ranges::any_of(suspect.side.tensors, [&](const auto& entry) {
+    return entry.second.tensor().dtype() != compute;
+  });
+  if (!mixed) return std::nullopt;
+  return explained(fits_either_way(suspect, suspect.problem, suspect.assumed, unsliced(suspect)),
+                   {Cause::cast_placement,
+                    fmt::format("it is computed in {} whatever it is stored in, as under autocast",
+                                name_of(compute))});
+}
+
+std::optional<Explanation> narrow_slices(const Suspect& suspect) {
+  // More noise is no excuse for a slope.
+  if (suspect.failed.sigmas_pass() || suspect.lenient.roundings == suspect.strict.roundings)
+    return std::nullopt;
+  Arithmetic arithmetic = suspect.lenient;
+  arithmetic.operand_unit = 0;
+  const auto score = fits_either_way(suspect, suspect.problem, suspect.assumed, arithmetic);
+  if (!score) return std::nullopt;
+  // That many slices leave up to 0.55 sigmas. More, within the same limits, is a narrow
+  // accumulator.
+  const double rms =
+      suspect.score_of(suspect.problem.reference(suspect.role.name, suspect.assumed), arithmetic)
+          .rms;
+  if (rms > 0.58 + ((score->rms_limit - 1.5) / 2)) return std::nullopt;
+  return explained(score, {Cause::gemm_algorithm,
+                           fmt::format("its error fits a sum cut into up to {} slices that are "
+                                       "added in {}, as split-K or micro-batches do",
+                                       suspect.most_slices(), name_of(arithmetic.partial))});
+}
+
+std::optional<Explanation> rounded_tensor_norms(const Suspect& suspect) {
+  if (!suspect.role.own_precision || suspect.strict.compute == suspect.side.compute_dtype())
+    return std::nullopt;
+  Arithmetic arithmetic = suspect.strict;
+  arithmetic.compute = suspect.side.compute_dtype();
+  // One rounding of each tensor's norm, where the model allows for several.
+  auto score = suspect.fits(suspect.whole(suspect.reference), arithmetic);
+  if (score && score->max.value > 1.2) score.reset();
+  return explained(score, {Cause::cast_placement,
+                           fmt::format("its error fits each tensor's norm being rounded to {}",
+                                       name_of(arithmetic.compute))});
+}
+
+std::optional<Explanation> fp8_accumulator(const Suspect& suspect) {
+  if (!suspect.has_fp8_operands()) return std::nullopt;
+  Arithmetic arithmetic = suspect.lenient;
+  arithmetic.truncation = 0x1p-14;
+  // One block already truncates each of its terms, however short the sum.
+  arithmetic.accumulator_variance = 0x1p-24;
+  const auto score = fits_either_way(suspect, suspect.problem, suspect.assumed, arithmetic);
+  constexpr double kMostKurtosis = 30;
+  if (!score || score->kurtosis > kMostKurtosis) return std::nullopt;
+  return explained(
+      score,
+      {Cause::gemm_algorithm,
+       "its error fits the 14-bit accumulator that fp8 tensor cores have on Ada and Hopper"});
+}
+
+std::optional<Explanation> follows_own_norm(const Suspect& suspect) {
+  const auto norms = suspect.side.tensors.find(suspect.role.follows);
+  if (norms == suspect.side.tensors.end()) return std::nullopt;
+  const std::string& gradient = suspect.role.needs.front();
+  const Joined& source = suspect.side.tensors.at(gradient);
+  Parts parts;
+  for (const auto& piece : suspect.held.pieces) {
+    const auto norm = std::ranges::find(norms->second.pieces, piece.rank, &Piece::rank);
+    const auto own = std::ranges::find(source.pieces, piece.rank, &Piece::rank);
+    const bool same_piece = own != source.pieces.end() && own->tensor.size() == piece.tensor.size();
+    Problem local = suspect.problem.with({{gradient, same_piece ? own->tensor : source.tensor()}});
+    local.given_norm =
+        (norm == norms->second.pieces.end() ? norms->second.tensor() : norm->tensor).at(0);
+    auto part = suspect.own_part(piece, local.reference(suspect.role.name, suspect.assumed));
+    if (!part) return std::nullopt;
+    parts.push_back(std::move(*part));
+  }
+  return accepted(suspect.fits(parts, suspect.strict));
+}
+
+}  // namespace shardiff

@@ -1,0 +1,137 @@
+// A gradient norm that counts some gradients too often, or leaves other ranks' out.
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+#include "shardiff/diagnose/suspect.hpp"
+
+namespace shardiff {
+namespace {
+
+using GradientCounts = std::map<std::string, double>;
+
+// How many whole copies of a gradient the ranks hold between them.
+double copies_held(const Joined& gradient) {
+  if (gradient.layout.kind == Layout::Kind::replica)
+    return static_cast<double>(gradient.pieces.size());
+  return static_cast<double>(
+      std::max<Index>(1, std::ranges::count_if(gradient.pieces, [](const Piece& p) {
+                        return p.range.begin == 0 && p.range.size > 0;
+                      })));
+}
+
+Finding counted_too_often(const GradientCounts& counts) {
+  Strings names;
+  double most = 0;
+  for (const auto& [name, count] : counts) {
+    if (names.size() < 3) names.push_back(name);
+    most = std::max(most, count);
+  }
+  const std::string others =
+      counts.size() > names.size() ? fmt::format(" and {} more", counts.size() - names.size()) : "";
+  if (most == 0)
+    return {Cause::missing_reduction,
+            fmt::format("the norm leaves out {}{}", joined(names, ", "), others)};
+  return {
+      Cause::double_count,
+      fmt::format("the norm counts {}{} once for every copy that the ranks hold (up to {:g} times)",
+                  joined(names, ", "), others, most),
+      {{"times", most}}};
+}
+
+std::vector<GradientCounts> count_candidates(const Suspect& suspect) {
+  GradientCounts every_copy;
+  GradientCounts replicas;
+  GradientCounts none;
+  std::vector<GradientCounts> singles;
+  for (const auto& [name, tensor] : suspect.problem.operands) {
+    const Joined& gradient = suspect.side.tensors.at(name);
+    if (const double copies = copies_held(gradient); copies > 1) {
+      every_copy[name] = copies;
+      singles.push_back({{name, copies}});
+      if (gradient.layout.kind == Layout::Kind::replica) replicas[name] = copies, none[name] = 0;
+    }
+  }
+  std::vector<GradientCounts> candidates{every_copy, replicas, none};
+  // With many to choose from, one would fit a 16-bit norm by chance.
+  if (singles.size() <= 8 || suspect.strict.result == DType::fp32)
+    candidates.insert(candidates.end(), singles.begin(), singles.end());
+  std::erase(candidates, GradientCounts{});
+  return candidates;
+}
+
+// Each rank against the norm of what its team of consecutive ranks holds.
+Parts local_norm_parts(const Suspect& suspect, Index team, bool replicas_once,
+                       const Assumptions& assumptions) {
+  Parts parts;
+  for (const auto& piece : suspect.held.pieces) {
+    TensorMap own;
+    std::set<std::string> uncounted;
+    for (const auto& [name, tensor] : suspect.problem.operands) {
+      const Joined& gradient = suspect.side.tensors.at(name);
+      const bool replica = gradient.layout.kind == Layout::Kind::replica;
+      for (const auto& other : gradient.pieces) {
+        if (other.rank / team != piece.rank / team || (replica && own.contains(name))) continue;
+        own[replica || other.rank == piece.rank ? name
+                                                : fmt::format("{} of rank {}", name, other.rank)] =
+            other.tensor;
+        if (replica && replicas_once && other.rank != gradient.pieces.front().rank)
+          uncounted.insert(name);
+      }
+    }
+    if (!suspect.role.follows.empty() && !own.contains(suspect.role.needs.front())) return {};
+    Problem local = suspect.problem.with(own);
+    for (const auto& name : uncounted) local.counts[name] = 0;
+    auto part = suspect.own_part(piece, local.reference(suspect.role.name, assumptions));
+    if (!part) return {};
+    parts.push_back(std::move(*part));
+  }
+  return parts;
+}
+
+}  // namespace
+
+std::optional<Explanation> miscounted_gradients(const Suspect& suspect) {
+  const Index ranks = suspect.side.rank_count;
+  if (suspect.problem.formula != &kClipFormula || ranks == 1) return std::nullopt;
+  // A single number fits many things, so the closest candidate wins, and the sharpest test first.
+  for (const DType compute : {suspect.strict.compute, suspect.side.compute_dtype()}) {
+    Arithmetic arithmetic = suspect.strict;
+    arithmetic.compute = compute;
+    // An error that rounding in the gradients' dtype would explain needs a sharper fit than that.
+    if (compute != suspect.strict.compute &&
+        suspect.fits(suspect.whole(suspect.reference), arithmetic))
+      break;
+    Assumptions assumptions = suspect.assumed;
+    assumptions.measured = true;
+    std::optional<Explanation> best;
+    const auto offer = [&](const Parts& parts, Finding finding) {
+      auto found = explained(suspect.fits(parts, arithmetic), std::move(finding));
+      if (found && (!best || found->score.rms < best->score.rms - 0.5)) best = std::move(found);
+    };
+    for (const auto& counts : count_candidates(suspect)) {
+      Problem miscounted = suspect.problem;
+      miscounted.counts = counts;
+      offer(suspect.whole(miscounted)(suspect.assumed), counted_too_often(counts));
+    }
+    for (Index team = 1; team < ranks; ++team) {
+      for (const bool once : {false, true}) {
+        if (ranks % team != 0) continue;
+        offer(
+            local_norm_parts(suspect, team, once, assumptions),
+            {Cause::missing_reduction,
+             team == 1
+                 ? fmt::format("each of the {} ranks takes the norm of its own gradients alone",
+                               ranks)
+                 : fmt::format("the norm is summed within groups of {} ranks, but not across them",
+                               team)});
+      }
+    }
+    if (best) return best;
+  }
+  return std::nullopt;
+}
+
+}  // namespace shardiff

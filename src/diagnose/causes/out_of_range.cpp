@@ -1,0 +1,60 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "shardiff/diagnose/suspect.hpp"
+
+namespace shardiff {
+namespace {
+
+std::optional<Explanation> overflow_in(const Suspect& suspect, DType range, bool in_sums) {
+  Assumptions assumptions = suspect.assumed;
+  assumptions.measured = true;
+  assumptions.overflow = range;
+  assumptions.overflow_in_sums = in_sums;
+  Arithmetic arithmetic = suspect.lenient;
+  arithmetic.partial = coarser(arithmetic.partial, range);
+  arithmetic.compute = coarser(arithmetic.compute, range);
+  arithmetic.test_slope = false;
+  // Code that squares in 16 bits does its other steps in them too.
+  if (is_norm(*suspect.problem.formula))
+    arithmetic.operand_unit = 2 * unit_roundoff(arithmetic.compute);
+  const Reference reference = suspect.problem.reference(suspect.role.name, assumptions);
+  if (reference.overflowed_size == 0 && std::isfinite(suspect.failed.max.value) && !is_fp8(range))
+    return std::nullopt;
+  const auto score = suspect.fits(suspect.whole(reference), arithmetic, range);
+  if (!score || (score->excused == 0 && reference.overflowed_size == 0)) return std::nullopt;
+
+  double size = reference.overflowed_size;
+  std::string what = reference.intermediate;
+  if (size == 0) {
+    size = score->excused_peak.value;
+    const Index at = score->excused_peak.at;
+    const double value = std::abs(
+        reference.tile({{at / reference.cols(), 1}, {at % reference.cols(), 1}}).value.front());
+    if (what.empty() || value > format_of(suspect.strict.result).largest)
+      what = "the result itself", size = value;
+    if (!reference.shape.empty()) what += " at " + shape_text(unravel(at, reference.shape));
+  }
+  const double largest = format_of(range).largest;
+  return explained(score, {Cause::out_of_range,
+                           fmt::format("{} reaches {:.4g}, and {} ends at {:g}", what, size,
+                                       name_of(range), largest),
+                           {{"size", size}, {"largest", largest}}});
+}
+
+}  // namespace
+
+std::optional<Explanation> out_of_range(const Suspect& suspect) {
+  std::vector<DType> ranges{suspect.strict.result};
+  if (suspect.strict.result != DType::fp16) ranges.push_back(DType::fp16);
+  for (const DType range : ranges) {
+    if (auto found = overflow_in(suspect, range, false)) return found;
+    if (auto found =
+            is_norm(*suspect.problem.formula) ? overflow_in(suspect, range, true) : std::nullopt)
+      return found;
+  }
+  return std::nullopt;
+}
+
+}  // namespace shardiff

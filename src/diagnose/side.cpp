@@ -1,0 +1,149 @@
+#include "shardiff/diagnose/side.hpp"
+
+#include <algorithm>
+
+namespace shardiff {
+namespace {
+
+// A lone number may be saved with or without a dimension.
+std::vector<Piece> with_scalar_shape(std::vector<Piece> pieces, const Tensor& full) {
+  for (auto& piece : pieces) {
+    if (full.size() == 1 && piece.tensor.size() == 1)
+      piece.tensor = piece.tensor.reshaped(full.shape());
+  }
+  return pieces;
+}
+
+bool has_axis(const Role& role, char axis) { return role.axes.find(axis) != std::string::npos; }
+
+}  // namespace
+
+Side::Side(const Stage& step, const std::vector<Role>& all_roles, const TensorMap& full,
+           const std::vector<TensorMap>& ranks, const Layouts& layouts, const SideHints& known,
+           const Problem* equal_problem)
+    : stage(step),
+      roles(all_roles),
+      hints(known),
+      rank_count(std::ssize(ranks)),
+      shares_problem(equal_problem != nullptr) {
+  TensorMap operands;
+  for (const auto& each : roles) {
+    const std::string name = stage.prefix + each.name;
+    const Tensor& whole = full.at(name);
+    auto pieces = with_scalar_shape(pieces_of(ranks, name), whole);
+    if (pieces.empty() && each.is_result()) continue;
+    auto layout = layout_for(layouts, name);
+    if (pieces.empty()) {
+      borrowed_[each.name] = true;
+      pieces.push_back({0, whole, {}});
+      layout.reset();
+    }
+    const Tensor& tensor =
+        tensors.emplace(each.name, join(name, whole.shape(), std::move(pieces), layout))
+            .first->second.tensor();
+    if (!is_fp8(tensor.dtype()) && !borrowed_.contains(each.name))
+      compute_ = coarser(compute_, tensor.dtype());
+    if (each.is_result()) continue;
+    operands[each.name] = tensor;
+    shares_problem = shares_problem && bitwise_equal(equal_problem->operands.at(each.name), tensor);
+  }
+  if (shares_problem) {
+    problem_ = *equal_problem;
+  } else {
+    problem_.emplace(*stage.formula, operands, stage.constants, stage.averaged_over);
+  }
+}
+
+const Role& Side::role(const std::string& name) const {
+  return *std::ranges::find(roles, name, &Role::name);
+}
+
+Split Side::split_of(const Role& result) const {
+  Split split;
+  const auto consider = [&](const std::string& name) {
+    const auto found = tensors.find(name);
+    if (found == tensors.end() || !found->second.sharded_along(found->second.layout.dim)) return;
+    const Joined& held = found->second;
+    const char axis = role(name).axis_at(held.layout.dim, held.tensor().dimensions());
+    // Sequence parallelism gathers the tokens, so a split of another axis says more.
+    if (axis != '\0' && (split.axis == '\0' || (split.axis == 'T' && axis != 'T')))
+      split = {axis, held.layout.dim, held.pieces};
+  };
+  for (const auto& need : result.needs) consider(need);
+  const bool unseen =
+      std::ranges::any_of(result.needs, [&](const auto& need) { return borrowed_.contains(need); });
+  for (std::size_t i = 0; unseen && split.axis == '\0' && i < roles.size(); ++i) {
+    if (roles[i].is_result() && (stage.usual_split == 'T' || !has_axis(roles[i], 'T')))
+      consider(roles[i].name);
+  }
+  for (std::size_t i = 0; unseen && split.axis == '\0' && i < result.needs.size(); ++i) {
+    const auto dim = dimension_of(role(result.needs[i]), {stage.usual_split});
+    if (!dim) continue;
+    split.axis = stage.usual_split;
+    const Index extent = tensors.at(result.needs[i]).tensor().extent(*dim);
+    for (Index rank = 0; rank < rank_count; ++rank)
+      split.pieces.push_back({rank, {}, chunk(extent, rank_count, rank)});
+  }
+  split.summed = split.pieces.size() > 1 && !has_axis(result, split.axis);
+  return split;
+}
+
+std::optional<int> Side::dimension_of(const Role& of, const Split& split) const {
+  if (split.axis == '\0' || !has_axis(of, split.axis)) return std::nullopt;
+  if (split.axis == 'T') return split.token_dim;
+  return of.axes.starts_with('T') ? tensors.at(of.name).tensor().dimensions() - 1
+                                  : static_cast<int>(of.axes.find(split.axis));
+}
+
+Arithmetic Side::arithmetic(const Role& result) const {
+  const Joined& held = tensors.at(result.name);
+  const DType dtype = held.tensor().dtype();
+  const Split split = split_of(result);
+  Arithmetic strict{.result = dtype,
+                    .compute = result.own_precision ? dtype : compute_,
+                    .partial = dtype,
+                    .underflow = hints.underflow};
+  if (split.summed) strict.roundings = std::ssize(split.pieces);
+  if (held.layout.kind == Layout::Kind::partial) strict.roundings = std::ssize(held.pieces);
+  if (const auto more = hints.roundings.find(stage.prefix + result.name);
+      more != hints.roundings.end())
+    strict.roundings += more->second;
+  // The reference is no better than an fp64 result, and their errors add.
+  if (compute_ == DType::fp64) strict.wide_unit = 2 * unit_roundoff(DType::fp64);
+  return strict;
+}
+
+Assumptions Side::assumptions(const Role& result) const {
+  Assumptions assumed{.compute = arithmetic(result).compute};
+  const Split split = split_of(result);
+  if (!split.summed) return assumed;
+  // Terms of one rank are not adjacent if a later token dimension is split. Even cuts stand in.
+  Index terms_per_step = 1;
+  if (split.axis == 'T')
+    terms_per_step = tensors.at(result.needs.front()).tensor().rows() /
+                     std::max<Index>(split.pieces.back().range.end(), 1);
+  for (const auto& piece : split.pieces)
+    assumed.rank_ends.push_back(piece.range.end() * terms_per_step);
+  std::ranges::sort(assumed.rank_ends);
+  return assumed;
+}
+
+Problem Side::local_problem(const Problem& whole, const Split& split, Range range,
+                            std::optional<Index> rank) const {
+  TensorMap operands;
+  for (const auto& [name, tensor] : whole.operands) {
+    const Joined& held = tensors.at(name);
+    const auto dim = dimension_of(role(name), split);
+    const auto own = std::ranges::find(held.pieces, rank.value_or(-1), &Piece::rank);
+    if (dim && held.layout.kind == Layout::Kind::fused && own != held.pieces.end()) {
+      operands[name] = own->tensor;
+    } else {
+      operands[name] = dim && *dim < tensor.dimensions() && range.end() <= tensor.extent(*dim)
+                           ? slice(tensor, *dim, range)
+                           : tensor;
+    }
+  }
+  return whole.with(operands);
+}
+
+}  // namespace shardiff

@@ -1,0 +1,322 @@
+#include "shardiff/diagnose/stage_judge.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "shardiff/diagnose/advice.hpp"
+#include "shardiff/diagnose/location.hpp"
+#include "shardiff/diagnose/suspect.hpp"
+#include "shardiff/numeric/error.hpp"
+
+namespace shardiff {
+namespace {
+
+// One side's standing on one result.
+struct Outcome {
+  SideError error;
+  std::optional<Finding> finding;
+  bool unexplained = false;
+
+  [[nodiscard]] bool faulty() const {
+    return unexplained || (finding && is_fault(verdict_of(finding->cause)));
+  }
+};
+
+std::vector<Claim> claims_of(const Side& side, const Role& role) {
+  std::vector<Claim> claims;
+  const Arithmetic arithmetic = side.arithmetic(role);
+  for (const auto& copy : side.tensors.at(role.name).copies)
+    claims.push_back({copy.tensor, arithmetic});
+  return claims;
+}
+
+Index worst_of(const std::vector<Score>& scores) {
+  return std::ranges::max_element(scores, {},
+                                  [](const Score& s) { return std::pair(!s.passes(), s.rms); }) -
+         scores.begin();
+}
+
+// What one side has shown so far.
+struct SideRecord {
+  const Side* side;
+  const char* name;
+  std::map<std::string, Outcome> outcomes;
+  std::vector<Cause> causes;
+};
+
+class StageJudge {
+ public:
+  StageJudge(const Evidence& evidence, const Stage& stage, const JudgeOptions& options,
+             bool with_maps, std::vector<Role> roles, Judgement& judgement)
+      : evidence_(evidence),
+        stage_(stage),
+        options_(options),
+        with_maps_(with_maps),
+        roles_(std::move(roles)),
+        judgement_(judgement),
+        unsharded_(stage, roles_, evidence.full, {own_tensors()}, {}, evidence.unsharded) {
+    if (!evidence.ranks.empty())
+      sharded_.emplace(stage, roles_, evidence.full, evidence.ranks, evidence.layouts,
+                       evidence.sharded, &unsharded_.problem());
+    if (!evidence.sharded_alone) sides_.push_back({&unsharded_, "unsharded", {}, {}});
+    if (sharded_) sides_.push_back({&*sharded_, "sharded", {}, {}});
+  }
+
+  void run() {
+    for (const auto& role : roles_) {
+      if (sharded_ && !sharded_->tensors.contains(role.name)) {
+        judgement_.notes.push_back(
+            fmt::format("No rank has '{}{}', so it was not judged.", stage_.prefix, role.name));
+      } else if (role.is_result()) {
+        judge_result(role);
+      } else if (sharded_) {
+        judge_operand(role, *sharded_);
+      }
+    }
+  }
+
+ private:
+  [[nodiscard]] TensorMap own_tensors() const {
+    TensorMap tensors;
+    for (const auto& role : roles_)
+      tensors[stage_.prefix + role.name] = evidence_.full.at(stage_.prefix + role.name);
+    return tensors;
+  }
+
+  [[nodiscard]] const Joined& held(const Role& role) const {
+    return (sharded_ ? *sharded_ : unsharded_).tensors.at(role.name);
+  }
+  [[nodiscard]] const Tensor& expected(const Role& role) const {
+    return unsharded_.tensors.at(role.name).tensor();
+  }
+
+  [[nodiscard]] TensorJudgement compared(const Role& role) const {
+    TensorJudgement tensor{.name = stage_.prefix + role.name,
+                           .stage = stage_.name,
+                           .phase = role.phase,
+                           .is_result = role.is_result(),
+                           .dtype = expected(role).dtype(),
+                           .sharded_dtype = held(role).tensor().dtype(),
+                           .shape = expected(role).shape(),
+                           .layout = layout_text(held(role).layout)};
+    const Tolerance tolerance = tolerance_in_force(options_, tensor.dtype, tensor.sharded_dtype);
+    // Of replicas that disagree, the one that is furthest off.
+    for (const auto& copy : held(role).copies) {
+      const Difference next = difference(expected(role), copy.tensor, tolerance);
+      if (tensor.difference.actual_hash.empty() ||
+          std::pair(next.mismatched, next.different) >
+              std::pair(tensor.difference.mismatched, tensor.difference.different)) {
+        tensor.difference = next;
+      }
+    }
+    if (tensor.difference.different > 0 || tensor.dtype != tensor.sharded_dtype)
+      tensor.verdict = Verdict::rounding;
+    return tensor;
+  }
+
+  // Records a finding, and returns the verdict that it gives.
+  Verdict report(const Finding& finding, const char* side, const std::string& tensor) {
+    const bool allowed = is_fault(verdict_of(finding.cause)) &&
+                         std::ranges::count(options_.allow, finding.cause) > 0;
+    report_cause(judgement_.causes, {finding, side, {tensor}, stage_.name, allowed});
+    return allowed ? Verdict::rounding : verdict_of(finding.cause);
+  }
+
+  void judge_operand(const Role& role, const Side& sharded) {
+    const bool in_model =
+        evidence_.captured ||
+        std::ranges::any_of(judgement_.tensors,
+                            [&](const auto& t) { return t.stage != stage_.name; }) ||
+        evidence_.stages.front().prefix.ends_with('.');
+    const auto finding = explain_operand(evidence_, sharded, role, expected(role), in_model);
+    if (!finding) return;
+    TensorJudgement tensor = compared(role);
+    tensor.relative_difference = measure_gap(expected(role), held(role).tensor()).relative_rms();
+    tensor.inherited = finding->cause == Cause::inherited;
+    tensor.verdict = report(*finding, "sharded", tensor.name);
+    differing_operands_[role.name] = {*finding, tensor.verdict};
+    // In grad-sync an operand is the result of the stage before, and is listed there.
+    if (std::ranges::count(judgement_.tensors, tensor.name, &TensorJudgement::name) == 0)
+      judgement_.tensors.push_back(std::move(tensor));
+  }
+
+  [[nodiscard]] std::vector<std::vector<Score>> strict_scores(const Role& role,
+                                                              bool same_bits) const {
+    const ScoreOptions options{.sample = options_.sample};
+    const auto reference_of = [&](const Side& side) {
+      return side.problem().reference(role.name, side.assumptions(role));
+    };
+    std::vector<std::vector<Score>> scores;
+    if (sides_.size() == 1 || !sharded_ || !sharded_->shares_problem ||
+        sharded_->compute_dtype() != unsharded_.compute_dtype()) {
+      for (const auto& record : sides_)
+        scores.push_back(score(reference_of(*record.side), claims_of(*record.side, role), options));
+      return scores;
+    }
+    auto claims = claims_of(*sharded_, role);
+    const Claim own = claims_of(unsharded_, role).front();
+    if (!same_bits || own.arithmetic != claims.back().arithmetic) claims.push_back(own);
+    auto all = score(reference_of(*sharded_), claims, options);
+    const Score unsharded = all.back();
+    all.resize(held(role).copies.size());
+    return {{unsharded}, all};
+  }
+
+  void locate_error(const Suspect& suspect, Index copy, Outcome& outcome) const {
+    Assumptions assumptions = suspect.assumed;
+    assumptions.bound = true;
+    assumptions.compute = coarser(suspect.lenient.partial, suspect.lenient.compute);
+    const auto& [rank, tensor] = suspect.held.copies[copy];
+    const Reference reference = suspect.side.problem().reference(suspect.role.name, assumptions);
+    const Score located =
+        score(reference, {{tensor, suspect.strict}}, {.sample = options_.sample, .locate = true})
+            .front();
+    outcome.error.location = locate(located.outliers, suspect.held, rank, reference.shape);
+    outcome.error.proven = located.outliers.beyond_bound > 0 && assumptions.compute != DType::fp64;
+  }
+
+  [[nodiscard]] Outcome diagnose(const SideRecord& record, const Role& role,
+                                 const std::vector<Score>& scores) const {
+    const Side& side = *record.side;
+    const Index copy = worst_of(scores);
+    Outcome outcome{{scores[copy]}, {}};
+    const bool agree = scores.size() == 1;
+    if (scores[copy].passes() && agree && !could_hide_fault(scores[copy], side.arithmetic(role)))
+      return outcome;
+
+    Suspect suspect(side, role, expected(role), scores[copy], options_);
+    suspect.known = record.causes;
+    std::optional<Explanation> explanation = Explanation{std::nullopt, scores[copy]};
+    const auto upstream = record.outcomes.find(role.follows);
+    if (scores[copy].passes()) {
+      if (auto hidden = hidden_fault(suspect)) explanation = hidden;
+    } else if (upstream != record.outcomes.end() && (explanation = follows_own_norm(suspect))) {
+      if (!upstream->second.faulty()) return {{explanation->score}, {}};
+      return {outcome.error, upstream->second.finding, upstream->second.unexplained};
+    } else {
+      explanation = explain(suspect);
+    }
+    outcome.finding = explanation ? explanation->finding : std::nullopt;
+    outcome.unexplained = !explanation;
+    if (!agree && (outcome.unexplained || !outcome.finding ||
+                   verdict_of(outcome.finding->cause) < Verdict::overflow)) {
+      outcome = {outcome.error, disagreeing_replicas(suspect.held)};
+    }
+    if (outcome.faulty()) {
+      locate_error(suspect, copy, outcome);
+    } else if (explanation) {
+      outcome.error.score = explanation->score;
+    }
+    return outcome;
+  }
+
+  // With no one value for an operand there is no reference for the results that need it.
+  [[nodiscard]] bool can_judge(const Side& side, const Role& role) const {
+    return std::ranges::all_of(
+        role.needs, [&](const auto& need) { return side.tensors.at(need).replicas_agree(); });
+  }
+
+  void judge_sides(const Role& role, TensorJudgement& tensor) {
+    const auto scores = strict_scores(role, tensor.verdict == Verdict::identical);
+    for (std::size_t i = 0; i < sides_.size(); ++i) {
+      SideRecord& record = sides_[i];
+      if (!can_judge(*record.side, role)) continue;
+      Outcome outcome = diagnose(record, role, scores[i]);
+      const auto known = record.side->hints.narrow_accumulator.find(tensor.name);
+      if (!outcome.faulty() && known != record.side->hints.narrow_accumulator.end()) {
+        outcome.finding = {
+            Cause::low_precision_accumulation,
+            fmt::format("its GEMM is set to accumulate in {}", name_of(known->second))};
+      }
+      if (outcome.unexplained) tensor.verdict = Verdict::defect;
+      if (outcome.finding && (outcome.faulty() || tensor.verdict != Verdict::identical)) {
+        tensor.verdict =
+            std::max(tensor.verdict, report(*outcome.finding, record.name, tensor.name));
+        record.causes.push_back(outcome.finding->cause);
+      }
+      (record.side == &unsharded_ ? tensor.unsharded : tensor.sharded) = outcome.error;
+      record.outcomes[role.name] = std::move(outcome);
+    }
+  }
+
+  // A result takes the verdict of the operands that made it differ.
+  void blame_operands(const Role& role, TensorJudgement& tensor) {
+    for (const auto& [name, cause] : differing_operands_) {
+      if (role.follows.empty() && std::ranges::count(role.needs, name) == 0) continue;
+      tensor.inherited = tensor.inherited || !is_fault(cause.second);
+      tensor.verdict = std::max(tensor.verdict, report(cause.first, "sharded", tensor.name));
+    }
+    tensor.inherited = tensor.inherited && tensor.verdict == Verdict::rounding;
+  }
+
+  void judge_result(const Role& role) {
+    TensorJudgement tensor = compared(role);
+    const bool differs = tensor.verdict != Verdict::identical;
+    judge_sides(role, tensor);
+    if (differs) blame_operands(role, tensor);
+    const bool said_why = std::ranges::any_of(sides_, [&](const SideRecord& r) {
+      return r.outcomes.contains(role.name) && r.outcomes.at(role.name).finding;
+    });
+    if (sharded_ && differs && tensor.verdict == Verdict::rounding && !tensor.inherited &&
+        !said_why) {
+      report(explain_rounding(evidence_, *sharded_, role, tensor), "sharded", tensor.name);
+    }
+    if (sides_.size() == 2) {
+      const Gap gap = differs || tensor.difference.elements <= kLargestIdenticalToAdvise
+                          ? rounding_gap(expected(role), held(role).tensor())
+                          : Gap{};
+      tensor.relative_difference = gap.non_finite > 0 ? HUGE_VAL : gap.relative_rms();
+      if (!is_fault(tensor.verdict) && gap.expected_max > 0)
+        tensor.suggested = suggest_tolerance(tensor, gap, stage_.formula == &kClipFormula);
+    }
+    if (with_maps_ && tensor.difference.different > 0 && tensor.difference.elements > 1 &&
+        (!evidence_.captured || is_fault(tensor.verdict))) {
+      tensor.map = map_difference(expected(role), held(role));
+    }
+    judgement_.tensors.push_back(std::move(tensor));
+  }
+
+  // Equal tensors get a tolerance too, for other seeds, where measuring them costs little.
+  static constexpr Index kLargestIdenticalToAdvise = Index{1} << 24;
+
+  const Evidence& evidence_;
+  const Stage& stage_;
+  const JudgeOptions& options_;
+  bool with_maps_;
+  std::vector<Role> roles_;
+  Judgement& judgement_;
+  Side unsharded_;
+  std::optional<Side> sharded_;
+  std::vector<SideRecord> sides_;
+  std::map<std::string, std::pair<Finding, Verdict>> differing_operands_;
+};
+
+}  // namespace
+
+bool judge_stage(const Evidence& evidence, const Stage& stage, const JudgeOptions& options,
+                 bool with_maps, Judgement& judgement) {
+  TensorMap own;
+  for (const auto& name : names_after(stage.prefix, evidence.full))
+    own[name] = evidence.full.at(stage.prefix + name);
+  if (own.empty() && stage.optional) return false;
+  try {
+    auto roles = stage.formula->roles(own);
+    if (std::ranges::none_of(roles, &Role::is_result)) {
+      if (stage.optional) return false;
+      Strings found;
+      for (const auto& [name, tensor] : own) found.push_back(name);
+      found.resize(std::min<std::size_t>(found.size(), 12));
+      throw InputError(
+          "the unsharded file holds no result of a {}, only: {}. Map names with --name output=NAME",
+          stage.formula->name, joined(found, ", "));
+    }
+    StageJudge(evidence, stage, options, with_maps, std::move(roles), judgement).run();
+  } catch (const InputError& error) {
+    if (stage.name.empty()) throw;
+    throw InputError("{}: {}", stage.name, error.what());
+  }
+  return true;
+}
+
+}  // namespace shardiff

@@ -1,0 +1,135 @@
+#include "shardiff/diagnose/suspect.hpp"
+
+#include <algorithm>
+
+namespace shardiff {
+namespace {
+
+// A little of the row that holds the worst error: enough to reject most hypotheses at once.
+Region probe_around(Index worst, const Reference& reference) {
+  constexpr Index kWidth = 128;
+  const Index col = worst % reference.cols() / kWidth * kWidth;
+  return {{worst / reference.cols(), 1}, {col, std::min(kWidth, reference.cols() - col)}};
+}
+
+bool holds_tf32_values(const Tensor& tensor) {
+  const Tensor start = slice(tensor.flattened(), 0, {0, std::min<Index>(tensor.size(), 4096)});
+  return bitwise_equal(converted(start, DType::fp32), after_cast(start, {DType::tf32}));
+}
+
+}  // namespace
+
+Suspect::Suspect(const Side& its_side, const Role& its_role, Tensor other_side, Score strict_score,
+                 const JudgeOptions& options)
+    : side(its_side),
+      role(its_role),
+      held(side.tensors.at(role.name)),
+      counterpart(std::move(other_side)),
+      failed(std::move(strict_score)),
+      split(side.split_of(role)),
+      strict(side.arithmetic(role)),
+      assumed(side.assumptions(role)),
+      reference(side.problem().reference(role.name, assumed)),
+      lenient(strict),
+      problem(side.problem()),
+      sample_(options.sample) {
+  if (side.stage.formula == &kLinearFormula && is_16_bit(side.compute_dtype()))
+    problem = with_cast_operands({side.compute_dtype()});
+  lenient.partial = coarser(strict.result, side.compute_dtype());
+  if (is_16_bit(lenient.partial) && reference.length > 0) lenient.roundings += most_slices();
+  if (may_use_tensor_cores()) lenient.truncation = kFp32Unit;
+  if (reference.product && std::ranges::count(options.allow, Cause::low_precision_operands) > 0)
+    lenient.operand_unit = unit_roundoff(DType::tf32);
+}
+
+Parts Suspect::whole(const Reference& expected) const {
+  Parts parts;
+  for (const auto& copy : held.copies) parts.push_back({copy.tensor, expected});
+  return parts;
+}
+
+PartsUnder Suspect::whole(const Problem& changed) const {
+  return [this, changed](const Assumptions& assumptions) {
+    return whole(changed.reference(role.name, assumptions));
+  };
+}
+
+std::optional<Part> Suspect::own_part(const Piece& piece, const Reference& local) const {
+  if (piece.tensor.size() == element_count(local.shape)) return Part{piece.tensor, local};
+  if (held.layout.kind == Layout::Kind::flat && local.shape.size() == 1) {
+    return Part{slice(piece.tensor, 0, {0, piece.range.size}), sliced(local, 0, piece.range)};
+  }
+  if (held.layout.kind == Layout::Kind::dim && local.shape == held.tensor().shape())
+    return Part{piece.tensor, sliced(local, held.layout.dim, piece.range)};
+  return std::nullopt;
+}
+
+std::optional<Score> Suspect::fits(const Parts& parts, const Arithmetic& arithmetic,
+                                   std::optional<DType> overflow) const {
+  ScoreOptions options{.sample = sample_, .overflow = overflow, .stop_early = true};
+  for (const auto& part : parts) {
+    if (failed.max.at < 0 || part.reference.shape != reference.shape) continue;
+    ScoreOptions probe = options;
+    probe.only = probe_around(failed.max.at, reference);
+    const Score sampled = score(part.reference, {{part.actual, arithmetic}}, probe).front();
+    if (sampled.max.value > sampled.max_limit) return std::nullopt;
+  }
+  std::optional<Score> worst;
+  for (const auto& part : parts) {
+    const Score next = score(part.reference, {{part.actual, arithmetic}}, options).front();
+    if (!next.passes()) return std::nullopt;
+    if (!worst || std::pair(next.excused, next.rms) > std::pair(worst->excused, worst->rms))
+      worst = next;
+  }
+  return worst;
+}
+
+std::optional<Score> Suspect::fits_leniently(const PartsUnder& parts) const {
+  if (auto inferred = fits(parts(assumed), lenient)) return inferred;
+  Assumptions measured = assumed;
+  measured.measured = true;
+  return fits(parts(measured), lenient);
+}
+
+Score Suspect::score_of(const Reference& expected, const Arithmetic& arithmetic) const {
+  return score(expected, {{held.tensor(), arithmetic}}, {.sample = sample_}).front();
+}
+
+Problem Suspect::with_cast_operands(Cast cast) const {
+  TensorMap operands = side.problem().operands;
+  for (auto& [name, tensor] : operands) {
+    // A TF32 GEMM adds its bias in fp32.
+    const bool kept = name == "bias" && cast.dtype == DType::tf32;
+    if (!kept && tensor.dtype() != cast.dtype && !is_fp8(tensor.dtype()))
+      tensor = after_cast(tensor, cast);
+  }
+  return side.problem().with(operands);
+}
+
+bool Suspect::may_use_tensor_cores() const {
+  return reference.product && strict.wide_unit == kFp32Unit &&
+         std::ranges::all_of(role.needs, [&](const std::string& name) {
+           return name == "bias" || holds_tf32_values(problem.operands.at(name));
+         });
+}
+
+bool Suspect::has_fp8_operands() const {
+  return reference.product && std::ranges::any_of(role.needs, [&](const std::string& name) {
+           return is_fp8(problem.operands.at(name).dtype());
+         });
+}
+
+Index Suspect::most_slices() const {
+  const Index own_terms = reference.length / (split.summed ? std::ssize(split.pieces) : 1);
+  // A tensor core takes 16 terms a step, so rounding more often than this is a 16-bit accumulator.
+  if (reference.product) return std::clamp<Index>(own_terms / 32, 1, own_terms >= 4096 ? 32 : 16);
+  return std::clamp<Index>(own_terms / 8, 1, 16);
+}
+
+std::optional<Explanation> explained(const std::optional<Score>& score, Finding finding) {
+  if (!score) return std::nullopt;
+  finding.fit["residual_sigmas"] = score->rms;
+  return Explanation{std::move(finding), *score};
+}
+
+}  // namespace shardiff
