@@ -1,0 +1,93 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "shardiff/config/options.hpp"
+#include "shardiff/config/plan.hpp"
+#include "shardiff/io/files.hpp"
+#include "shardiff/report/document.hpp"
+
+namespace shardiff {
+
+// A flag that is not a setting of a case.
+struct Flag {
+  std::string name;
+  std::string value_name;  // empty for a switch
+  std::string help;
+  bool repeats = false;
+};
+
+struct Arguments {
+  Strings all;
+  Strings positional;
+  Json settings = Json::object();
+  std::map<std::string, Strings> flags;
+
+  [[nodiscard]] bool has(const std::string& flag) const { return flags.contains(flag); }
+  [[nodiscard]] Strings values(const std::string& flag) const {
+    return has(flag) ? flags.at(flag) : Strings{};
+  }
+  [[nodiscard]] std::string value(const std::string& flag) const {
+    return has(flag) ? flags.at(flag).back() : "";
+  }
+};
+
+struct Command {
+  std::string name;
+  std::string summary;
+  std::string operands;  // for the usage line
+  std::string examples;
+  std::size_t fewest;
+  std::size_t most;
+  Strings settings;  // keys, or whole groups, of the options that it takes
+  std::vector<Flag> flags;
+  int (*run)(const Arguments& arguments);
+};
+inline constexpr std::size_t kAnyNumber = ~std::size_t{0};
+
+[[nodiscard]] Command run_command();
+[[nodiscard]] Command check_command();
+[[nodiscard]] Command compare_command();
+[[nodiscard]] Command algos_command();
+[[nodiscard]] Command sweep_command();
+[[nodiscard]] Command diff_command();
+[[nodiscard]] Command replay_command();
+[[nodiscard]] Command show_command();
+[[nodiscard]] Command doctor_command();
+[[nodiscard]] Command capture_script_command();
+
+// Nothing if the words asked for help, which has then been printed.
+[[nodiscard]] std::optional<Arguments> parse_arguments(const Command& command,
+                                                       const Strings& words);
+
+// `flags` and those that every command with a report has.
+[[nodiscard]] std::vector<Flag> with_report_flags(std::vector<Flag> flags);
+[[nodiscard]] Strings all_setting_groups();
+
+// Where a command's report goes. Making one proves that it can be written.
+class Output {
+ public:
+  explicit Output(const Arguments& arguments);
+  [[nodiscard]] bool writes_json() const { return json_.has_value(); }
+  // Writes one of many reports as a line of the JSON file.
+  void add_line(Json report);
+  // Writes the report, unless lines were written, and prints it. Returns the exit status.
+  int finish(Json report);
+
+ private:
+  const Arguments& arguments_;
+  ReportFormat format_;
+  std::optional<OutputFile> json_;
+  bool has_lines_ = false;
+};
+
+void print_report(const Json& report, ReportFormat format);
+[[nodiscard]] ReportFormat format_from(const Arguments& arguments);
+
+// The cases that an operator's name, or a config file, and the flags ask for.
+[[nodiscard]] Plan plan_from(const Arguments& arguments);
+
+}  // namespace shardiff

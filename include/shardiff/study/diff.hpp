@@ -1,0 +1,29 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "shardiff/report/report.hpp"
+
+namespace shardiff {
+
+// Lines up reports, or sweep folders, by their settings.
+[[nodiscard]] Json diff_reports(const Strings& paths);
+
+// Runs a report again. `overrides` may name another backend or libraries, and `files` says
+// where the report's files are now.
+[[nodiscard]] Json replay(const std::string& path, const Json& overrides, const Strings& files);
+
+// Each result's hashes, unsharded and sharded, in the report's order.
+struct ResultHashes {
+  std::string name;
+  std::string unsharded;
+  std::string sharded;
+  bool operator==(const ResultHashes&) const = default;
+};
+[[nodiscard]] std::vector<ResultHashes> result_hashes(const Json& report);
+
+// The settings that are not the same in all, each with its value in every environment.
+[[nodiscard]] Json differing_settings(const std::vector<Json>& environments);
+
+}  // namespace shardiff

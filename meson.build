@@ -1,0 +1,71 @@
+project(
+  'shardiff',
+  'cpp',
+  version: '0.1.0',
+  meson_version: '>=0.61',
+  default_options: ['cpp_std=c++20', 'buildtype=release', 'warning_level=2', 'unity=on', 'unity_size=12'],
+)
+
+cpp = meson.get_compiler('cpp')
+portable = get_option('portable')
+
+add_project_arguments(
+  # The order of floating-point operations is part of the contract. The other two change no
+  # value: they let loops with a square root or a selection vectorise.
+  '-ffp-contract=off',
+  '-fno-math-errno',
+  '-fno-trapping-math',
+  '-Wshadow',
+  '-Wno-missing-field-initializers',
+  # GCC 12 reports these falsely, inside fmt and std::optional.
+  cpp.get_supported_arguments('-Wno-stringop-overflow', '-Wno-maybe-uninitialized'),
+  '-DSHARDIFF_VERSION="@0@"'.format(meson.project_version()),
+  language: 'cpp',
+)
+
+libraries = [dependency('threads'), cpp.find_library('dl', required: false)]
+foreach name : ['CLI11', 'nlohmann_json', 'libxxhash']
+  libraries += dependency(name, include_type: 'system').partial_dependency(compile_args: true, includes: true)
+endforeach
+
+link_arguments = []
+foreach name : ['fmt', 'openblas', 'libarchive']
+  library = dependency(name, include_type: 'system')
+  libraries += portable ? library.partial_dependency(compile_args: true, includes: true) : library
+endforeach
+if portable
+  add_project_arguments('-DFMT_HEADER_ONLY', language: 'cpp')
+  link_arguments = ['-static-libstdc++', '-static-libgcc', '-s']
+  libraries += [cpp.find_library('openblas', static: true), cpp.find_library('archive', static: true)]
+  # Which of these libarchive's zip reader needs depends on how it was built.
+  foreach name : ['z', 'bz2', 'zstd', 'lzma', 'nettle', 'crypto', 'iconv']
+    libraries += cpp.find_library(name, static: true, required: false)
+  endforeach
+endif
+
+mpi = dependency('', required: false)
+if not portable and not get_option('mpi').disabled()
+  # The C interface is enough, and has a pkg-config file in every MPI.
+  mpi = dependency('ompi-c', 'mpich', required: get_option('mpi'), include_type: 'system')
+endif
+
+nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: get_option('cuda'))
+headers = include_directories('include')
+
+subdir('src')
+shardiff = executable(
+  'shardiff',
+  commands + [capture_script],
+  dependencies: core,
+  link_args: link_arguments,
+  override_options: lightly,
+  install: true,
+)
+install_data('python/shardiff_capture.py', 'docs/report.schema.json', install_dir: get_option('datadir') / 'shardiff')
+install_subdir('configs', install_dir: get_option('datadir') / 'shardiff')
+
+if get_option('tests')
+  subdir('tests')
+endif
+
+summary({'CUDA': nvcc.found(), 'NCCL': has_nccl, 'MPI': mpi.found(), 'portable': portable}, bool_yn: true)

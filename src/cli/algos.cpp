@@ -1,0 +1,40 @@
+#include "shardiff/study/algos.hpp"
+
+#include "shardiff/cli/command.hpp"
+#include "shardiff/numeric/error.hpp"
+
+namespace shardiff {
+namespace {
+
+int algos(const Arguments& arguments) {
+  Output output(arguments);
+  if (Strings logs = arguments.values("log"); !logs.empty()) {
+    logs.insert(logs.end(), arguments.positional.begin(), arguments.positional.end());
+    return output.finish(log_report(logs, typed_settings(arguments.settings)));
+  }
+  const Plan plan = plan_from(arguments);
+  if (plan.size() > 1)
+    throw InputError("algos takes one case, and this config has {}", plan.size());
+  return output.finish(algos_report(plan.settings(0), arguments.has("exhaustive")));
+}
+
+}  // namespace
+
+Command algos_command() {
+  return {"algos",
+          "Group a linear layer's GEMM algorithms by the bits they give",
+          "column-linear|row-linear",
+          "  shardiff algos --tokens 7 --in 26 --out 34 --ranks 2 --dtype fp32\n"
+          "  shardiff algos --log full.log --log sharded.log\n\n"
+          "To make a log, run your program with CUBLASLT_LOG_MASK=2 CUBLASLT_LOG_FILE=full.log.",
+          0,
+          1,
+          {"tokens", "in", "out", "ranks", "dtype", "out-dtype", "data", "scale", "seed", "inputs",
+           "Backend", "GEMM", "fail-on"},
+          with_report_flags(
+              {{"exhaustive", "", "Try every tile, cluster and option, with no time limit"},
+               {"log", "FILE", "Read a cuBLASLt log; give two to see what changed", true}}),
+          algos};
+}
+
+}  // namespace shardiff

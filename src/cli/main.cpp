@@ -1,0 +1,102 @@
+#include <malloc.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <filesystem>
+
+#include "shardiff/cli/command.hpp"
+#include "shardiff/numeric/error.hpp"
+#include "shardiff/report/report.hpp"
+
+namespace shardiff {
+namespace {
+
+std::string overview(const std::vector<Command>& commands) {
+  std::string text =
+      "shardiff says whether a sharded result differs from the unsharded one by rounding or by a "
+      "bug.\n\nUsage: shardiff COMMAND [FLAGS]\n\n";
+  for (const auto& command : commands)
+    text += fmt::format("  {:16}{}\n", command.name, command.summary);
+  return text +
+         "\nExample:\n  shardiff run row-linear --ranks 8 --dtype bf16\n\n"
+         "shardiff COMMAND --help lists a command's flags.\n"
+         "Exit status: 0 passed, 1 found a fault or a change, 2 bad input, 3 backend missing or "
+         "failed.\n";
+}
+
+int dispatch(Strings words) {
+  const std::vector<Command> commands{run_command(),           check_command(), compare_command(),
+                                      algos_command(),         sweep_command(), diff_command(),
+                                      replay_command(),        show_command(),  doctor_command(),
+                                      capture_script_command()};
+  if (words.empty()) throw InputError("no command was given. shardiff --help lists them");
+  if (words.size() == 2 && words[0] == "help") words = {words[1], "--help"};
+  if (words[0] == "--help" || words[0] == "-h" || words[0] == "help")
+    return write_file("-", overview(commands)), 0;
+  if (words[0] == "--version")
+    return write_file("-", fmt::format("shardiff {}\n", shardiff_version())), 0;
+  Strings names;
+  for (const auto& command : commands) {
+    names.push_back(command.name);
+    if (command.name != words[0]) continue;
+    const auto arguments = parse_arguments(command, words);
+    return arguments ? command.run(*arguments) : 0;
+  }
+  throw InputError("unknown command '{}'.{} shardiff --help lists them", words[0],
+                   suggestion(words[0], names));
+}
+
+void on_signal(int number) {
+  discard_drafts();
+  const std::string_view message =
+      number == SIGBUS ? "shardiff: a file shrank or became unreadable while it was being read\n"
+                       : "\nshardiff: interrupted\n";
+  if (number != SIGTERM) std::ignore = write(STDERR_FILENO, message.data(), message.size());
+  if (number == SIGBUS) _exit(2);
+  std::signal(number, SIG_DFL);
+  std::raise(number);
+}
+
+void prepare_process() {
+  for (const int number : {SIGINT, SIGTERM, SIGHUP, SIGBUS}) {
+    // nohup, and a shell's background jobs, ask for some of these to be ignored.
+    if (std::signal(number, on_signal) == SIG_IGN) std::signal(number, SIG_IGN);
+  }
+  // These become failed writes, which have messages.
+  for (const int number : {SIGPIPE, SIGXFSZ}) std::signal(number, SIG_IGN);
+  // Tiles are allocated and freed all the time. Handing them back to the kernel would double the
+  // work.
+  mallopt(M_MMAP_THRESHOLD, 16 << 20);
+  mallopt(M_TRIM_THRESHOLD, 64 << 20);
+}
+
+int fail(int status, const std::string& message) {
+  std::fputs(fmt::format("shardiff: {}\n", printable(message)).c_str(), stderr);
+  return status;
+}
+
+}  // namespace
+}  // namespace shardiff
+
+int main(int argc,
+         char** argv) {  // NOLINT(bugprone-exception-escape): only formatting a message could throw
+  using shardiff::fail;
+  try {
+    shardiff::prepare_process();
+    return shardiff::dispatch({argv + 1, argv + argc});
+  } catch (const shardiff::InputError& error) {
+    return fail(2, error.what());
+  } catch (const shardiff::BackendError& error) {
+    return fail(3, error.what());
+  } catch (const std::bad_alloc&) {
+    return fail(2, "out of memory: use smaller sizes, or raise the limit");
+  } catch (const shardiff::Json::exception& error) {
+    return fail(2,
+                fmt::format("a report or capture lacks a field, or has one of the wrong type: {}",
+                            error.what()));
+  } catch (const std::filesystem::filesystem_error& error) {
+    return fail(2, error.what());
+  } catch (const std::exception& error) {
+    return fail(3, fmt::format("unexpected failure: {}", error.what()));
+  }
+}

@@ -1,0 +1,87 @@
+#include <unistd.h>
+
+#include <cstdlib>
+#include <filesystem>
+
+#include "shardiff/cli/command.hpp"
+#include "shardiff/numeric/error.hpp"
+#include "shardiff/ops/operator.hpp"
+#include "shardiff/report/report.hpp"
+
+namespace shardiff {
+
+std::vector<Flag> with_report_flags(std::vector<Flag> flags) {
+  flags.push_back(
+      {"json", "FILE", "Write the report; - writes it, and nothing else, to standard output"});
+  flags.push_back({"format", "text|markdown|html|csv", "How the report is printed [text]"});
+  return flags;
+}
+
+Strings all_setting_groups() {
+  return {"Sizes",     "Inputs",    "Sharding", "Formula", "Backend",
+          "Processes", "Judgement", "Study",    "GEMM",    "Kernels"};
+}
+
+ReportFormat format_from(const Arguments& arguments) {
+  const std::string word = arguments.has("format") ? arguments.value("format") : "text";
+  try {
+    return parse_word<ReportFormat>(word == "md" ? "markdown" : word);
+  } catch (const InputError& error) {
+    throw InputError("--format: {}", error.what());
+  }
+}
+
+void print_report(const Json& report, ReportFormat format) {
+  const char* no_colour = std::getenv("NO_COLOR");
+  const char* terminal = std::getenv("TERM");
+  const bool colour = isatty(STDOUT_FILENO) != 0 && (no_colour == nullptr || *no_colour == '\0') &&
+                      (terminal == nullptr || std::string_view(terminal) != "dumb");
+  write_file("-", render(report, format, colour));
+}
+
+Output::Output(const Arguments& arguments)
+    : arguments_(arguments), format_(format_from(arguments)) {
+  if (!arguments.has("json")) return;
+  const std::string path = arguments.value("json");
+  Strings inputs = arguments.positional;
+  inputs.push_back(plain_text(arguments.settings.value("inputs", Json(""))));
+  for (const auto& log : arguments.values("log")) inputs.push_back(log);
+  for (const auto& input : inputs) {
+    if (std::error_code missing; std::filesystem::equivalent(path, input, missing))
+      throw InputError("--json would overwrite the input {}. Choose another path", input);
+  }
+  json_.emplace(path);
+}
+
+void Output::add_line(Json report) {
+  has_lines_ = true;
+  set_arguments(report, arguments_.all);
+  if (json_) json_->write(json_text(report) + '\n');
+}
+
+int Output::finish(Json report) {
+  if (report.is_null()) return 0;  // another process reports
+  set_arguments(report, arguments_.all);
+  if (json_ && !has_lines_) json_->write(json_text(report, 1) + '\n');
+  if (json_) json_->commit();
+  if (arguments_.value("json") != "-") print_report(report, format_);
+  return exit_status(report);
+}
+
+Plan plan_from(const Arguments& arguments) {
+  const std::string subject =
+      arguments.positional.empty() ? "column-linear" : arguments.positional.front();
+  const bool is_operator = std::ranges::count(operator_names(), subject) > 0;
+  if (is_operator ||
+      (!std::filesystem::exists(subject) && subject.find_first_of("./") == std::string::npos)) {
+    return {{{"op", find_operator(subject).name}}, arguments.settings};
+  }
+  const Json file = parse_json(read_text(subject), subject);
+  try {
+    return {file, arguments.settings, std::filesystem::path(subject).parent_path()};
+  } catch (const InputError& error) {
+    throw InputError("{}: {}", subject, error.what());
+  }
+}
+
+}  // namespace shardiff

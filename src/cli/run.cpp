@@ -1,0 +1,71 @@
+#include "shardiff/study/run.hpp"
+
+#include "shardiff/backend/cuda/cuda_backend.hpp"
+#include "shardiff/cli/command.hpp"
+#include "shardiff/collective/process_group.hpp"
+#include "shardiff/numeric/error.hpp"
+#include "shardiff/numeric/progress.hpp"
+#include "shardiff/study/sweep.hpp"
+
+namespace shardiff {
+namespace {
+
+int run_several(const Plan& plan, const Arguments& arguments) {
+  if (arguments.has("save") || arguments.has("shrink"))
+    throw InputError("--save and --shrink take one case, and this config has {}", plan.size());
+  validate_plan(plan);
+  Output output(arguments);
+  SweepSummary summary;
+  {
+    const Progress progress;
+    for (Index number = 0; number < plan.size(); ++number) {
+      progress.update("case", number + 1, plan.size());
+      const Json report = run_planned_case(plan, number);
+      summary.add(report);
+      output.add_line(report);
+    }
+  }
+  return output.finish(summary.report());
+}
+
+int run(const Arguments& arguments) {
+  const Plan plan = plan_from(arguments);
+  if (plan.size() > 1) return run_several(plan, arguments);
+  const Json settings = plan.settings(0);
+  const Case config = parse_case(settings);
+  const auto launch = config.collective == Collective::in_process ? std::nullopt : current_launch();
+  if (config.collective == Collective::nccl && !launch) {
+    if (config.backend != "auto" && config.backend != "cuda")
+      throw InputError("--collective nccl needs --backend cuda");
+    validate_case(config);
+    std::ignore = Output(arguments);
+    return launch_ranks(arguments.all, config.ranks, gpu_count() < config.ranks);
+  }
+  if (launch && launch->rank > 0) return std::ignore = run_case(settings), 0;
+
+  Output output(arguments);
+  if (!arguments.has("shrink")) return output.finish(run_case(settings, {arguments.value("save")}));
+  return output.finish(
+      shrink(run_case(settings, {.brief = true}), settings, {arguments.value("save")}));
+}
+
+}  // namespace
+
+Command run_command() {
+  return {
+      "run",
+      "Compute an operator sharded and unsharded, and judge both",
+      "OP|CONFIG.json",
+      "  shardiff run row-linear --in 4096 --out 1024 --ranks 4 --dtype bf16\n"
+      "  shardiff run layernorm --split hidden --sharded.norm apex --trials 100\n"
+      "  shardiff run row-linear --inject bias-per-rank\n\nOP is one of " +
+          joined(operator_names(), ", ") + '.',
+      1,
+      1,
+      all_setting_groups(),
+      with_report_flags({{"save", "DIR", "Write full.safetensors and rankN.safetensors, for check"},
+                         {"shrink", "", "Find the smallest sizes that still fail"}}),
+      run};
+}
+
+}  // namespace shardiff

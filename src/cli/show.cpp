@@ -1,0 +1,42 @@
+#include "shardiff/cli/command.hpp"
+#include "shardiff/numeric/error.hpp"
+#include "shardiff/study/sweep.hpp"
+
+namespace shardiff {
+namespace {
+
+int show(const Arguments& arguments) {
+  const ReportFormat format = format_from(arguments);
+  SweepSummary summary;
+  Json last;
+  Index count = 0;
+  for_each_report(arguments.positional.front(), [&](const Json& report) {
+    summary.add(report);
+    last = report;
+    ++count;
+  });
+  if (count == 0) throw InputError("{} holds no report", arguments.positional.front());
+  if (count > 1) {
+    last = summary.report();
+    set_arguments(last, {"show", arguments.positional.front()});
+  }
+  print_report(last, format);
+  return 0;
+}
+
+}  // namespace
+
+Command show_command() {
+  return {"show",
+          "Print a saved report, or a sweep's folder, as text, Markdown, HTML or CSV",
+          "REPORT",
+          "  shardiff show report.json --format markdown\n  shardiff show results/laptop --format "
+          "html > sweep.html",
+          1,
+          1,
+          {},
+          {{"format", "text|markdown|html|csv", "How it is printed [text]"}},
+          show};
+}
+
+}  // namespace shardiff

@@ -1,0 +1,251 @@
+// Judgements as the fields of a report.
+#include <algorithm>
+
+#include "shardiff/diagnose/advice.hpp"
+#include "shardiff/report/report.hpp"
+
+namespace shardiff {
+namespace {
+
+// Statistics are cut to a few digits: the rest would only differ from one processor to the next.
+Json figure(double value) {
+  return json_number(to_real(fmt::format("{:.4g}", value)).value_or(value));
+}
+
+Json index_json(Index at, const Shape& shape) { return at < 0 ? Json() : Json(unravel(at, shape)); }
+
+Json greatest_json(const Greatest& greatest) {
+  return greatest.at < 0 ? Json() : json_number(greatest.value);
+}
+
+Json histogram_json(const Difference& difference) {
+  Json buckets = Json::array();
+  for (std::size_t bucket = 0; bucket < kUlpBuckets; ++bucket) {
+    const std::uint64_t top = bucket < 64 ? std::uint64_t{1} << bucket : ~std::uint64_t{0};
+    if (difference.ulp_histogram[bucket] > 0)
+      buckets.push_back({{"up_to", top}, {"count", difference.ulp_histogram[bucket]}});
+  }
+  return buckets;
+}
+
+Json ranges_json(const std::vector<Range>& ranges) {
+  Json list = Json::array();
+  for (const Range range : ranges) list.push_back({range.begin, range.end() - 1});
+  return list;
+}
+
+Json error_json(const SideError& error, const Shape& shape) {
+  const Score& score = error.score;
+  Json json = {{"rms_sigmas", figure(score.rms)},
+               {"max_sigmas", figure(score.max.value)},
+               {"max_at", index_json(score.max.at, shape)},
+               {"slope", figure(score.slope)},
+               {"detects", figure(score.detects())},
+               {"judged", score.judged},
+               {"proven", error.proven}};
+  if (const auto& location = error.location) {
+    json["location"] = {{"elements", location->elements},
+                        {"ranks", location->ranks},
+                        {"rows", ranges_json(location->rows)},
+                        {"columns", ranges_json(location->cols)},
+                        {"text", location->text}};
+  }
+  return json;
+}
+
+Json tensor_json(const TensorJudgement& tensor, const std::string& verdict, const char* first_side,
+                 const char* second_side) {
+  const Difference& d = tensor.difference;
+  Json json = {{"name", tensor.name},
+               {"dtype", name_of(tensor.dtype)},
+               {"shape", tensor.shape},
+               {"verdict", verdict}};
+  if (tensor.sharded_dtype != tensor.dtype)
+    json[fmt::format("{}_dtype", second_side)] = name_of(tensor.sharded_dtype);
+  if (d.expected_hash.empty()) return json;
+  json["layout"] = tensor.layout;
+  json["hash"] = {{first_side, d.expected_hash}, {second_side, d.actual_hash}};
+  json["bitwise"] = {{"different", d.different},
+                     {"first_at", index_json(d.first_at, tensor.shape)},
+                     {"max_abs", json_number(d.max_abs.value)},
+                     {"max_ulps", d.max_ulps},
+                     {"ulp_histogram", histogram_json(d)}};
+  json["tolerance"] = {{"rtol", d.tolerance.rtol},
+                       {"atol", d.tolerance.atol},
+                       {"mismatched", d.mismatched},
+                       {"max_abs", greatest_json(d.mismatch_abs)},
+                       {"max_abs_at", index_json(d.mismatch_abs.at, tensor.shape)},
+                       {"max_rel", greatest_json(d.mismatch_rel)},
+                       {"max_rel_at", index_json(d.mismatch_rel.at, tensor.shape)}};
+  if (const auto& map = tensor.map) {
+    // One digit a cell, from 0 for equal to 9 for the largest, keeps a report small.
+    double largest = 0;
+    for (const double rms : map->rms)
+      largest = std::isfinite(rms) ? std::max(largest, rms) : largest;
+    Strings rows(map->rows);
+    for (Index i = 0; const double rms : map->rms) {
+      const double level = rms == 0 ? 0 : std::ceil(9 * rms / largest);
+      rows[i++ / map->cols] +=
+          std::isfinite(rms) ? static_cast<char>('0' + std::min(level, 9.0)) : 'x';
+    }
+    json["map"] = {{"cells", rows},
+                   {"largest", figure(largest)},
+                   {"row_cuts", map->row_cuts},
+                   {"column_cuts", map->col_cuts}};
+  }
+  return json;
+}
+
+Json finding_json(const Finding& finding) {
+  Json fit = Json::object();
+  for (const auto& [key, value] : finding.fit) fit[key] = json_number(value);
+  Json json = {{"name", word_for(finding.cause)},
+               {"verdict", word_for(verdict_of(finding.cause))},
+               {"evidence", finding.evidence},
+               {"fit", fit}};
+  if (const auto remedy = remedy_for(finding.cause); !remedy.empty()) json["remedy"] = remedy;
+  return json;
+}
+
+Json causes_json(const std::vector<ReportedCause>& causes) {
+  Json list = Json::array();
+  for (const auto& cause : causes) {
+    Json json = finding_json(cause.finding);
+    json.update(
+        {{"tensor", cause.tensors.front()}, {"tensors", cause.tensors}, {"side", cause.side}});
+    if (!cause.stage.empty()) json["layer"] = cause.stage;
+    if (cause.allowed) json["allowed"] = true;
+    list.push_back(std::move(json));
+  }
+  return list;
+}
+
+Json optional_json(const auto& value) { return value ? Json(*value) : Json(); }
+
+void add_stages(Json& report, const Judgement& judgement) {
+  report["first_different"] = optional_json(judgement.first_different);
+  report["first_faulty"] = optional_json(judgement.first_faulty);
+  for (const auto& stage : judgement.stages) {
+    report["layers"].push_back({{"name", stage.name},
+                                {"kind", stage.formula},
+                                {"verdict", word_for(stage.verdict)},
+                                {"inherited", stage.inherited},
+                                {"input_difference", figure(stage.input_difference)},
+                                {"output_difference", figure(stage.output_difference)}});
+  }
+  if (const auto& jump = judgement.jump) {
+    report["jump"] = {{"after", jump->after.empty() ? Json() : Json(jump->after)},
+                      {"before", jump->before},
+                      {"pass", jump->phase == Phase::forward ? "forward" : "backward"},
+                      {"from", figure(jump->from)},
+                      {"to", figure(jump->to)}};
+  }
+}
+
+Json class_json(const AlgorithmClass& group) {
+  Json json = {
+      {"hash", group.hash},
+      {"verdict", word_for(group.verdict)},
+      {"rms_sigmas", figure(group.rms_sigmas)},
+      {"best_us", group.best_us ? figure(*group.best_us) : Json()},
+      {"algorithms", Json::array()},
+      {"narrow_partials", std::ranges::any_of(group.algorithms, &Algorithm::narrow_partials)},
+      {"problems", group.problems}};
+  for (const auto& algorithm : group.algorithms) json["algorithms"].push_back(algorithm.name);
+  if (!group.simulated_as.empty()) json["schedule"] = group.simulated_as;
+  return json;
+}
+
+}  // namespace
+
+void add_judgement(Json& report, const Judgement& judgement, bool by_stage) {
+  report["verdict"] = word_for(judgement.verdict);
+  report["causes"] = causes_json(judgement.causes);
+  if (by_stage) add_stages(report, judgement);
+  for (const auto& tensor : judgement.tensors) {
+    Json json = tensor_json(tensor, word_for(tensor.verdict), "unsharded", "sharded");
+    json["role"] = tensor.is_result ? "result" : "operand";
+    if (by_stage) json["layer"] = tensor.stage;
+    if (tensor.inherited) json["inherited"] = true;
+    json["error"] = {
+        {"unsharded", tensor.unsharded ? error_json(*tensor.unsharded, tensor.shape) : Json()},
+        {"sharded", tensor.sharded ? error_json(*tensor.sharded, tensor.shape) : Json()}};
+    const auto& advice = tensor.suggested;
+    json["suggested"] = advice ? Json{{"rtol", advice->rtol},
+                                      {"atol", advice->atol},
+                                      {"catches", json_number(advice->catches)}}
+                               : Json();
+    report["tensors"].push_back(std::move(json));
+  }
+  add_notes(report, judgement.notes);
+}
+
+void add_comparison(Json& report, const Comparison& comparison) {
+  report["verdict"] = word_for(comparison.verdict);
+  report["causes"] = causes_json(comparison.causes);
+  std::size_t unmatched = comparison.only_expected.size() + comparison.only_actual.size();
+  for (const auto& [tensor, verdict, problem] : comparison.tensors) {
+    Json json = tensor_json(tensor, word_for(verdict), "expected", "actual");
+    // Scripts that read `run` reports find the same keys here.
+    if (json.contains("hash"))
+      json["hash"].update({{"unsharded", tensor.difference.expected_hash},
+                           {"sharded", tensor.difference.actual_hash}});
+    if (!problem.empty()) json["problem"] = problem, ++unmatched;
+    report["tensors"].push_back(std::move(json));
+  }
+  report["only_expected"] = comparison.only_expected;
+  report["only_actual"] = comparison.only_actual;
+  report["unmatched"] = unmatched;
+  add_notes(report, comparison.notes);
+}
+
+Json gemm_json(const GemmRecord& gemm, std::string_view side) {
+  Json json = {
+      {"pass", word_for(gemm.pass)},  {"side", side}, {"m", gemm.m}, {"n", gemm.n}, {"k", gemm.k},
+      {"chosen", gemm.algorithm.name}};
+  if (!gemm.layer.empty()) json["layer"] = gemm.layer;
+  if (gemm.algorithm.narrow_partials) json["narrow_partials"] = true;
+  return json;
+}
+
+void add_algorithms(Json& report, const AlgorithmStudy& study) {
+  report["verdict"] = word_for(study.verdict);
+  report["causes"] = Json::array();
+  for (const auto& gemm : study.gemms) {
+    Json json = gemm_json({"", gemm.pass, gemm.m, gemm.n, gemm.k, {gemm.chosen}}, gemm.side);
+    json["heuristic"] = gemm.heuristic.empty() ? Json() : Json(gemm.heuristic);
+    json["classes"] = Json::array();
+    for (const auto& group : gemm.classes) json["classes"].push_back(class_json(group));
+    json["cut_off"] = gemm.cut_off;
+    report["gemms"].push_back(std::move(json));
+  }
+  for (const auto& answer : study.answers) {
+    report["answers"].push_back({{"pass", word_for(answer.pass)},
+                                 {"split_sum", answer.split_sum},
+                                 {"same_class", answer.same_class},
+                                 {"algo", answer.algo.empty() ? Json() : Json(answer.algo)},
+                                 {"cost", answer.cost ? figure(*answer.cost) : Json()},
+                                 {"nearby", answer.nearby.empty() ? Json() : Json(answer.nearby)},
+                                 {"text", answer.text}});
+    if (answer.same_class) continue;
+    const std::string tensor = answer.pass == Pass::forward ? "output" : word_for(answer.pass);
+    report["causes"].push_back(
+        causes_json({{{answer.split_sum ? Cause::split_sum : Cause::gemm_algorithm, answer.text},
+                      "sharded",
+                      {tensor}}})
+            .front());
+  }
+  add_notes(report, study.notes);
+}
+
+void add_norms(Json& report, const NormsJudgement& judgement) {
+  report["verdict"] = word_for(judgement.verdict);
+  report["causes"] = Json::array();
+  report["norms"] = {{"ratio", json_number(judgement.ratio)},
+                     {"rounding_limit", figure(judgement.rounding_limit)},
+                     {"candidates", Json::array()}};
+  for (const auto& candidate : judgement.candidates)
+    report["norms"]["candidates"].push_back(finding_json(candidate));
+}
+
+}  // namespace shardiff

@@ -1,0 +1,229 @@
+#include "shardiff/study/algos.hpp"
+
+#include <algorithm>
+
+#include "shardiff/config/options.hpp"
+#include "shardiff/numeric/error.hpp"
+#include "shardiff/numeric/progress.hpp"
+#include "shardiff/ops/linear.hpp"
+#include "shardiff/study/run.hpp"
+
+namespace shardiff {
+namespace {
+
+// One pass of a linear layer, and the dimension of it that the ranks share out.
+class PassShapes {
+ public:
+  PassShapes(const Case& config, Pass pass, const TensorMap& operands)
+      : config_(config), row_(config.op == "row-linear") {
+    const bool forward = pass == Pass::forward;
+    ordinary = {pass, operands.at(forward ? "input" : "grad_output"),
+                operands.at(pass == Pass::grad_weight ? "input" : "weight"), result_dtype(config)};
+    cancelling = cancelling_twin(ordinary);
+    bias_ = forward ? find_tensor(operands, "bias") : std::nullopt;
+  }
+
+  Gemm ordinary;
+  Gemm cancelling;
+
+  [[nodiscard]] bool splits_k() const {
+    return config_.ranks > 1 && ordinary.pass == (row_ ? Pass::forward : Pass::grad_input);
+  }
+
+  // The first shard, and the last if it is shorter.
+  [[nodiscard]] std::vector<Range> shards() const {
+    auto ranges = chunks(row_ ? config_.in : config_.out, config_.ranks);
+    std::erase_if(ranges, [](Range range) { return range.size == 0; });
+    return ranges.back().size == ranges.front().size ? std::vector{ranges.front()}
+                                                     : std::vector{ranges.front(), ranges.back()};
+  }
+
+  [[nodiscard]] Region part_of_result(Range shard) const {
+    const Region whole{{0, ordinary.m()}, {0, ordinary.n()}};
+    return cuts_rows() ? Region{shard, whole.cols} : Region{whole.rows, shard};
+  }
+
+  [[nodiscard]] Gemm gemm(bool twin, std::optional<Range> shard) const {
+    const KernelOptions& kernel = shard ? config_.sharded : config_.unsharded;
+    Gemm result = twin ? cancelling : ordinary;
+    if (bias_ && kernel.bias != BiasMode::separate)
+      result.bias = twin ? filled(bias_->dtype(), bias_->shape(), 0) : *bias_;
+    if (shard && splits_k()) {
+      result = twin ? cancelling_twin(ordinary.along_k(*shard)) : ordinary.along_k(*shard);
+    } else if (shard && config_.ranks > 1 && cuts_rows()) {
+      result.a = slice(result.a, 1, *shard);
+    } else if (shard && config_.ranks > 1) {
+      result.b = slice(result.b, 1 - result.b_k_dim(), *shard);
+      if (result.bias) result.bias = slice(*result.bias, 0, *shard);
+    }
+    result.options = kernel.gemm;
+    result.options.tf32 = kernel.gemm.tf32 || config_.dtype == DType::tf32;
+    return result;
+  }
+
+  // Whether the default algorithms give the shards the full result's bits.
+  [[nodiscard]] bool defaults_agree(Backend& backend) const {
+    return std::ranges::all_of(std::array{true, false}, [&](bool twin) {
+      const Tensor full = backend.gemm(gemm(twin, {})).values;
+      return std::ranges::all_of(shards(), [&](Range shard) {
+        const Region part = part_of_result(shard);
+        return bitwise_equal(slice(slice(full, 0, part.rows), 1, part.cols),
+                             backend.gemm(gemm(twin, shard)).values);
+      });
+    });
+  }
+
+ private:
+  [[nodiscard]] bool cuts_rows() const { return !row_ && ordinary.pass == Pass::grad_weight; }
+
+  const Case& config_;
+  bool row_;
+  std::optional<Tensor> bias_;
+};
+
+// The fastest sound class of a shard with the bits that `full` has in that shard's part.
+const AlgorithmClass* matching_class(const AlgorithmClass& full, const GemmStudy& shard,
+                                     std::size_t part) {
+  const AlgorithmClass* best = nullptr;
+  for (const auto& group : shard.classes) {
+    if (is_fault(group.verdict) || group.part_hashes.front() != full.part_hashes[part]) continue;
+    if (best == nullptr || group.best_us < best->best_us) best = &group;
+  }
+  return best;
+}
+
+// The fastest pins that give equal bits. Leaving the full GEMM's bits as they are is preferred.
+void find_pins(const GemmStudy& full, std::span<const GemmStudy> shards, PassAnswer& answer) {
+  std::optional<std::pair<bool, double>> best;
+  for (const auto& group : full.classes) {
+    const auto pin = [](const GemmStudy& gemm, const AlgorithmClass& with) {
+      return gemm_key(gemm.pass, gemm.m, gemm.n, gemm.k) + '@' + with.algorithms.front().name;
+    };
+    Strings pins;
+    const bool changes_full = !group.contains(full.chosen);
+    if (changes_full) pins.push_back(pin(full, group));
+    std::vector<const AlgorithmClass*> matches;
+    for (std::size_t i = 0; i < shards.size(); ++i)
+      matches.push_back(matching_class(group, shards[i], i));
+    if (is_fault(group.verdict) || std::ranges::count(matches, nullptr) > 0) continue;
+    for (std::size_t i = 0; i < shards.size(); ++i) {
+      if (!matches[i]->contains(shards[i].chosen)) pins.push_back(pin(shards[i], *matches[i]));
+    }
+    const std::pair rank(changes_full, matches.front()->best_us.value_or(0));
+    if (best && *best <= rank) continue;
+    best = rank;
+    answer.algo = joined(pins, ";");
+    const AlgorithmClass* usual = shards.front().chosen_class();
+    if (usual != nullptr && usual->best_us > 0 && rank.second > 0)
+      answer.cost = rank.second / usual->best_us.value_or(1);
+  }
+}
+
+// The sharded size, padded so that each shard is a multiple of a tile.
+std::string find_nearby_shape(const Experiment& experiment, Pass pass) {
+  Case config = experiment.config();
+  const bool row = config.op == "row-linear";
+  Index& size = row ? config.in : config.out;
+  for (const Index tile : {8, 16, 64, 128}) {
+    const Index padded_size = ceil_div(size, tile * config.ranks) * tile * config.ranks;
+    if (padded_size == size || !config.inputs.empty()) continue;
+    size = padded_size;
+    if (PassShapes(config, pass, make_operands(experiment.op().operands(config), config, {}))
+            .defaults_agree(experiment.backend())) {
+      return fmt::format("--{} {}", row ? "in" : "out", size);
+    }
+  }
+  return "";
+}
+
+PassAnswer answer_for(const Experiment& experiment, const PassShapes& shapes,
+                      std::span<const GemmStudy> studies) {
+  const GemmStudy& full = studies.front();
+  const auto shards = studies.subspan(1);
+  PassAnswer answer{.pass = full.pass, .split_sum = shapes.splits_k()};
+  if (answer.split_sum) {
+    answer.text =
+        "The ranks split this sum, so no choice of algorithm makes the bits equal. run --invariant "
+        "tries one fixed summation tree.";
+    return answer;
+  }
+  answer.same_class = full.chosen_class() != nullptr;
+  for (std::size_t i = 0; answer.same_class && i < shards.size(); ++i) {
+    answer.same_class =
+        shards[i].chosen_class() != nullptr &&
+        shards[i].chosen_class()->part_hashes.front() == full.chosen_class()->part_hashes[i];
+  }
+  if (answer.same_class) {
+    answer.text = "The full and shard shapes land in the same class.";
+    return answer;
+  }
+  find_pins(full, shards, answer);
+  answer.nearby = find_nearby_shape(experiment, full.pass);
+  answer.text = "The shard shape lands in another class. ";
+  answer.text += answer.algo.empty() ? "No algorithm that was tried gives both the same bits."
+                                     : fmt::format("run {} gives the same bits",
+                                                   shell_command({"--algo", answer.algo}));
+  if (!answer.algo.empty())
+    answer.text +=
+        answer.cost ? fmt::format(", in {:.2f} times the shard's time.", *answer.cost) : ".";
+  if (!answer.nearby.empty())
+    answer.text += fmt::format(" With {}, the default algorithms agree.", answer.nearby);
+  return answer;
+}
+
+}  // namespace
+
+Json algos_report(const Json& settings, bool exhaustive) {
+  const Experiment experiment(overlaid({{"op", "column-linear"}}, settings));
+  const Case& config = experiment.config();
+  if (!is_linear(experiment.op()))
+    throw InputError("algos is for column-linear and row-linear, not {}", config.op);
+  const TensorMap operands =
+      make_operands(experiment.op().operands(config), config, experiment.given());
+  AlgorithmStudy study;
+  const Progress progress;
+  for (const Pass pass : {Pass::forward, Pass::grad_input, Pass::grad_weight}) {
+    progress.update("trying algorithms for pass", static_cast<Index>(pass) + 1, 3);
+    const PassShapes shapes(config, pass, operands);
+    const std::size_t first = study.gemms.size();
+    ClassSearch search{exhaustive, {}};
+    for (const Range shard : shapes.splits_k() ? std::vector<Range>{} : shapes.shards()) {
+      search.parts.push_back(config.ranks == 1
+                                 ? Region{{0, shapes.ordinary.m()}, {0, shapes.ordinary.n()}}
+                                 : shapes.part_of_result(shard));
+    }
+    study.gemms.push_back(classify_algorithms(experiment.backend(), shapes.gemm(false, {}),
+                                              shapes.gemm(true, {}), search));
+    study.gemms.back().side = "unsharded";
+    for (const Range shard : shapes.shards()) {
+      const Gemm gemm = shapes.gemm(false, shard);
+      study.gemms.push_back(classify_algorithms(experiment.backend(), gemm,
+                                                shapes.gemm(true, shard),
+                                                {exhaustive, {{{0, gemm.m()}, {0, gemm.n()}}}}));
+      study.gemms.back().side = "sharded";
+    }
+    study.answers.push_back(answer_for(experiment, shapes, std::span(study.gemms).subspan(first)));
+    if (!study.answers.back().same_class)
+      study.verdict = std::max(study.verdict, Verdict::rounding);
+  }
+  for (const auto& gemm : study.gemms) {
+    for (const auto& group : gemm.classes)
+      study.verdict =
+          is_fault(group.verdict) ? std::max(study.verdict, group.verdict) : study.verdict;
+    const AlgorithmClass* chosen = gemm.chosen_class();
+    if (chosen != nullptr && std::ranges::any_of(chosen->algorithms, &Algorithm::narrow_partials)) {
+      study.notes.push_back(
+          fmt::format("By default the {} {} GEMM uses split-K with 16-bit partial sums.", gemm.side,
+                      word_for(gemm.pass)));
+    }
+  }
+  Json report = experiment.start_report("algos");
+  report["exhaustive"] = exhaustive;
+  if (report["simulated"] == true)
+    study.notes.emplace_back(
+        "Simulated: these are schedules, not cuBLASLt's algorithms, and they have no timings.");
+  add_algorithms(report, study);
+  return report;
+}
+
+}  // namespace shardiff

@@ -1,0 +1,213 @@
+// Folders that shardiff_capture.py writes: rankN.safetensors, with tensors named LAYER/ROLE.
+#include <algorithm>
+#include <filesystem>
+#include <set>
+
+#include "shardiff/config/options.hpp"
+#include "shardiff/numeric/error.hpp"
+#include "shardiff/study/check.hpp"
+
+namespace shardiff {
+namespace {
+
+struct Capture {
+  std::vector<TensorMap> ranks;
+  std::vector<Stage> stages;
+  Layouts layouts;
+  Json settings;
+  Strings notes;
+};
+
+Stage stage_from(const Json& layer) {
+  const std::string kind = layer.at("kind");
+  for (const Formula* formula :
+       {&kLinearFormula, &kLayerNormFormula, &kRmsNormFormula, &kClipFormula}) {
+    if (formula->name != kind) continue;
+    const Constants constants{layer.value("eps", 0.0), layer.value("max_norm", 1.0),
+                              parse_word<NormType>(layer.value("norm_type", "2"))};
+    return {layer.at("name"), plain_text(layer.at("name")) + '/', formula, constants};
+  }
+  throw InputError("a captured layer is of the unknown kind '{}'. Use a newer shardiff", kind);
+}
+
+Capture read_capture(const Strings& files) {
+  Capture capture;
+  std::set<std::string> seen;
+  for (const auto& path : files) {
+    TensorFile file = read_tensor_file(path);
+    if (!file.metadata.contains("shardiff"))
+      throw InputError(
+          "{} was not written by capture(). For plain tensor files, use check OP FULL RANK...",
+          path);
+    const Json manifest = parse_json(file.metadata["shardiff"], path);
+    if (manifest.at("format") > 1)
+      throw InputError("{} is in a newer capture format. Use a newer shardiff", path);
+    if (manifest.at("world") != files.size()) {
+      throw InputError(
+          "{} is one of {} ranks, and its folder has {}. Did every rank finish, and in an empty "
+          "folder?",
+          path, plain_text(manifest["world"]), files.size());
+    }
+    for (const auto& layer : manifest.at("layers")) {
+      if (seen.insert(layer.at("name")).second) capture.stages.push_back(stage_from(layer));
+    }
+    for (const auto& [name, layout] : manifest.at("layouts").items())
+      capture.layouts[name] = parse_layout(layout);
+    if (capture.ranks.empty())
+      capture.settings = manifest.at("settings"),
+      capture.notes = manifest.value("notes", Strings{});
+    capture.ranks.push_back(std::move(file.tensors));
+  }
+  return capture;
+}
+
+// Without an unsharded run, a tensor's full shape follows from its recorded layout.
+TensorMap joined_alone(Capture& capture) {
+  TensorMap full;
+  for (const auto& rank : capture.ranks) {
+    for (const auto& [name, tensor] : rank) {
+      if (full.contains(name)) continue;
+      auto pieces = pieces_of(capture.ranks, name);
+      const auto layout = layout_for(capture.layouts, name);
+      Shape shape = tensor.shape();
+      if (layout && layout->kind == Layout::Kind::dim && !shape.empty()) {
+        const auto dim = static_cast<std::size_t>(layout->dim + std::ssize(shape)) % shape.size();
+        shape[dim] = 0;
+        for (const auto& piece : pieces)
+          shape[dim] +=
+              piece.tensor.dimensions() == std::ssize(shape) ? piece.tensor.shape()[dim] : 0;
+      }
+      full[name] = join(name, shape, std::move(pieces), layout).tensor();
+    }
+  }
+  return full;
+}
+
+// With tokens split, a replicated parameter's gradient is summed after the backward pass. The
+// capture then also has its final value, unless another use of the parameter added to it.
+void settle_gradients(Evidence& evidence, const Stage& stage) {
+  const auto whole = evidence.full.find(stage.prefix + "grad_output");
+  const auto pieces = pieces_of(evidence.ranks, stage.prefix + "grad_output");
+  if (whole == evidence.full.end() || pieces.empty() ||
+      pieces.back().tensor.rows() == whole->second.rows())
+    return;
+  for (const char* parameter : {"weight", "bias"}) {
+    const std::string settled = fmt::format("{}settled_{}", stage.prefix, parameter);
+    const std::string gradient = fmt::format("{}grad_{}", stage.prefix, parameter);
+    if (pieces_of(evidence.ranks, settled).empty()) {
+      const auto own = pieces_of(evidence.ranks, gradient);
+      if (!own.empty() && own.front().tensor.dimensions() == 1 &&
+          !evidence.layouts.contains(gradient))
+        evidence.layouts[gradient] = {Layout::Kind::partial};
+      continue;
+    }
+    for (auto& rank : evidence.ranks) {
+      if (rank.contains(settled)) rank[gradient] = rank[settled];
+    }
+    evidence.layouts.erase(gradient);
+    if (evidence.layouts.contains(settled)) evidence.layouts[gradient] = evidence.layouts[settled];
+  }
+}
+
+Evidence paired(Capture full, Capture sharded, Strings& notes) {
+  Evidence evidence{.full = joined_alone(full),
+                    .ranks = std::move(sharded.ranks),
+                    .layouts = std::move(sharded.layouts),
+                    .captured = true};
+  Strings unpaired;
+  for (const auto& stage : full.stages) {
+    if (std::ranges::count(sharded.stages, stage.name, &Stage::name) == 0) {
+      unpaired.push_back(stage.name);
+    } else {
+      evidence.stages.push_back(stage);
+    }
+  }
+  for (const auto& stage : sharded.stages) {
+    if (std::ranges::count(full.stages, stage.name, &Stage::name) == 0)
+      unpaired.push_back(stage.name);
+  }
+  if (evidence.stages.empty())
+    throw InputError(
+        "the two captures have no layer name in common. Capture the same module of each, or give "
+        "capture() a rename function");
+  if (!unpaired.empty())
+    notes.push_back(fmt::format("Not judged, being in one capture only: {}, such as {}.",
+                                counted(std::ssize(unpaired), "layer"), unpaired.front()));
+  return evidence;
+}
+
+}  // namespace
+
+Strings capture_files(const std::string& folder) {
+  if (!std::filesystem::is_directory(folder))
+    throw InputError("'{}' is neither an operator nor a folder.{}", folder,
+                     suggestion(folder, operator_names()));
+  Strings files;
+  for (std::string path; path = fmt::format("{}/rank{}.safetensors", folder, files.size()),
+                         std::filesystem::exists(path);)
+    files.push_back(path);
+  if (files.empty())
+    throw InputError(
+        "{} has no rank0.safetensors. shardiff capture-script prints the module that writes it",
+        folder);
+  if (std::ssize(files) > kMaxRanks)
+    throw InputError("{} has {} ranks; the limit is {}", folder, files.size(), kMaxRanks);
+  return files;
+}
+
+Json check_captures(const Strings& files, const Json& config) {
+  const auto split_at =
+      files.begin() + std::min(config.at("unsharded-files").get<Index>(), std::ssize(files));
+  Capture first = read_capture({files.begin(), split_at});
+  Environment facts;
+  const auto add_settings = [&](const Capture& capture, std::string_view prefix) {
+    for (const auto& [key, value] : capture.settings.items())
+      facts.emplace_back(std::string(prefix) + key, plain_text(value));
+  };
+  Strings notes = first.notes;
+  Evidence evidence;
+  const bool alone = split_at == files.end();
+  if (alone) {
+    add_settings(first, "");
+    for (const auto& [name, layout] : layouts_from(config)) first.layouts[name] = layout;
+    evidence = {.stages = first.stages,
+                .full = joined_alone(first),
+                .layouts = first.layouts,
+                .sharded_alone = first.ranks.size() > 1,
+                .captured = true};
+    if (evidence.sharded_alone) evidence.ranks = first.ranks;
+  } else {
+    Capture second = read_capture({split_at, files.end()});
+    add_settings(first, "unsharded.");
+    add_settings(second, "sharded.");
+    for (const auto& [key, value] : first.settings.items()) {
+      if (second.settings.value(key, value) != value)
+        notes.push_back(fmt::format("{} was {} unsharded and {} sharded.", key, plain_text(value),
+                                    plain_text(second.settings[key])));
+    }
+    notes.insert(notes.end(), second.notes.begin(), second.notes.end());
+    evidence = paired(std::move(first), std::move(second), notes);
+    for (const auto& [pattern, layout] : layouts_from(config)) {
+      std::erase_if(evidence.layouts, [&, wanted = pattern](const auto& entry) {
+        return name_matches(wanted, entry.first);
+      });
+      evidence.layouts[pattern] = layout;
+    }
+  }
+  for (auto& stage : evidence.stages) settle_gradients(evidence, stage);
+
+  Judgement judgement = judge(evidence, parse_case(config).judge);
+  // A module's later calls are NAME#2, NAME#3 and so on.
+  for (auto* name : {&judgement.first_different, &judgement.first_faulty}) {
+    if (*name) *name = (*name)->substr(0, (*name)->rfind('#'));
+  }
+  Json report = new_report("check", config, facts);
+  report["problem"] = fmt::format("check  {}  {}", counted(std::ssize(evidence.stages), "layer"),
+                                  counted(std::max<Index>(std::ssize(evidence.ranks), 1), "rank"));
+  report["one_side"] = alone;
+  add_judgement(report, judgement, true);
+  add_notes(report, notes);
+  return report;
+}
+
+}  // namespace shardiff

@@ -1,0 +1,133 @@
+#include "shardiff/study/doctor.hpp"
+
+#include "shardiff/backend/cpu/openblas.hpp"
+#include "shardiff/backend/cuda/cuda_backend.hpp"
+#include "shardiff/backend/sim/tensor_core.hpp"
+#include "shardiff/collective/process_group.hpp"
+#include "shardiff/config/options.hpp"
+#include "shardiff/numeric/error.hpp"
+#include "shardiff/study/diff.hpp"
+#include "shardiff/study/run.hpp"
+
+namespace shardiff {
+namespace {
+
+void add_check(Json& report, const std::string& name, std::string_view status,
+               const std::string& detail) {
+  report["checks"].push_back({{"name", name}, {"status", status}, {"detail", public_text(detail)}});
+  if (status == "failed") report["verdict"] = "failed";
+}
+
+// Sizes that divide by nothing, and that reach a second step of every kernel's loops.
+std::vector<Json> small_cases() {
+  const Json sizes = {{"tokens", 37},   {"in", 150},           {"out", 70},
+                      {"hidden", 1100}, {"elements", 250'000}, {"ranks", 3}};
+  std::vector<Json> cases;
+  for (const char* dtype : {"fp32", "tf32", "fp16", "bf16"}) {
+    for (const Json& variant :
+         {Json{{"op", "column-linear"}}, Json{{"op", "row-linear"}},
+          Json{{"op", "layernorm"}, {"sharded.norm", "apex"}},
+          Json{{"op", "rmsnorm"}, {"split", "hidden"}, {"sharded.norm", "llama"}},
+          Json{{"op", "clip"}}}) {
+      cases.push_back(overlaid(overlaid(sizes, variant), {{"dtype", dtype}}));
+    }
+  }
+  return cases;
+}
+
+// Every result must be right. On a GPU, the norms and clipping must also have the host's bits.
+void check_backend(Json& report, const std::string& backend, const Json& settings) {
+  Index passed = 0;
+  for (const auto& small : small_cases()) {
+    const bool linear = plain_text(small["op"]).ends_with("linear");
+    if (backend.starts_with("sim:") && !linear) continue;  // those are the host's kernels
+    try {
+      const Json result =
+          run_case(overlaid(overlaid(small, settings), {{"backend", backend}}), {.brief = true});
+      if (exit_status(result) != 0)
+        return add_check(
+            report, backend, "failed",
+            fmt::format("{}: {}", plain_text(result["verdict"]), reproducing_command(result)));
+      if (backend == "cuda" && !linear &&
+          result_hashes(result) !=
+              result_hashes(run_case(overlaid(small, {{"backend", "cpu"}}), {.brief = true}))) {
+        return add_check(report, backend, "failed",
+                         "the device's bits are not the host's: " + reproducing_command(result));
+      }
+      ++passed;
+    } catch (const Unsupported&) {
+      continue;  // a dtype that this GPU lacks
+    } catch (const BackendError& error) {
+      report["status"] = 3;
+      return add_check(report, backend, "failed", error.what());
+    }
+  }
+  add_check(report, backend, "ok",
+            fmt::format("{} agree with fp64{}", counted(passed, "case"),
+                        backend == "cuda" ? "; norms and clipping have the host's bits" : ""));
+}
+
+void check_gpu(Json& report, const Case& config, const Json& settings) {
+  check_backend(report, "cuda", settings);
+  if (report.contains("status")) return;
+  for (const auto& [key, value] : make_cuda_backend(config)->environment())
+    report["environment"][key == "device" ? "gpu" : key] = value;
+  for (const DType dtype : {DType::fp32, DType::fp16, DType::bf16}) {
+    try {
+      report["capabilities"][std::string(name_of(dtype))] = algorithm_capabilities(config, dtype);
+    } catch (const Unsupported&) {
+      continue;
+    }
+  }
+}
+
+void add_vector_checks(Json& report, const std::string& folder) {
+  Index cases = 0;
+  Index matched = 0;
+  const auto checks = check_vectors(folder);
+  for (const auto& check : checks) {
+    cases += check.cases;
+    matched += check.matched;
+    if (check.matched < check.cases)
+      add_check(report, check.file, "failed",
+                fmt::format("{} of {} match", check.matched, check.cases));
+  }
+  report["vectors"] = {{"files", checks.size()}, {"cases", cases}, {"matched", matched}};
+  add_check(report, "vectors", matched == cases ? "ok" : "failed",
+            fmt::format("{} of {} dot products in {} match the simulator bit for bit", matched,
+                        cases, counted(std::ssize(checks), "file")));
+}
+
+}  // namespace
+
+Json doctor(const DoctorRequest& request) {
+  const Case config = parse_case(request.settings);
+  Json report = new_report("doctor", request.settings,
+                           make_backend(parse_case({{"backend", "cpu"}}))->environment());
+  report["verdict"] = "ok";
+  if (!request.record.empty())
+    add_check(report, "record", "ok",
+              "wrote " + counted(record_vectors(config, request.record), "file"));
+  if (!request.vectors.empty()) add_vector_checks(report, request.vectors);
+  if (report.contains("checks")) return report;
+
+  add_check(report, "openblas", "found",
+            fmt::format("{}; can run {}", openblas_version(), joined(runnable_blas_cores(), ", ")));
+  add_check(report, "mpi", mpi_version() ? "found" : "missing",
+            mpi_version().value_or("not in this build: install MPI and build with -Dmpi=enabled"));
+  for (const auto& probe : probe_cuda(config.libraries))
+    add_check(report, probe.name == "cuda" ? "driver" : probe.name,
+              probe.found ? "found" : "missing", probe.detail);
+  if (config.backend == "cuda" || (config.backend == "auto" && gpu_is_present()))
+    check_gpu(report, config, request.settings);
+  Strings backends{config.backend};
+  if (config.backend == "auto") backends = {"cpu"};
+  for (const auto& gpu : config.backend == "auto" ? simulated_gpus() : Strings{})
+    backends.push_back("sim:" + gpu);
+  for (const auto& backend : backends) {
+    if (backend != "cuda") check_backend(report, backend, request.settings);
+  }
+  return report;
+}
+
+}  // namespace shardiff

@@ -1,0 +1,90 @@
+#include <algorithm>
+#include <set>
+
+#include "shardiff/backend/cpu/cpu_backend.hpp"
+#include "shardiff/config/options.hpp"
+#include "shardiff/numeric/error.hpp"
+#include "shardiff/study/run.hpp"
+
+namespace shardiff {
+namespace {
+
+// From the least to the most intrusive. Each also gives the sharded side the unsharded options.
+std::vector<Json> candidate_changes(const Case& config) {
+  std::vector<Json> changes{Json::object()};
+  if (config.op == "clip" || config.op == "grad-sync")
+    changes.push_back({{"clip", "megatron"}, {"main-grad", "fp32"}, {"reduce-dtype", "fp32"}});
+  if (config.op.ends_with("norm")) changes.push_back({{"reduce-dtype", "fp32"}});
+  if (!config.op.ends_with("linear") && config.op != "block") return changes;
+  Json steady = Json::object();  // GEMMs whose order of additions does not follow their shape
+  if (config.backend == "cpu") steady = {{"algo", kOrderedAlgorithm}};
+  if (config.backend == "cuda") steady = {{"allow-split-k", false}};
+  const Json invariant = {{"invariant", true}};
+  changes.insert(changes.end(), {steady, invariant, overlaid(invariant, steady)});
+  return changes;
+}
+
+// Other seeds must agree too: in 16 bits, two orders of addition often round alike by luck.
+std::set<std::string> equal_results(const Experiment& experiment, Case variant,
+                                    std::set<std::string> names) {
+  for (Index trial = 0; trial < (variant.inputs.empty() ? 3 : 1) && !names.empty();
+       ++trial, ++variant.seed) {
+    const Evidence evidence = experiment.execute(variant).evidence;
+    std::erase_if(names, [&](const std::string& name) {
+      const Tensor& full = evidence.full.at(name);
+      const Joined held = join(name, full.shape(), pieces_of(evidence.ranks, name),
+                               layout_for(evidence.layouts, name));
+      return !held.replicas_agree() || !bitwise_equal(full, held.tensor());
+    });
+  }
+  return names;
+}
+
+}  // namespace
+
+Json find_remedies(const Experiment& experiment, const Case& config, const Judgement& judgement) {
+  std::set<std::string> results;
+  std::set<std::string> differing;
+  for (const auto& tensor : judgement.tensors) {
+    if (tensor.is_result) results.insert(tensor.name);
+    if (tensor.is_result && tensor.verdict != Verdict::identical) differing.insert(tensor.name);
+  }
+  const Json before = settings_of(config);
+  Json aligned = Json::object();
+  for (const auto& [key, value] : before.items()) {
+    if (key.starts_with("unsharded.")) aligned["sharded." + key.substr(key.find('.') + 1)] = value;
+  }
+  Json remedies = Json::array();
+  std::size_t best = 0;
+  std::vector<Json> tried{Json::object()};
+  for (const auto& extra : candidate_changes(config)) {
+    const Json change = overlaid(aligned, extra);
+    if (std::ranges::count(tried, change) > 0) continue;
+    tried.push_back(change);
+    std::set<std::string> equal;
+    try {
+      const Case variant = parse_case(overlaid(before, change));
+      validate_case(variant);
+      equal = equal_results(experiment, variant, results);
+    } catch (const InputError&) {
+      continue;  // this setting does not apply to these sizes
+    } catch (const Unsupported&) {
+      continue;
+    }
+    Strings mended;
+    std::ranges::set_intersection(equal, differing, std::back_inserter(mended));
+    if (mended.size() <= best) continue;
+    best = mended.size();
+    Strings flags;
+    for (const auto& [key, value] : change.items())
+      flags.push_back(value == true ? "--" + key : fmt::format("--{}={}", key, plain_text(value)));
+    remedies.push_back({{"flags", shell_command(flags)},
+                        {"settings", change},
+                        {"equal", mended},
+                        {"all", equal == results}});
+    if (equal == results) break;
+  }
+  return remedies;
+}
+
+}  // namespace shardiff

@@ -1,0 +1,169 @@
+#include <algorithm>
+#include <filesystem>
+#include <set>
+
+#include "shardiff/backend/cuda/algo_config.hpp"
+#include "shardiff/backend/cuda/cuda_backend.hpp"
+#include "shardiff/backend/sim/tensor_core.hpp"
+#include "shardiff/collective/process_group.hpp"
+#include "shardiff/config/options.hpp"
+#include "shardiff/numeric/error.hpp"
+#include "shardiff/study/algos.hpp"
+#include "shardiff/study/check.hpp"
+#include "shardiff/study/diff.hpp"
+#include "shardiff/study/run.hpp"
+
+namespace shardiff {
+namespace {
+
+// Finds each of a report's files by its hash: where it was, beside the report, or among `given`.
+Strings locate_files(const Json& report, const std::string& report_path, const Strings& given) {
+  namespace fs = std::filesystem;
+  Strings found;
+  for (const auto& file : report.value("files", Json::array())) {
+    const fs::path recorded = plain_text(file.at("path"));
+    Strings folders{".", fs::absolute(report_path).parent_path(),
+                    fs::absolute(report_path).parent_path().parent_path()};
+    Strings candidates;
+    for (const auto& path : given) (fs::is_directory(path) ? folders : candidates).push_back(path);
+    for (const fs::path folder : folders)
+      candidates.insert(candidates.end(), {folder / recorded, folder / recorded.filename()});
+    std::erase_if(candidates, [](const auto& path) { return !fs::is_regular_file(path); });
+    if (candidates.empty())
+      throw InputError("the report's file {} is not here. Say where it is with --files",
+                       recorded.string());
+    const auto same = std::ranges::find_if(
+        candidates, [&](const auto& path) { return file_hash(path) == file.at("hash"); });
+    if (same == candidates.end())
+      throw InputError(
+          "{} is not the file that the report was made from: its hash differs. Give the original "
+          "with --files",
+          candidates.front());
+    found.push_back(*same);
+  }
+  return found;
+}
+
+struct Substitution {
+  std::map<std::string, std::string> declined;  // by "SIDE TENSOR": the algorithm that is not known
+  Strings notes;
+};
+
+// Pins each GEMM of a GPU's report for the simulator. Those with no known schedule are declined.
+void pin_recorded_algorithms(const Json& report, const std::string& gpu, Json& settings,
+                             Substitution& substitution) {
+  const Case config = parse_case(settings);
+  std::map<std::string, Strings> pins;
+  for (const auto& gemm : report.value("gemms", Json::array())) {
+    const std::string side = gemm.at("side");
+    const std::string algo = gemm.at("chosen");
+    const auto pass = parse_word<Pass>(plain_text(gemm.at("pass")));
+    const bool tf32 = config.dtype == DType::fp32 &&
+                      (side == "sharded" ? config.sharded : config.unsharded).gemm.tf32;
+    if (known_schedule(algo, gpu, tf32 ? DType::tf32 : config.dtype, gemm.at("k"))) {
+      pins[side].push_back(gemm_key(pass, gemm.at("m"), gemm.at("n"), gemm["k"]) + '@' + algo);
+      continue;
+    }
+    const std::string tensor = (gemm.contains("layer") ? plain_text(gemm["layer"]) + '.' : "") +
+                               (pass == Pass::forward ? "output" : word_for(pass));
+    substitution.declined[fmt::format("{} {}", side, tensor)] = algo;
+    substitution.notes.push_back(fmt::format(
+        "Declined the {} {}: the schedule of {} on the {} is not known.", side, tensor, algo, gpu));
+  }
+  settings = overlaid(settings, {{"algo", nullptr},
+                                 {"unsharded.algo", joined(pins["unsharded"], ";")},
+                                 {"sharded.algo", joined(pins["sharded"], ";")}});
+}
+
+Json settings_for_replay(const Json& report, const Json& overrides, Substitution& substitution) {
+  Json recorded = normalise_settings(report.at("config"));
+  for (const char* key : {"cublas", "nccl", "from-python", "device"}) recorded.erase(key);
+  Json settings = overlaid(overlaid(recorded, {{"remedies", "never"}}), overrides);
+  const bool from_gpu = recorded.value("backend", "") == "cuda";
+  if (from_gpu && !overrides.contains("backend") && !gpu_is_present()) {
+    settings["backend"] =
+        "sim:" + simulated_gpu_for_capability(
+                     report.at("environment").value("compute_capability", "unknown"));
+  }
+  const Case config = parse_case(settings);
+  if (from_gpu && config.backend.starts_with("sim:")) {
+    if (report.at("command") == "algos")
+      throw Unsupported(
+          "an algos report can only be replayed on a GPU. Give a class's schedule to run --backend "
+          "{} --algo",
+          config.backend);
+    substitution.notes.emplace_back("Simulated: no GPU took part in this replay.");
+    pin_recorded_algorithms(report,
+                            simulated_gpu_for(config.backend.substr(config.backend.find(':') + 1)),
+                            settings, substitution);
+  }
+  if (config.collective != Collective::in_process && !current_launch()) {
+    settings["collective"] = "in-process";
+    substitution.notes.push_back(
+        fmt::format("The report summed across ranks with {}. This replay did so in one process, "
+                    "whose order may differ.",
+                    word_for(config.collective)));
+  }
+  return settings;
+}
+
+Json rerun(const Json& report, const Json& overrides, const Strings& files,
+           Substitution& substitution) {
+  const std::string command = report.at("command");
+  const Json& config = report.at("config");
+  if (report.contains("message"))
+    throw InputError("this case did not run, so it has no bits to compare: {}",
+                     plain_text(report["message"]));
+  if (command == "compare" && files.size() > 1) return compare_report(files, config);
+  if (command == "check" && !files.empty())
+    return config.contains("unsharded-files") ? check_captures(files, config)
+                                              : check_files(files, config);
+  if ((command != "run" && command != "algos") || report.contains("logs"))
+    throw InputError("this {} report holds no results to replay", command);
+  Json settings = settings_for_replay(report, overrides, substitution);
+  if (settings.contains("inputs")) settings["inputs"] = files.at(0);
+  return command == "run" ? run_case(settings, {.brief = true}) : algos_report(settings, false);
+}
+
+}  // namespace
+
+Json replay(const std::string& path, const Json& overrides, const Strings& files) {
+  const Json before = read_one_report(path);
+  Substitution substitution;
+  const Json now = rerun(before, overrides, locate_files(before, path, files), substitution);
+  if (now.is_null()) return now;
+  const auto hashes_now = result_hashes(now);
+  Json report = new_report("replay", Json::object(), {});
+  report.update({{"environment", now["environment"]},
+                 {"problem", now["problem"]},
+                 {"simulated", now.value("simulated", false)},
+                 {"replayed", Json::array()}});
+  std::map<std::string, Index> outcomes;
+  for (const auto& result : result_hashes(before)) {
+    const auto again = std::ranges::find(hashes_now, result.name, &ResultHashes::name);
+    Json& entry = report["replayed"].emplace_back(Json{{"name", result.name}});
+    for (const auto& [side, hash] :
+         {std::pair{"unsharded", &ResultHashes::unsharded}, {"sharded", &ResultHashes::sharded}}) {
+      const bool same = again != hashes_now.end() && (*again).*hash == result.*hash;
+      // In a block, what follows a declined GEMM cannot be reproduced either.
+      const bool follows_declined =
+          before.contains("layers") && !substitution.declined.empty() && !same;
+      std::string outcome = same ? "same" : "changed";
+      if (follows_declined ||
+          substitution.declined.contains(fmt::format("{} {}", side, result.name)))
+        outcome = "declined";
+      entry[side] = outcome;
+      ++outcomes[outcome];
+    }
+  }
+  const char* unchanged = outcomes.contains("declined") ? "incomplete" : "same";
+  report.update(
+      {{"verdict", outcomes.contains("changed") ? "changed" : unchanged},
+       {"verdicts", {before.at("verdict"), now["verdict"]}},
+       {"environments", differing_settings({before.at("environment"), now["environment"]})}});
+  if (report["verdict"] == "incomplete") report["status"] = 3;
+  add_notes(report, substitution.notes);
+  return report;
+}
+
+}  // namespace shardiff

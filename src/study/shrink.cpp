@@ -1,0 +1,82 @@
+#include <algorithm>
+
+#include "shardiff/config/options.hpp"
+#include "shardiff/numeric/error.hpp"
+#include "shardiff/numeric/progress.hpp"
+#include "shardiff/study/run.hpp"
+
+namespace shardiff {
+namespace {
+
+Strings size_keys(const std::string& op) {
+  if (op.ends_with("linear")) return {"tokens", "in", "out", "ranks"};
+  if (op.ends_with("norm")) return {"tokens", "hidden", "ranks"};
+  if (op == "block") return {"tokens", "hidden", "ffn", "vocab", "ranks"};
+  return {"elements", "ranks"};
+}
+
+// The verdict and the first cause must stay, or the small case would show another problem.
+Json failure_of(const Json& report) {
+  const Json& causes = report.at("causes");
+  const bool fault = is_fault(parse_word<Verdict>(plain_text(report.at("verdict"))));
+  return {exit_status(report), report["verdict"],
+          fault && !causes.empty() ? causes[0].at("name") : Json()};
+}
+
+bool fails_alike(const Json& settings, const Json& failure) {
+  try {
+    return failure_of(run_case(overlaid(settings, {{"remedies", "never"}}), {.brief = true})) ==
+           failure;
+  } catch (const InputError&) {
+    return false;  // sizes that do not go together
+  } catch (const Unsupported&) {
+    return false;
+  }
+}
+
+}  // namespace
+
+Json shrink(const Json& report, const Json& given, const RunRequest& request) {
+  if (exit_status(report) == 0)
+    throw InputError(
+        "--shrink needs a case that fails, and this one passes. Try --fail-on tolerance or "
+        "--fail-on bits");
+  if (report["config"].contains("inputs") || report["config"]["collective"] != "in-process") {
+    throw InputError(
+        "--shrink changes sizes and ranks, so it cannot take --inputs or --collective");
+  }
+  Json settings = overlaid(given, overlaid(report["config"], {{"trials", 1}}));
+  if (const Json trials = report.value("trials", Json()); !trials.is_null()) {
+    settings["seed"] = settings["fail-on"] == "tolerance" && !trials["failing_seed"].is_null()
+                           ? trials["failing_seed"]
+                           : trials["reported_seed"];
+  }
+  const Json failure = failure_of(run_case(settings, {.brief = true}));
+  const Progress progress;
+  Index runs = 0;
+  for (bool smaller = true; smaller;) {
+    smaller = false;
+    for (const auto& key : size_keys(settings["op"])) {
+      const Index size = settings[key];
+      // Powers of two from below, since failing is not monotonic in size, then small steps.
+      std::vector<Index> candidates;
+      for (Index candidate = 1; candidate < size; candidate *= 2) candidates.push_back(candidate);
+      for (Index step = size / 4; step > 0; step /= 2) candidates.push_back(size - step);
+      if (size == 3) candidates.push_back(2);
+      const auto found = std::ranges::find_if(candidates, [&](Index candidate) {
+        ++runs;
+        progress.update("shrinking: run", runs, runs);
+        return fails_alike(overlaid(settings, {{key, candidate}}), failure);
+      });
+      if (found == candidates.end()) continue;
+      settings[key] = *found;
+      smaller = true;
+    }
+  }
+  Json smallest = run_case(settings, request);
+  smallest["shrunk"] = {
+      {"from", report["problem"]}, {"runs", runs}, {"command", reproducing_command(smallest)}};
+  return smallest;
+}
+
+}  // namespace shardiff

@@ -1,0 +1,177 @@
+#include "shardiff/study/sweep.hpp"
+
+#include <sys/file.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <cstring>
+#include <filesystem>
+
+#include "shardiff/config/options.hpp"
+#include "shardiff/io/files.hpp"
+#include "shardiff/numeric/error.hpp"
+#include "shardiff/numeric/progress.hpp"
+#include "shardiff/study/run.hpp"
+
+namespace shardiff {
+namespace {
+
+// A JSON Lines file that one process appends whole lines to.
+class ResultLog {
+ public:
+  explicit ResultLog(std::string path)
+      : path_(std::move(path)), file_(std::fopen(path_.c_str(), "a+be"), std::fclose) {
+    if (!file_) fail();
+    // Some cluster file systems have no locks. That is no reason to stop.
+    if (flock(fileno(file_.get()), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
+      throw InputError("another sweep is writing {}", path_);
+    const Bytes bytes = map_descriptor(fileno(file_.get()), path_);
+    // A kill may have left the last line unfinished.
+    if (ftruncate(fileno(file_.get()), static_cast<Index>(bytes.text().rfind('\n') + 1)) != 0)
+      fail();
+  }
+
+  void append(const Json& report) {
+    const std::string line = json_text(report) + '\n';
+    for (std::string_view rest = line; !rest.empty();) {
+      const auto written = write(fileno(file_.get()), rest.data(), rest.size());
+      if (written < 0) fail();
+      rest.remove_prefix(static_cast<std::size_t>(written));
+    }
+  }
+
+ private:
+  [[noreturn]] void fail() const {
+    throw InputError("cannot write {}: {}. Run the same command again to resume", path_,
+                     std::strerror(errno));
+  }
+
+  std::string path_;
+  FileHandle file_;
+};
+
+void claim_folder(const Plan& plan, const std::string& folder) {
+  make_folder(folder);
+  Json description = plan.description();
+  for (const char* key : {"cublas", "nccl", "from-python", "device"})
+    description["flags"].erase(key);
+  if (description["flags"].contains("inputs"))
+    description["flags"]["inputs"] = public_path(plain_text(description["flags"]["inputs"]));
+  const Json manifest = {{"schema", kSchemaVersion}, {"cases", plan.size()}, {"plan", description}};
+  const std::string path = folder + "/sweep.json";
+  if (!std::filesystem::exists(path)) write_file(path, json_text(manifest, 1) + '\n');
+  if (parse_json(read_text(path), path) != manifest)
+    throw InputError("{} holds another sweep, with other settings. Give another --dir", folder);
+}
+
+void run_share(const Plan& plan, const std::string& folder, const std::string& file,
+               SweepPart share, const Json& overrides) {
+  ResultLog log(folder + '/' + file);
+  std::vector<bool> done(plan.size());
+  for_each_report(
+      folder, [&](const Json& report) { done.at(report.at("case").get<std::size_t>()) = true; });
+  const Progress progress;
+  const Index total = ceil_div(std::max<Index>(plan.size() - share.index, 0), share.count);
+  for (Index number = share.index; number < plan.size(); number += share.count) {
+    progress.update("case", (number / share.count) + 1, total);
+    if (!done[number]) log.append(run_planned_case(plan, number, overrides));
+  }
+}
+
+// Forks before CUDA is started, which a child could not inherit.
+void run_on_devices(const Plan& plan, const std::string& folder, const std::string& stem,
+                    SweepPart part, const std::vector<Index>& devices) {
+  for (Index i = 0; i < std::ssize(devices); ++i) {
+    const pid_t child = fork();
+    if (child < 0)
+      throw BackendError("cannot start a process for device {}: {}", devices[i],
+                         std::strerror(errno));
+    if (child > 0) continue;
+    prctl(PR_SET_PDEATHSIG, SIGTERM);
+    if (i > 0) silence_progress();
+    try {
+      run_share(plan, folder, fmt::format("{}-worker{}.jsonl", stem, i),
+                {part.index + (i * part.count), part.count * std::ssize(devices)},
+                {{"device", devices[i]}});
+    } catch (const std::exception& error) {
+      fmt::print(stderr, "shardiff: device {}: {}\n", devices[i], error.what());
+      _exit(3);
+    }
+    _exit(0);
+  }
+  bool failed = false;
+  for (int status = 0; wait(&status) > 0;) failed = failed || status != 0;
+  if (failed)
+    throw BackendError(
+        "the process for a device ended early. Run the same command again to resume");
+}
+
+Json failure_report(const Json& settings, std::string_view verdict, int status,
+                    const std::string& message) {
+  Json report = new_report("run", settings, {});
+
+  report.update({{"verdict", verdict},
+                 {"status", status},
+                 {"message", public_text(message)},
+                 {"causes", Json::array()},
+                 {"tensors", Json::array()}});
+  return report;
+}
+
+}  // namespace
+
+Json run_planned_case(const Plan& plan, Index number, const Json& overrides) {
+  const Json settings = overlaid(plan.settings(number), overrides);
+  Json report;
+  try {
+    if (parse_case(settings).collective != Collective::in_process)
+      throw InputError("--collective runs one case at a time");
+    report = run_case(settings, {.brief = true});
+  } catch (const Unsupported& error) {
+    report = failure_report(settings, "unsupported", 0, error.what());
+  } catch (const BackendError& error) {
+    report = failure_report(settings, "error", 3, error.what());
+  } catch (const InputError& error) {
+    report = failure_report(settings, "error", 2, error.what());
+  } catch (const std::bad_alloc&) {
+    report = failure_report(settings, "error", 2, "out of memory");
+  }
+  report["case"] = number;
+  report["point"] = plan.point(number);
+  return report;
+}
+
+void validate_plan(const Plan& plan) {
+  // A misspelt value should stop a sweep at once. A spread of cases meets each value of a list.
+  constexpr Index kMostChecked = 500;
+  for (Index i = 0; i < std::min(plan.size(), kMostChecked); ++i) {
+    const Index number =
+        plan.size() <= kMostChecked ? i : RandomStream(0, "plan").below(plan.size(), i);
+    std::ignore = find_operator(parse_case(plan.settings(number)).op);
+  }
+}
+
+Json sweep(const Plan& plan, const std::string& folder, SweepPart part,
+           const std::vector<Index>& devices) {
+  validate_plan(plan);
+  // Otherwise a missing backend would be recorded for every case, and a resumed sweep skip them.
+  if (devices.empty()) std::ignore = make_backend(parse_case(plan.settings(0)));
+  claim_folder(plan, folder);
+  const std::string stem =
+      part.count == 1 ? "results" : fmt::format("results-{}-of-{}", part.index + 1, part.count);
+  if (devices.empty()) {
+    run_share(plan, folder, stem + ".jsonl", part, Json::object());
+  } else {
+    run_on_devices(plan, folder, stem, part, devices);
+  }
+  SweepSummary summary;
+  for_each_report(folder, [&](const Json& report) { summary.add(report); });
+  Json report = summary.report();
+  if (const Index missing = plan.size() - report["cases"].get<Index>(); missing > 0)
+    add_notes(report, {fmt::format("Other parts have {} to go.", counted(missing, "case"))});
+  return report;
+}
+
+}  // namespace shardiff
