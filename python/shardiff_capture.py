@@ -1,0 +1,414 @@
+"""Save each layer's operands and results from a PyTorch model, for `shardiff check`.
+
+    from shardiff_capture import capture
+
+    with capture(model, "captures/sharded"):
+        model(batch).sum().backward()
+
+Do the same for the unsharded model, then run `shardiff check captures/full captures/sharded`.
+Capturing only reads: it adds nothing to the autograd graph, and does no communication.
+Needs torch and safetensors.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+FORMAT = 1
+Edge = tuple[Any, int]  # an autograd node, and which of its inputs
+
+# The leading arguments of the functions that show which operands a layer really used.
+SIGNATURES: dict[Callable[..., Any], tuple[str, ...]] = {
+    nn.functional.linear: ("input", "weight", "bias"),
+    torch.addmm: ("bias", "input", "weight"),
+    nn.functional.layer_norm: ("input", "normalized_shape", "weight", "bias", "eps"),
+}
+
+
+def layer_kind(module: nn.Module) -> str | None:
+    """Recognises layers by their class names, since most libraries define their own."""
+    names = [cls.__name__.lower() for cls in type(module).__mro__]
+    if any(layer_kind(child) for child in module.children()):
+        return None  # a wrapper, such as a LoRA layer: its parts are captured
+    weight = getattr(module, "weight", None)
+    if any("rmsnorm" in name or name == "t5layernorm" for name in names):
+        return "rmsnorm"
+    if any("layernorm" in name and "linear" not in name and "mlp" not in name for name in names):
+        return "layernorm"
+    is_linear = any("linear" in name or name == "conv1d" for name in names)
+    is_matrix = isinstance(weight, Tensor) and weight.dim() == 2 and weight.is_floating_point()
+    return "linear" if is_linear and is_matrix and "layernorm" not in names[0] else None
+
+
+def first_tensor(value: Any) -> Tensor | None:
+    items = value if isinstance(value, (tuple, list)) else [value]
+    return next((item for item in items if isinstance(item, Tensor)), None)
+
+
+def layout_of(tensor: Tensor) -> str | None:
+    """A DTensor's placement as a shardiff layout. Plain tensors leave it to their shapes."""
+    split = [p for p in getattr(tensor, "placements", ()) if not p.is_replicate()]
+    if len(split) != 1:
+        return None
+    if split[0].is_partial():
+        return "partial" if getattr(split[0], "reduce_op", "sum") == "sum" else None
+    return f"dim:{split[0].dim}"
+
+
+def local_copy(tensor: Tensor) -> Tensor:
+    local: Tensor = getattr(tensor, "_local_tensor", tensor)
+    if hasattr(local, "trigger_wait"):  # the result of a collective that is still running
+        local = local.trigger_wait()
+    return local.detach().to("cpu", copy=True).contiguous()
+
+
+def edge_of(tensor: Tensor) -> Edge:
+    return (tensor.grad_fn, tensor.output_nr) if tensor.grad_fn else (id(tensor), 0)
+
+
+def torch_settings() -> dict[str, str]:
+    """The settings that change bits."""
+    matmul = torch.backends.cuda.matmul
+    settings: dict[str, Any] = {
+        "torch": torch.__version__,
+        "threads": torch.get_num_threads(),
+        "cpu_capability": torch.backends.cpu.get_cpu_capability(),
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+    }
+    # Asking for allow_tf32 raises once the newer fp32_precision has been set.
+    precision = "fp32_precision" if hasattr(matmul, "fp32_precision") else "allow_tf32"
+    reductions = [f"allow_{dtype}_reduced_precision_reduction" for dtype in ("fp16", "bf16")]
+    for name in (precision, *reductions, "allow_fp16_accumulation"):
+        settings[name] = getattr(matmul, name, None)
+    if torch.cuda.is_initialized():
+        settings |= {"device": torch.cuda.get_device_name(), "cuda": torch.version.cuda}
+    for name in ("CUBLAS_WORKSPACE_CONFIG", "NVIDIA_TF32_OVERRIDE", "NCCL_ALGO", "NCCL_PROTO"):
+        settings[name] = os.environ.get(name)
+    return {name: str(value) for name, value in settings.items() if value is not None}
+
+
+@dataclass
+class Call:
+    """One call of a layer."""
+
+    name: str
+    kind: str
+    module: nn.Module | None
+    operands: dict[str, Tensor] = field(default_factory=dict)
+    edges: dict[str, Edge] = field(default_factory=dict)  # from before any in-place change
+    constants: dict[str, Any] = field(default_factory=dict)
+    transposed: bool = False  # the weight is [in, out], as in Hugging Face's Conv1D
+    width: int = 1  # how many trailing dimensions a norm covers
+
+
+class Capture(TorchFunctionMode):
+    """Module hooks give each layer's activations, with any collectives inside it included.
+
+    Weights are taken where a function is called with them, since an offloaded layer has its real
+    weight only for that moment.
+    """
+
+    def __init__(self, model: nn.Module, only: Iterable[str], rename: Callable[[str], str]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.model, self.only, self.rename = model, list(only), rename
+        self.tensors: dict[str, Tensor] = {}
+        self.layouts: dict[str, str] = {}
+        self.layers: list[dict[str, Any]] = []
+        self.notes: list[str] = []
+        self.layer_names: set[str] = set()
+        self.calls: Counter[str] = Counter()
+        self.running: list[tuple[str, Call | None]] = []
+        self.vectors: list[
+            tuple[str, str, Tensor]
+        ] = []  # layer, role and one-dimensional parameter
+        self.leaf_gradients: dict[int, list[Tensor]] = {}
+        self.cleanup = ExitStack()
+
+    def watch(self) -> None:
+        for name, module in self.model.named_modules():
+            label, kind = self.rename(name) or "model", layer_kind(module)
+            if kind:
+                self.layer_names.add(label)
+            enter = partial(self.enter, label, kind)
+            hooks = [
+                module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True),
+                module.register_forward_hook(self.leave, always_call=True),
+            ]
+            for hook in hooks:
+                self.cleanup.callback(hook.remove)
+
+    def begin(
+        self, name: str, kind: str, module: nn.Module | None, x: Tensor | None
+    ) -> Call | None:
+        wanted = not self.only or any(fnmatchcase(name, pattern) for pattern in self.only)
+        # Activation checkpointing runs layers again during the backward pass.
+        if not wanted or x is None or torch._C._current_graph_task_id() >= 0:
+            return None
+        self.calls[name] += 1
+        call = Call(name if self.calls[name] == 1 else f"{name}#{self.calls[name]}", kind, module)
+        call.width = len(getattr(module, "normalized_shape", None) or [0])
+        call.transposed = type(module).__name__ == "Conv1D"
+        self.take(call, "input", x)
+        return call
+
+    def enter(self, name: str, kind: str | None, module: nn.Module, args: Any, kwargs: Any) -> None:
+        x = first_tensor([*args, *kwargs.values()])
+        self.running.append((name, self.begin(name, kind, module, x) if kind else None))
+
+    def leave(self, module: nn.Module, _args: Any, result: Any) -> None:
+        call, output = self.running.pop()[1], first_tensor(result)
+        if call is None or output is None:
+            return
+        for role in ("weight", "bias"):
+            own = getattr(module, role, None)
+            if isinstance(own, Tensor) and role not in call.operands and not own.is_meta:
+                self.take(call, role, own)
+        if getattr(
+            module, "skip_bias_add", False
+        ):  # Megatron returns the bias for its caller to add
+            call.operands.pop("bias", None)
+            self.tensors.pop(f"{call.name}/bias", None)
+        if call.kind != "linear":
+            self.describe_norm(call, module, output)
+        self.finish(call, output)
+
+    def describe_norm(self, call: Call, module: nn.Module, output: Tensor) -> None:
+        known = (getattr(module, name, None) for name in ("eps", "variance_epsilon", "epsilon"))
+        default = torch.finfo(torch.promote_types(output.dtype, torch.float32)).eps
+        call.constants.setdefault("eps", next((eps for eps in known if eps is not None), default))
+        one_plus = "gemma" in type(module).__name__.lower()
+        if "weight" in call.operands and (
+            one_plus or getattr(module, "zero_centered_gamma", False)
+        ):
+            self.tensors[f"{call.name}/weight"] = self.tensors[f"{call.name}/weight"].float() + 1
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        named = dict(zip(SIGNATURES.get(func, ()), args, strict=False)) | kwargs
+        name, call = self.running[-1] if self.running else ("", None)
+        if call is not None:
+            self.note_operands(call, named if func in SIGNATURES else {}, args)
+        elif func is nn.functional.linear and name and name not in self.layer_names:
+            # A bare call, such as an output head that is tied to the embedding.
+            bare = self.begin(f"{name}.linear", "linear", None, named["input"])
+            if bare is not None:
+                self.note_operands(bare, named, ())
+                result = func(*args, **kwargs)
+                self.finish(bare, result)
+                return result
+        return func(*args, **kwargs)
+
+    def note_operands(self, call: Call, named: dict[str, Any], args: Any) -> None:
+        if "eps" in named:
+            call.constants["eps"] = named["eps"]
+        for role in ("weight", "bias"):
+            own = getattr(call.module, role, None)
+            used = named.get(role, own if any(arg is own for arg in args) else None)
+            if not isinstance(used, Tensor) or used.is_meta or role in call.operands:
+                continue
+            # A scaled bias, or a gathered weight, is a step of the layer and not its operand.
+            if own is None or used is own or (role == "weight" and used.shape == own.shape):
+                self.take(call, role, used)
+
+    def take(self, call: Call, role: str, tensor: Tensor) -> None:
+        call.operands[role] = tensor
+        if tensor.requires_grad:
+            call.edges[role] = edge_of(tensor)
+        self.keep(call, role, tensor)
+
+    def keep(self, call: Call, role: str, tensor: Tensor, add: bool = False) -> None:
+        key, layout, value = f"{call.name}/{role}", layout_of(tensor), local_copy(tensor)
+        if call.transposed and role.endswith("weight"):
+            value = value.T.contiguous()
+            layout = {"dim:0": "dim:1", "dim:1": "dim:0"}.get(layout or "", layout)
+        elif call.width > 1:
+            value = value.flatten(-call.width)
+        self.tensors[key] = self.tensors[key] + value if add and key in self.tensors else value
+        layout = layout or self.declared_layout(call, role)
+        if layout:
+            self.layouts[key] = layout
+
+    def declared_layout(self, call: Call, role: str) -> str | None:
+        """What a Megatron-style layer's class and attributes say about its tensors."""
+        module, name = call.module, type(call.module).__name__.lower()
+        subject = {"grad_output": "output"}.get(role, role.removeprefix("grad_"))
+        if "column" in name:
+            output = None if getattr(module, "gather_output", False) else "dim:-1"
+            return {"weight": "dim:0", "bias": "dim:0", "output": output}.get(subject)
+        if "row" in name and "linear" in name:
+            split_input = "dim:-1" if getattr(module, "input_is_parallel", True) else None
+            return {"weight": "dim:1", "input": split_input}.get(subject)
+        return None
+
+    def finish(self, call: Call, output: Tensor) -> None:
+        if call.kind == "linear" and "weight" not in call.operands:
+            self.notes.append(f"The weight of {call.name} was never seen, so it was not judged.")
+            return
+        self.keep(call, "output", output)
+        self.layers.append({"name": call.name, "kind": call.kind, **call.constants})
+        if output.grad_fn is not None:
+            self.watch_gradients(call, output)
+
+    def watch_gradients(self, call: Call, output: Tensor) -> None:
+        """Hooks the nodes through which this call's gradients leave it.
+
+        A hook on an operand itself would also see what its other uses contribute.
+        """
+        self.cleanup.callback(
+            output.register_hook(partial(self.note_gradient, call, "output")).remove
+        )
+        roles = {edge: role for role, edge in call.edges.items() if role in call.operands}
+        pending, seen = [output.grad_fn], set()
+        while pending:
+            node: Any = pending.pop()
+            exits = {}
+            for slot, (target, position) in enumerate(node.next_functions):
+                role = self.role_at(roles, target, position)
+                if role:
+                    exits[slot] = role
+                elif target is not None and target not in seen and len(seen) < 256:
+                    seen.add(target)
+                    pending.append(target)
+            if exits:
+                self.cleanup.callback(
+                    node.register_hook(partial(self.note_exits, call, exits)).remove
+                )
+        for role in ("weight", "bias"):
+            vector = call.operands.get(role)
+            if vector is not None and vector.dim() == 1 and vector.is_leaf and role in call.edges:
+                self.watch_final_gradient(call, role, vector)
+
+    @staticmethod
+    def role_at(roles: dict[Edge, str], node: Any, position: int) -> str | None:
+        if hasattr(node, "variable"):
+            return roles.get((id(node.variable), 0))
+        # Autocast shares one cast of a parameter among all its uses, so stop before that.
+        if type(node).__name__ == "ToCopyBackward0" and hasattr(
+            node.next_functions[0][0], "variable"
+        ):
+            role = roles.get((id(node.next_functions[0][0].variable), 0))
+            if role in ("weight", "bias") and (node, position) not in roles:
+                return role
+        return roles.get((node, position))
+
+    def note_gradient(self, call: Call, role: str, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            self.keep(call, f"grad_{role}", gradient, add=True)
+
+    def note_exits(self, call: Call, exits: dict[int, str], gradients: Any, _incoming: Any) -> None:
+        for slot, role in exits.items():
+            self.note_gradient(call, role, gradients[slot])
+
+    def watch_final_gradient(self, call: Call, role: str, parameter: Tensor) -> None:
+        """With tokens split, a replicated parameter's gradient is summed only after backward."""
+        if parameter.grad is not None:
+            return
+        self.vectors.append((call.name, role, parameter))
+        if id(parameter) not in self.leaf_gradients:
+            arrived = self.leaf_gradients[id(parameter)] = []
+            hook = parameter.register_hook(lambda grad: arrived.append(local_copy(grad)))  # type: ignore[no-untyped-call]
+            self.cleanup.callback(hook.remove)
+
+    def settle_gradients(self) -> None:
+        for layer, role, parameter in self.vectors:
+            own, arrived = (
+                self.tensors.get(f"{layer}/grad_{role}"),
+                self.leaf_gradients[id(parameter)],
+            )
+            only_use = (
+                own is not None
+                and len(arrived) == 1
+                and torch.equal(arrived[0], own.to(arrived[0].dtype))
+            )
+            if only_use and parameter.grad is not None:
+                self.keep(Call(layer, "", None), f"settled_{role}", parameter.grad)
+        self.vectors.clear()
+
+    def clip(
+        self, clip_gradients: Callable[[], Any], max_norm: float, norm_type: float = 2.0
+    ) -> Any:
+        """Calls your clipping code, which returns the total norm, and captures what it did."""
+        if norm_type not in (1, 2, math.inf):
+            raise ValueError(f"shardiff judges the 1, 2 and infinity norms, not {norm_type}")
+        self.settle_gradients()
+        call = Call("clip", "clip", None)
+        named = [(self.rename(name), p) for name, p in self.model.named_parameters()]
+
+        def keep_gradients(prefix: str) -> None:
+            for name, parameter in named:
+                if parameter.grad is not None:
+                    self.keep(call, f"{prefix}.{name}", parameter.grad)
+
+        keep_gradients("grad")
+        total = clip_gradients()
+        keep_gradients("clipped")
+        # A DTensor norm may still be each rank's part of it.
+        if total is not None and all(p.is_replicate() for p in getattr(total, "placements", ())):
+            self.keep(call, "total_norm", torch.as_tensor(total))
+        self.layers.append(
+            {"name": "clip", "kind": "clip", "max_norm": max_norm, "norm_type": f"{norm_type:g}"}
+        )
+        return total
+
+    def save(self, folder: Path, rank: int, world: int) -> None:
+        self.settle_gradients()
+        if not self.layers:
+            raise RuntimeError(
+                "no layer was captured: check `only`, and run the model inside the with"
+            )
+        manifest = {
+            "format": FORMAT,
+            "world": world,
+            "layers": self.layers,
+            "layouts": {key: layout for key, layout in self.layouts.items() if key in self.tensors},
+            "settings": torch_settings(),
+            "notes": self.notes,
+        }
+        draft = folder / f"rank{rank}.part"
+        save_file(self.tensors, draft, {"shardiff": json.dumps(manifest)})
+        draft.replace(draft.with_suffix(".safetensors"))
+
+
+@contextmanager
+def capture(
+    model: nn.Module,
+    folder: str | os.PathLike[str],
+    only: str | Iterable[str] = (),
+    *,
+    sharded: bool = True,
+    group: dist.ProcessGroup | None = None,
+    rename: Callable[[str], str] = lambda name: name,
+) -> Iterator[Capture]:
+    """Captures the linear and norm layers that run inside the `with`, into folder/rankN.safetensors.
+
+    only: patterns of layer names, such as "layers.0.*". By default, every layer.
+    sharded: False for an unsharded model in a distributed job. Rank 0 alone then writes it.
+    group: the ranks that share the model. By default, all of them.
+    rename: maps module names, where the two models spell them differently.
+    """
+    distributed = dist.is_available() and dist.is_initialized()
+    rank = dist.get_rank(group) if distributed else 0
+    world = dist.get_world_size(group) if distributed and sharded else 1
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    recorder = Capture(model, [only] if isinstance(only, str) else only, rename)
+    with recorder.cleanup, recorder:
+        recorder.watch()
+        yield recorder
+    if rank < world:
+        recorder.save(Path(folder), rank, world)
