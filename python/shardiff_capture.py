@@ -164,6 +164,8 @@ class Capture(TorchFunctionMode):
         call = Call(name if self.calls[name] == 1 else f"{name}#{self.calls[name]}", kind, module)
         call.width = len(getattr(module, "normalized_shape", None) or [0])
         call.transposed = type(module).__name__ == "Conv1D"
+        if kind == "linear" and torch.is_autocast_enabled(x.device.type):
+            call.constants["autocast"] = str(torch.get_autocast_dtype(x.device.type))
         self.take(call, "input", x)
         return call
 
@@ -261,9 +263,19 @@ class Capture(TorchFunctionMode):
             self.notes.append(f"The weight of {call.name} was never seen, so it was not judged.")
             return
         self.keep(call, "output", output)
+        self.note_feature_shards(call)
         self.layers.append({"name": call.name, "kind": call.kind, **call.constants})
         if output.grad_fn is not None:
             self.watch_gradients(call, output)
+
+    def note_feature_shards(self, call: Call) -> None:
+        """A DTensor weight knows its full shape, which shows whether plain activations are shards."""
+        weight = call.operands.get("weight")
+        if call.kind != "linear" or weight is None or not layout_of(weight) or call.transposed:
+            return
+        for role, features in zip(("output", "input"), weight.shape, strict=True):
+            if self.tensors[f"{call.name}/{role}"].shape[-1] != features:
+                self.layouts |= {f"{call.name}/{each}": "dim:-1" for each in (role, f"grad_{role}")}
 
     def watch_gradients(self, call: Call, output: Tensor) -> None:
         """Hooks the nodes through which this call's gradients leave it.
@@ -309,7 +321,8 @@ class Capture(TorchFunctionMode):
 
     def note_gradient(self, call: Call, role: str, gradient: Tensor | None) -> None:
         if gradient is not None:
-            self.keep(call, f"grad_{role}", gradient, add=True)
+            dtype = call.operands[role].dtype if role in call.operands else gradient.dtype
+            self.keep(call, f"grad_{role}", gradient.to(dtype), add=True)
 
     def note_exits(self, call: Call, exits: dict[int, str], gradients: Any, _incoming: Any) -> None:
         for slot, role in exits.items():

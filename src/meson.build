@@ -51,6 +51,7 @@ computing = files(
   'diagnose/algorithm_classes.cpp',
   'diagnose/causes/bias_per_rank.cpp',
   'diagnose/causes/correct_forms.cpp',
+  'diagnose/causes/dropped_terms.cpp',
   'diagnose/causes/low_precision.cpp',
   'diagnose/causes/miscounted_gradients.cpp',
   'diagnose/causes/misplaced_shards.cpp',

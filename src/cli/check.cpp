@@ -20,7 +20,8 @@ int check(const Arguments& arguments) {
   const bool captures = words.size() <= 2 && std::ranges::all_of(words, [](const auto& word) {
                           return std::filesystem::is_directory(word);
                         });
-  if (!captures && !std::filesystem::is_directory(words.front()))
+  const bool names_operator = std::ranges::count(operator_names(), words.front()) > 0;
+  if (!captures && (names_operator || !std::filesystem::is_directory(words.front())))
     config["op"] = find_operator(words.front()).name;
   if (arguments.has("norms")) {
     if (files.size() != 2)
@@ -61,7 +62,8 @@ Command check_command() {
       "grad_bias; for clip and grad-sync, grad.NAME, clipped.NAME and total_norm.",
       1,
       kAnyNumber,
-      {"Formula", "Judgement", "ranks", "dtype", "elements", "block-norm", "post-norm"},
+      {"Formula", "Judgement", "ranks", "dtype", "elements", "shard-size", "block-norm",
+       "post-norm"},
       with_report_flags(
           {{"name", "ROLE=NAME", "The files call this tensor NAME", true},
            {"layout", "NAME=LAYOUT", "replica, partial, dim:D, fused:A,B,C or flat", true},

@@ -70,9 +70,10 @@ void prepare_process() {
   mallopt(M_TRIM_THRESHOLD, 64 << 20);
 }
 
+// Leaves at once: OpenBLAS's exit handler waits for threads that may be starved of memory.
 int fail(int status, const std::string& message) {
   std::fputs(fmt::format("shardiff: {}\n", printable(message)).c_str(), stderr);
-  return status;
+  _exit(status);
 }
 
 }  // namespace

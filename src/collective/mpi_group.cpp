@@ -42,7 +42,11 @@ class MpiSession {
   // After a failure, waiting for the other ranks could take forever. Leaving makes mpirun end them.
   ~MpiSession() {
     if (std::uncaught_exceptions() > 0) return;
-    const Deadline deadline(timeout_, "the other MPI ranks to finish");
+    // The other ranks wait here for as long as rank 0 takes to judge.
+    int rank = 0;
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    std::optional<Deadline> deadline;
+    if (rank == 0) deadline.emplace(timeout_, "the other MPI ranks to finish");
     MPI_Finalize();
   }
   MpiSession(const MpiSession&) = delete;

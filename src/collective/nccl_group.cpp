@@ -19,6 +19,7 @@ struct Nccl {
   SHARDIFF_IMPORT(ncclGetUniqueId);
   SHARDIFF_IMPORT(ncclCommInitRank);
   SHARDIFF_IMPORT(ncclCommGetAsyncError);
+  SHARDIFF_IMPORT(ncclCommAbort);
   SHARDIFF_IMPORT(ncclCommDestroy);
   SHARDIFF_IMPORT(ncclAllReduce);
   SHARDIFF_IMPORT(ncclReduceScatter);
@@ -63,8 +64,10 @@ class NcclGroup : public ProcessGroup {
 
   // After a failure the other ranks may never answer, and exiting releases everything anyway.
   ~NcclGroup() override {
-    if (std::uncaught_exceptions() > 0) return;
-    const Deadline deadline(timeout(), "NCCL to finish");
+    if (aborted_ || std::uncaught_exceptions() > 0) return;
+    // The other ranks wait here for as long as rank 0 takes to judge.
+    std::optional<Deadline> deadline;
+    if (own_rank() == 0) deadline.emplace(timeout(), "NCCL to finish");
     for (const auto& [teams, team] : teams_) nccl_.ncclCommDestroy(team);
     nccl_.ncclCommDestroy(world_);
   }
@@ -102,12 +105,14 @@ class NcclGroup : public ProcessGroup {
     return teams_.at(teams);
   }
 
-  void finish(ncclResult_t started, ncclComm_t team) const {
+  void finish(ncclResult_t started, ncclComm_t team) {
     nccl_.check(started, "start a collective");
     CUresult status{};
     while ((status = driver().cuStreamQuery(nullptr)) == CUDA_ERROR_NOT_READY) {
       ncclResult_t failure = ncclSuccess;
       nccl_.check(nccl_.ncclCommGetAsyncError(team, &failure), "report on a collective");
+      // Otherwise freeing the buffers would wait for a kernel that never ends.
+      if (failure != ncclSuccess) aborted_ = nccl_.ncclCommAbort(team) == ncclSuccess;
       nccl_.check(failure, "finish a collective");
       std::this_thread::yield();
     }
@@ -152,6 +157,7 @@ class NcclGroup : public ProcessGroup {
 
   Device& device_;
   Nccl nccl_;
+  bool aborted_ = false;
   ncclComm_t world_ = nullptr;
   std::map<Teams, ncclComm_t> teams_;
 };

@@ -115,7 +115,8 @@ std::vector<Field> case_fields(Case& c) {
         "Load the cuBLAS and NCCL that this Python's PyTorch uses");
   f.group = "Processes";
   f.add("collective", c.collective, "All ranks in this process, or a process each");
-  f.add("timeout", c.timeout, "Seconds to wait for another process", {0.1, 1e6});
+  f.add("timeout", c.timeout, "Seconds to wait for another process, which may be judging a trial",
+        {0.1, 1e6});
   f.group = "Judgement";
   f.add("rtol", c.judge.rtol, "With --atol: the tolerance to test (default: assert_close's)",
         kNotNegative);

@@ -34,8 +34,8 @@ void parse_value(const std::string& text, DType& out) {
   }
 }
 
-void parse_value(const std::string& text, Cause& out) {
-  out = lower_case(text) == "tf32" ? Cause::low_precision_operands : parse_word<Cause>(text);
+void parse_value(const std::string& text, Allowance& out) {
+  out = lower_case(text) == "tf32" ? kAllowTf32 : Allowance{parse_word<Cause>(text)};
 }
 
 void parse_value(const std::string& text, Injection& out) {
@@ -69,6 +69,10 @@ void parse_value(const std::string& text, Parameter& out) {
 Json value_json(const std::string& value) { return value.empty() ? Json() : Json(value); }
 
 Json value_json(DType value) { return name_of(value); }
+
+Json value_json(const Allowance& value) {
+  return value.fewest_bits > 0 ? "tf32" : word_for(value.cause);
+}
 
 Json value_json(const Injection& value) {
   return word_for(value.cause) + (value.amount ? fmt::format("={}", *value.amount) : "");

@@ -61,7 +61,7 @@ std::string_view remedy_for(Cause cause) {
     case Cause::low_precision_operands:
       return "Keep the operands in their dtype: for TF32, set "
              "torch.backends.cuda.matmul.allow_tf32 = False. If it is intended, pass --allow "
-             "low-precision-operands.";
+             "tf32.";
     case Cause::low_precision_accumulation:
       return "Accumulate in fp32, in blocks: widen before the sum, as in x.float().square().sum(), "
              "and leave allow_fp16_accumulation off.";

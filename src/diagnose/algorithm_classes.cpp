@@ -1,7 +1,6 @@
 #include "shardiff/diagnose/algorithm_classes.hpp"
 
 #include <algorithm>
-#include <chrono>
 
 #include "shardiff/backend/schedule.hpp"
 #include "shardiff/backend/sim/sim_backend.hpp"
@@ -24,8 +23,8 @@ void judge_class(const Gemm& gemm, const Tensor& result, AlgorithmClass& group) 
        {"grad_output", "input", "grad_weight"}}};
   const auto& [a, b, out] = kNames[static_cast<std::size_t>(gemm.pass)];
   // Asked-for TF32 is no fault, whichever way an algorithm rounds to it.
-  JudgeOptions options{.sample = std::max<Index>(8192, (Index{1} << 27) / gemm.k())};
-  if (gemm.options.tf32) options.allow.push_back(Cause::low_precision_operands);
+  JudgeOptions options{.sample = std::max<Index>(8192, (Index{1} << 25) / gemm.k())};
+  if (gemm.options.tf32) options.allow.push_back(kAllowTf32);
   Evidence evidence{{{"", "", &kLinearFormula, {}}}, {{a, gemm.a}, {b, gemm.b}, {out, result}}, {}};
   if (gemm.bias) evidence.full["bias"] = *gemm.bias;
   const Algorithm& algorithm = group.algorithms.front();
@@ -115,19 +114,21 @@ GemmStudy classify_algorithms(Backend& backend, const Gemm& ordinary, const Gemm
                   {},
                   candidates.cut_off};
   std::map<std::tuple<std::uint64_t, std::uint64_t, Strings>, std::size_t> known;
-  // Nine GEMMs at most share the ten seconds that a default search on a GPU may take.
-  const auto deadline = std::chrono::steady_clock::now() + std::chrono::milliseconds(800);
+  // A default search on a GPU should take seconds, and a layer has six to nine GEMMs.
+  constexpr double kMostMicroseconds = 600'000;
+  double microseconds = 0;
   Index skipped = 0;
   for (const auto& algorithm : candidates.algorithms) {
     const bool essential = algorithm.name == study.chosen || algorithm.name == study.heuristic;
     if (!search.exhaustive && !essential && backend.name() == "cuda" &&
-        std::chrono::steady_clock::now() > deadline) {
+        microseconds > kMostMicroseconds) {
       ++skipped;
       continue;
     }
     const auto attempt = bench->attempt(algorithm);
     const auto second = attempt ? twin->attempt(algorithm) : std::nullopt;
     if (!attempt || !second) continue;
+    microseconds += 2 * (attempt->microseconds.value_or(0) + second->microseconds.value_or(0));
     const auto [entry, is_new] = known.try_emplace(
         {attempt->fingerprint, second->fingerprint, attempt->problems}, study.classes.size());
     if (is_new) study.classes.emplace_back();

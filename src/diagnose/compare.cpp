@@ -196,6 +196,13 @@ Comparison compare_files(const TensorFile& expected, const std::vector<TensorFil
   if (!comparison.only_expected.empty() || !comparison.only_actual.empty())
     comparison.verdict = Closeness::different;
   note_aliases(expected, actual.front(), comparison);
+  for (const auto& [tensor, verdict, problem] : comparison.tensors) {
+    if (verdict != Closeness::identical || tensor.difference.mismatched == 0) continue;
+    comparison.notes.push_back(
+        fmt::format("'{}' holds NaN on both sides, which assert_close rejects without equal_nan.",
+                    tensor.name));
+    break;
+  }
   return comparison;
 }
 

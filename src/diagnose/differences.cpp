@@ -38,6 +38,13 @@ std::optional<Finding> changed_operand(const Evidence& evidence, const Side& sha
   const Tensor& actual = held.tensor();
   if (const auto match = match_shards(expected, held, sharded.rank_count, equal_after_cast))
     return Finding{match->cause, match->evidence};
+  std::vector<Tensor> shards;
+  for (const auto& piece : held.pieces) shards.push_back(piece.tensor);
+  if (held.layout.kind == Layout::Kind::fused &&
+      bitwise_equal(concatenate(shards, held.layout.dim), expected)) {
+    return Finding{Cause::shard_order,
+                   "the fused tensor was cut as one piece, and not section by section"};
+  }
   if (auto alias = other_tensor_in_its_place(evidence, sharded.stage.prefix + operand.name, actual))
     return alias;
   for (const DType dtype : {DType::tf32, DType::fp16, DType::bf16, DType::e4m3, DType::e5m2}) {

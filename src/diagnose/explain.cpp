@@ -17,7 +17,7 @@ struct TableEntry {
 
 // The order matters: correct forms come before faults, and a hypothesis that predicts each value
 // comes before one with a free parameter or a wide allowance, which could fit by accident.
-constexpr std::array<TableEntry, 23> kHypotheses{{
+constexpr std::array<TableEntry, 25> kHypotheses{{
     {measured_partial_sums, {}, Predicts::noise},
     {truncating_tensor_cores, {}, Predicts::noise},
     {other_cast_placement, {}, Predicts::noise},
@@ -31,12 +31,15 @@ constexpr std::array<TableEntry, 23> kHypotheses{{
     {bias_per_rank, Cause::bias_per_rank, Predicts::values},
     {misplaced_shards, Cause::shard_order, Predicts::values},
     {rounded_operands, Cause::low_precision_operands, Predicts::values},
+    {dropped_terms, {}, Predicts::values},
+    {other_variance, {}, Predicts::values},
     {customary_epsilon, Cause::wrong_epsilon, Predicts::values},
     {long_running_norm, Cause::low_precision_accumulation, Predicts::noise},
     {one_rank_miscounted, Cause::missing_reduction, Predicts::values},
+    {fp8_accumulator, {}, Predicts::noise},
     {wrong_scale, Cause::wrong_scale, Predicts::values},
     {fitted_epsilon, Cause::wrong_epsilon, Predicts::values},
-    {fp8_accumulator, {}, Predicts::noise},
+
     {narrow_reduction, Cause::low_precision_reduction, Predicts::noise},
     {narrow_accumulator, Cause::low_precision_accumulation, Predicts::noise},
     {noisy_operands, Cause::low_precision_operands, Predicts::noise},

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <set>
 
 #include "shardiff/backend/cpu/openblas.hpp"
 #include "shardiff/diagnose/tally.hpp"
@@ -93,11 +92,9 @@ double independent_elements(std::vector<double> samples, Index judged) {
 void fit_slope(Score& score, const Tally& total, const Reference& reference,
                const Arithmetic& arithmetic, double independent) {
   Cluster all;
-  std::set<double> distinct_rows;
-  constexpr std::size_t kEnoughRows = 16;
+
   for (const Cluster& row : total.rows) {
     all = {all.ve + row.ve, all.vv + row.vv, all.ve_squared + row.ve_squared};
-    if (distinct_rows.size() < kEnoughRows && row.vv > 0) distinct_rows.insert(row.vv);
   }
   score.slope_limit = HUGE_VAL;
   if (!(all.vv > 0) || !std::isfinite(all.ve) || !std::isfinite(all.vv)) return;
@@ -124,11 +121,11 @@ void fit_slope(Score& score, const Tally& total, const Reference& reference,
   const double spread = std::sqrt(std::max(0.0, row_excess / all.vv));
 
   const double unit = std::max(unit_roundoff(arithmetic.compute), arithmetic.wide_unit);
-  const double shared = reference.shared_roundings +
-                        (reference.row_statistic && distinct_rows.size() < kEnoughRows ? 2 : 0);
+
   const double drift = 1.5 * std::sqrt(total.systematic / all.vv);
   score.slope_limit =
-      (6 * standard_error) + spread + drift + (shared * unit) + (4 * arithmetic.operand_unit) +
+      (6 * standard_error) + spread + drift + (reference.shared_roundings * unit) +
+      (4 * arithmetic.operand_unit) +
       (static_cast<double>(arithmetic.roundings) * square(unit_roundoff(arithmetic.partial))) +
       (2 * arithmetic.accumulator_variance);
 }
@@ -138,6 +135,7 @@ void finish_score(Score& score, const Tally& total, const Reference& reference,
   const auto judged = static_cast<double>(std::max<Index>(total.judged, 1));
   const double independent = independent_elements(total.samples, std::max<Index>(total.judged, 1));
   score.judged = total.judged;
+  score.independent = independent;
   score.unjudged = total.unjudged;
   score.rms = std::sqrt(total.z2 / judged);
   score.max = {std::sqrt(total.max_z2.value), total.max_z2.at};

@@ -5,11 +5,17 @@
 namespace shardiff {
 namespace {
 
-// A lone number may be saved with or without a dimension.
-std::vector<Piece> with_scalar_shape(std::vector<Piece> pieces, const Tensor& full) {
+// A lone number may be saved with or without a dimension, and tokens with their dimensions merged.
+std::vector<Piece> in_shape_of_full(std::vector<Piece> pieces, const Tensor& full) {
   for (auto& piece : pieces) {
     if (full.size() == 1 && piece.tensor.size() == 1)
       piece.tensor = piece.tensor.reshaped(full.shape());
+    if (std::min(full.dimensions(), piece.tensor.dimensions()) < 2 ||
+        full.dimensions() == piece.tensor.dimensions() || full.rows() != piece.tensor.rows())
+      continue;
+    Shape shape = full.shape();
+    shape.back() = piece.tensor.cols();
+    piece.tensor = piece.tensor.reshaped(shape);
   }
   return pieces;
 }
@@ -25,12 +31,13 @@ Side::Side(const Stage& step, const std::vector<Role>& all_roles, const TensorMa
       roles(all_roles),
       hints(known),
       rank_count(std::ssize(ranks)),
-      shares_problem(equal_problem != nullptr) {
+      shares_problem(equal_problem != nullptr),
+      compute_(step.autocast) {
   TensorMap operands;
   for (const auto& each : roles) {
     const std::string name = stage.prefix + each.name;
     const Tensor& whole = full.at(name);
-    auto pieces = with_scalar_shape(pieces_of(ranks, name), whole);
+    auto pieces = in_shape_of_full(pieces_of(ranks, name), whole);
     if (pieces.empty() && each.is_result()) continue;
     auto layout = layout_for(layouts, name);
     if (pieces.empty()) {

@@ -118,7 +118,12 @@ class StageJudge {
   // Records a finding, and returns the verdict that it gives.
   Verdict report(const Finding& finding, const char* side, const std::string& tensor) {
     const bool allowed = is_fault(verdict_of(finding.cause)) &&
-                         std::ranges::count(options_.allow, finding.cause) > 0;
+                         std::ranges::any_of(options_.allow, [&](const Allowance& allowance) {
+                           return allowance.cause == finding.cause &&
+                                  (allowance.fewest_bits == 0 ||
+                                   (finding.fit.contains("mantissa_bits") &&
+                                    finding.fit.at("mantissa_bits") >= allowance.fewest_bits));
+                         });
     report_cause(judgement_.causes, {finding, side, {tensor}, stage_.name, allowed});
     return allowed ? Verdict::rounding : verdict_of(finding.cause);
   }
@@ -198,13 +203,15 @@ class StageJudge {
       explanation = explain(suspect);
     }
     outcome.finding = explanation ? explanation->finding : std::nullopt;
-    outcome.unexplained = !explanation;
+    outcome.unexplained = !explanation || !explanation->observation.empty();
     if (!agree && (outcome.unexplained || !outcome.finding ||
                    verdict_of(outcome.finding->cause) < Verdict::overflow)) {
       outcome = {outcome.error, disagreeing_replicas(suspect.held)};
     }
     if (outcome.faulty()) {
       locate_error(suspect, copy, outcome);
+      if (outcome.error.location && explanation && !explanation->observation.empty())
+        outcome.error.location->text += "; " + explanation->observation;
     } else if (explanation) {
       outcome.error.score = explanation->score;
     }

@@ -38,7 +38,8 @@ Suspect::Suspect(const Side& its_side, const Role& its_role, Tensor other_side, 
   lenient.partial = coarser(strict.result, side.compute_dtype());
   if (is_16_bit(lenient.partial) && reference.length > 0) lenient.roundings += most_slices();
   if (may_use_tensor_cores()) lenient.truncation = kFp32Unit;
-  if (reference.product && std::ranges::count(options.allow, Cause::low_precision_operands) > 0)
+  if (reference.product &&
+      std::ranges::count(options.allow, Cause::low_precision_operands, &Allowance::cause) > 0)
     lenient.operand_unit = unit_roundoff(DType::tf32);
 }
 
@@ -121,6 +122,9 @@ bool Suspect::has_fp8_operands() const {
 
 Index Suspect::most_slices() const {
   const Index own_terms = reference.length / (split.summed ? std::ssize(split.pieces) : 1);
+  // A linear layer's parameter gradients are accumulated over micro-batches of any size.
+  if (side.stage.formula == &kLinearFormula && !role.axes.starts_with('T'))
+    return std::clamp<Index>(own_terms, 1, 64);
   // A tensor core takes 16 terms a step, so rounding more often than this is a 16-bit accumulator.
   if (reference.product) return std::clamp<Index>(own_terms / 32, 1, own_terms >= 4096 ? 32 : 16);
   return std::clamp<Index>(own_terms / 8, 1, 16);

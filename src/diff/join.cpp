@@ -94,15 +94,21 @@ void join_shards(Joined& joined, const Shape& full) {
 }
 
 // A flat shard group is as long as it takes to hold the tensor, or, where the last ranks hold only
-// padding, the next length that divides the number of ranks.
-void drop_padding_ranks(std::vector<Piece>& pieces, Index elements) {
+// padding, the next length that divides the number of ranks and is not followed by more padding.
+void drop_padding_ranks(std::vector<Piece>& pieces, Index elements, Index known_group) {
   const Index each = pieces.front().tensor.size();
   if (each == 0 ||
       std::ranges::any_of(pieces, [&](const Piece& piece) { return piece.tensor.size() != each; }))
     return;
   const Index needed = ceil_div(elements, each);
-  Index group = std::max<Index>(needed, 1);
-  while (group < std::ssize(pieces) && std::ssize(pieces) % group != 0) ++group;
+  Index group = std::max<Index>({needed, known_group, 1});
+  const auto blank = [&](Index rank) {
+    return bitwise_equal(pieces[rank].tensor,
+                         filled(pieces[rank].tensor.dtype(), pieces[rank].tensor.shape(), 0));
+  };
+  while (known_group == 0 && group < std::ssize(pieces) &&
+         (std::ssize(pieces) % group != 0 || (each < 8 && blank(group) && !blank(0))))
+    ++group;
   Index position = 0;
   std::erase_if(pieces,
                 [&](const Piece&) { return position++ % group >= std::max<Index>(needed, 1); });
@@ -205,7 +211,7 @@ Joined join(const std::string& name, const Shape& full, std::vector<Piece> piece
       add_copy(joined, 0, summed(terms, dtype));
     } else {
       if (joined.layout.kind == LayoutKind::flat)
-        drop_padding_ranks(joined.pieces, element_count(full));
+        drop_padding_ranks(joined.pieces, element_count(full), joined.layout.group);
       join_shards(joined, full);
     }
     return joined;

@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstdlib>
@@ -27,6 +28,15 @@ std::shared_ptr<std::byte> allocate_bytes(Index size) {
   return {static_cast<std::byte*>(memory), std::free};
 }
 
+double address_space_left() {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_AS, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY)
+    return std::numeric_limits<double>::infinity();
+  double pages = 0;
+  std::ifstream("/proc/self/statm") >> pages;
+  return std::max(0.0, static_cast<double>(limit.rlim_cur) - (pages * getpagesize()));
+}
+
 double available_memory() {
   double available = std::numeric_limits<double>::infinity();
   std::ifstream meminfo("/proc/meminfo");
@@ -44,10 +54,7 @@ double available_memory() {
       }
     }
   }
-  if (rlimit limit{}; getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY) {
-    available = std::min(available, static_cast<double>(limit.rlim_cur));
-  }
-  return available;
+  return std::min(available, address_space_left());
 }
 
 void require_memory(double bytes, std::string_view what) {

@@ -56,7 +56,11 @@ void parallel_for(Index count, const std::function<void(Index)>& task) {
   };
   {
     std::vector<std::jthread> helpers;
-    for (Index i = 1; i < std::min(count, worker_count()); ++i) helpers.emplace_back(work);
+    try {
+      for (Index i = 1; i < std::min(count, worker_count()); ++i) helpers.emplace_back(work);
+    } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): under a limit, fewer
+                                          // threads do the same work
+    }
     work();
   }
   if (failure) std::rethrow_exception(failure);

@@ -223,13 +223,19 @@ void validate_grad_sync(const Case& c) {
   }
 }
 
+Layouts grad_sync_layouts(const Case& c) {
+  Layouts layouts;
+  for (const std::string pattern : {"grad.*", "clipped.*", "param.*"}) {
+    layouts[pattern] = {.kind = Layout::Kind::flat, .group = c.shard_size.value_or(0)};
+    layouts[kFlatPrefix + pattern] = {.kind = Layout::Kind::flat, .group = c.ranks};
+  }
+  return layouts;
+}
+
 }  // namespace
 
 Operator grad_sync_operator() {
   using enum Cause;
-  Layouts layouts;
-  for (const char* pattern : {"grad.*", "clipped.*", "param.*", "flat.grad.*", "flat.clipped.*"})
-    layouts[pattern] = {Layout::Kind::flat};
   return {"grad-sync",
           grad_sync_operands,
           execute_grad_sync,
@@ -247,7 +253,7 @@ Operator grad_sync_operator() {
           {missing_reduction, wrong_scale, shard_order, duplicate_shard, double_count,
            low_precision_reduction},
           validate_grad_sync,
-          layouts};
+          grad_sync_layouts};
 }
 
 }  // namespace shardiff

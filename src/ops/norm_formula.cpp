@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 #include <memory>
+#include <set>
 
 #include "shardiff/numeric/parallel.hpp"
 #include "shardiff/numeric/sums.hpp"
@@ -69,7 +70,12 @@ class NormModel {
                       rows_[row] = statistics(x.data());
                     }
                   });
+    for (std::size_t row = 0; row < rows_.size() && has_few_statistics(); ++row)
+      distinct_rows_.insert(same_bits<std::uint64_t>(rows_[row].rstd));
   }
+
+  // With few different rows, the rounding of their statistics does not average out.
+  [[nodiscard]] bool has_few_statistics() const { return distinct_rows_.size() < kEnoughRows; }
 
   [[nodiscard]] double overflowed_size() const {
     return rows_.empty() ? 0 : std::ranges::max(rows_, {}, &RowStatistics::overflowed).overflowed;
@@ -129,7 +135,10 @@ class NormModel {
             (square(s.rstd) *
              ((s.rstd_drift * size) + (s.mean_drift * (leverage + (unit2 * square(shift)))))) +
             expansion;
-        terms.narrow[offset + j] = (square(s.rstd) * size) + (square(value) / 2);
+        terms.narrow[offset + j] =
+            (square(s.rstd) *
+             (size + (square(s.mean * s.rstd) * (square(along) + (unit2 * square(shift)))))) +
+            (square(value) / 2);
       }
     }
     return terms;
@@ -139,11 +148,16 @@ class NormModel {
   [[nodiscard]] SHARDIFF_VECTORISED Terms weight_terms(const Region& region) const {
     Terms terms = normalised(region);
     const auto dy = read_region(dy_, region);
+    // The errors of equal rows add up as their number, not as its root.
+    const double repeats =
+        assumptions_.measured && has_few_statistics()
+            ? static_cast<double>(rows_.size()) / static_cast<double>(distinct_rows_.size())
+            : 1;
 #pragma GCC ivdep
     for (Index i = 0; i < region.size(); ++i) {
       terms.value[i] *= dy[i];
-      terms.wide[i] *= square(dy[i]);
-      terms.narrow[i] *= square(dy[i]);
+      terms.wide[i] *= repeats * square(dy[i]);
+      terms.narrow[i] *= repeats * square(dy[i]);
     }
     return terms;
   }
@@ -161,6 +175,10 @@ class NormModel {
     const double mean = centred_ ? sum_of(x, width_) / n : 0;
     const double m2 = lane_sum(width_, [=](Index i) { return square(x[i] - mean); });
     RowStatistics s{mean, 1 / std::sqrt((m2 / n) + eps_), (m2 / n) + square(mean)};
+    if (assumptions_.variance == VarianceForm::unbiased)
+      s.rstd = 1 / std::sqrt((m2 / (n - 1)) + eps_);
+    if (assumptions_.variance == VarianceForm::epsilon_outside)
+      s.rstd = 1 / (std::sqrt(m2 / n) + eps_);
     if (assumptions_.cast == ExtraCast::statistic)
       s.rstd = round_to(static_cast<float>(s.rstd), assumptions_.compute);
     if (assumptions_.overflow) {
@@ -179,6 +197,8 @@ class NormModel {
     s.rstd_drift = drift + (assumptions_.measured ? replayed_drift(x, width_, mean, true) : 0);
     s.mean_drift =
         (drift + (assumptions_.measured ? replayed_drift(x, width_, 0, false) : 0)) * conditioning;
+    // A one-pass variance subtracts two sums that are this much larger than it.
+    if (assumptions_.measured) s.rstd_drift += std::min(s.mean_drift * conditioning, 1e-4);
     s.rstd_drift += s.mean_drift / n;  // Welford's running mean enters every squared deviation
     return s;
   }
@@ -203,7 +223,8 @@ class NormModel {
         const double unit = (terms.value[at] - s.mean) * s.rstd;
         terms.value[at] = unit;
         terms.wide[at] = (s.rstd_drift * square(unit)) + s.mean_drift;
-        terms.narrow[at] = square(unit);
+        terms.narrow[at] =
+            square(unit) + (square(s.mean * s.rstd) / 2);  // the mean may be rounded too
       }
     }
     if (assumptions_.cast == ExtraCast::normalised)
@@ -242,6 +263,8 @@ class NormModel {
   std::vector<double> weight_;
   std::vector<double> bias_;
   std::vector<RowStatistics> rows_;
+  static constexpr std::size_t kEnoughRows = 16;
+  std::set<std::uint64_t> distinct_rows_;  // by their rstd, up to that many
 };
 
 Reference norm_reference(const Problem& problem, const std::string& result,
@@ -255,8 +278,7 @@ Reference norm_reference(const Problem& problem, const std::string& result,
     reference =
         column_sum_reference([model](const Region& region) { return model->weight_terms(region); },
                              x.rows(), x.cols(), assumptions);
-    // With few rows, the rounding of their statistics does not average out.
-    reference.shared_roundings = x.rows() < 16 ? 2 : 0;
+
   } else {
     const bool forward = result == "output";
     reference = rowwise_reference(x.shape(), [=](const Region& region) {
@@ -264,6 +286,7 @@ Reference norm_reference(const Problem& problem, const std::string& result,
     });
     reference.row_statistic = true;
   }
+  reference.shared_roundings = model->has_few_statistics() ? 2 : 0;
   reference.overflowed_size = model->overflowed_size();
   if (reference.overflowed_size > 0)
     reference.intermediate =

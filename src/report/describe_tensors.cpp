@@ -155,12 +155,14 @@ void add_layer_statements(const Json& report, Document& document) {
 void add_advice(const Json& report, Document& document) {
   Table all{"Suggested tolerances", {"tensor", "rtol", "atol", "still catches"}, {}, true};
   std::size_t shown = 0;
-  double detects = 0;
+  std::string power;
   for (const auto& tensor : report.at("tensors")) {
+    double detects = 0;
     for (const auto& error : tensor.at("error"))
-      detects = std::max(detects, error.is_null() || tensor.at("shape").empty()
-                                      ? 0
-                                      : number_from(error.at("detects")));
+      detects = std::max(detects, error.is_null() ? 0 : number_from(error.at("detects")));
+    if (power.empty() && detects > 0 && tensor.at("verdict") != "identical")
+      power = fmt::format("A scale error of {} in {} would have been found.", percent(detects),
+                          plain_text(tensor.at("name")));
     const Json& advice = tensor.at("suggested");
     if (advice.is_null() || tensor.at("verdict") == "identical") continue;
     const Strings& row = all.rows.emplace_back(
@@ -182,10 +184,7 @@ void add_advice(const Json& report, Document& document) {
                      remedy.at("all") == true ? "every tensor"
                                               : listed(strings_of(remedy.at("equal")), 4))});
   }
-  if (detects > 0)
-    document.statements.push_back(
-        {"Power", fmt::format("A scale error of {} in any tensor would have been found.",
-                              percent(detects))});
+  if (!power.empty()) document.statements.push_back({"Power", power});
 }
 
 void add_trials(const Json& trials, Document& document) {

@@ -25,7 +25,11 @@ Stage stage_from(const Json& layer) {
     if (formula->name != kind) continue;
     const Constants constants{layer.value("eps", 0.0), layer.value("max_norm", 1.0),
                               parse_word<NormType>(layer.value("norm_type", "2"))};
-    return {layer.at("name"), plain_text(layer.at("name")) + '/', formula, constants};
+    return {.name = layer.at("name"),
+            .prefix = plain_text(layer.at("name")) + '/',
+            .formula = formula,
+            .constants = constants,
+            .autocast = parse_dtype(layer.value("autocast", "fp64"))};
   }
   throw InputError("a captured layer is of the unknown kind '{}'. Use a newer shardiff", kind);
 }
@@ -116,10 +120,13 @@ Evidence paired(Capture full, Capture sharded, Strings& notes) {
                     .captured = true};
   Strings unpaired;
   for (const auto& stage : full.stages) {
-    if (std::ranges::count(sharded.stages, stage.name, &Stage::name) == 0) {
+    const auto other = std::ranges::find(sharded.stages, stage.name, &Stage::name);
+    if (other == sharded.stages.end()) {
       unpaired.push_back(stage.name);
     } else {
+      // Autocast on one side only is a loss of precision, not something to allow for.
       evidence.stages.push_back(stage);
+      if (other->autocast != stage.autocast) evidence.stages.back().autocast = DType::fp64;
     }
   }
   for (const auto& stage : sharded.stages) {

@@ -106,8 +106,9 @@ Json check_files(const Strings& files, const Json& config) {
     if (std::ranges::none_of(evidence.full, matches))
       throw InputError("--layout: the unsharded file has no tensor named '{}'", pattern);
   }
+  const Layouts usual_layouts = op.layouts(settings);
   for (const auto& [name, tensor] : evidence.full) {
-    const auto usual = layout_for(op.layouts, name);
+    const auto usual = layout_for(usual_layouts, name);
     const auto pieces = pieces_of(evidence.ranks, name);
     if (usual && !layout_for(evidence.layouts, name) && !pieces.empty() &&
         (pieces.front().tensor.dimensions() == 1))

@@ -36,6 +36,7 @@ Case resolved_case(const Json& settings, const TensorMap& given) {
                      launch->ranks);
   }
   if (launch) config.ranks = launch->ranks;
+  if (config.op == "grad-sync" && !config.shard_size) config.shard_size = config.ranks;
   validate_case(config);
   if (config.collective == Collective::nccl) {
     if (config.backend != "auto" && config.backend != "cuda")
@@ -89,7 +90,7 @@ Experiment::Execute Experiment::execute(const Case& variant) const {
   const auto alone = make_local_group(1);
   Execution unsharded(variant, false, *backend_, *alone);
   Evidence evidence{op_.stages(variant),  op_.execute(unsharded, operands).front(),
-                    std::move(ranks),     op_.layouts,
+                    std::move(ranks),     op_.layouts(variant),
                     hints_for(unsharded), hints_for(sharded)};
   evidence.casts_differ =
       variant.sharded.bias != variant.unsharded.bias ||

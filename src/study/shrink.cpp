@@ -46,6 +46,7 @@ Json shrink(const Json& report, const Json& given, const RunRequest& request) {
         "--shrink changes sizes and ranks, so it cannot take --inputs or --collective");
   }
   Json settings = overlaid(given, overlaid(report["config"], {{"trials", 1}}));
+  if (!given.contains("shard-size")) settings.erase("shard-size");  // it follows the ranks
   if (const Json trials = report.value("trials", Json()); !trials.is_null()) {
     settings["seed"] = settings["fail-on"] == "tolerance" && !trials["failing_seed"].is_null()
                            ? trials["failing_seed"]

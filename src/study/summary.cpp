@@ -52,10 +52,10 @@ void SweepSummary::count_on_axes(const Json& point, const std::string& verdict) 
   std::vector<std::pair<std::string, std::string>> places;
   for (const auto& [key, value] : point.items()) {
     auto axis = std::ranges::find(axes_, key, &Axis::key);
-    if (axis == axes_.end()) axis = axes_.insert(axis, {key, {}});
+    if (axis == axes_.end()) axis = axes_.insert(axis, Axis{key, {}});
     if (axis->too_many) continue;
     auto entry = std::ranges::find(axis->values, value, &std::pair<Json, VerdictCounts>::first);
-    if (entry == axis->values.end()) entry = axis->values.insert(entry, {value, {}});
+    if (entry == axis->values.end()) entry = axis->values.emplace(entry, value, VerdictCounts{});
     ++entry->second[verdict];
     axis->too_many = axis->values.size() > kMostValues;
     for (const auto& [earlier_key, earlier_value] : places) {

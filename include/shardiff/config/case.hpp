@@ -74,11 +74,18 @@ struct Constants {
   double loss_scale = 1;
 };
 
+// A cause that is intended, as long as it leaves this many mantissa bits.
+struct Allowance {
+  Cause cause;
+  int fewest_bits = 0;
+};
+inline constexpr Allowance kAllowTf32{Cause::low_precision_operands, 10};
+
 struct JudgeOptions {
   std::optional<double> rtol;
   std::optional<double> atol;
   FailOn fail_on = FailOn::verdict;
-  std::vector<Cause> allow;
+  std::vector<Allowance> allow;
   Index sample = 0;
 };
 

@@ -16,7 +16,7 @@ void parse_value(const std::string& text, Index& out);
 void parse_value(const std::string& text, double& out);
 void parse_value(const std::string& text, std::string& out);
 void parse_value(const std::string& text, DType& out);
-void parse_value(const std::string& text, Cause& out);
+void parse_value(const std::string& text, Allowance& out);
 void parse_value(const std::string& text, Injection& out);
 void parse_value(const std::string& text, Parameter& out);
 
@@ -40,6 +40,7 @@ void parse_value(const std::string& text, std::vector<T>& out) {
 // Null stands for "not set".
 [[nodiscard]] Json value_json(const std::string& value);
 [[nodiscard]] Json value_json(DType value);
+[[nodiscard]] Json value_json(const Allowance& value);
 [[nodiscard]] Json value_json(const Injection& value);
 [[nodiscard]] Json value_json(const Parameter& value);
 

@@ -35,7 +35,8 @@ struct Outliers {
 
 struct Score {
   Index judged = 0;
-  Index unjudged = 0;  // the reference is not finite there, or is all noise
+  Index unjudged = 0;      // the reference is not finite there, or is all noise
+  double independent = 0;  // how many of the judged elements have distinct values
   double rms = 0;
   Greatest max;
   double kurtosis = 0;  // 3 for Gaussian errors, and large if a few elements carry them

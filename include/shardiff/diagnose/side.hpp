@@ -50,7 +50,7 @@ class Side {
  private:
   std::optional<Problem> problem_;
   std::map<std::string, bool> borrowed_;
-  DType compute_ = DType::fp64;
+  DType compute_;
 };
 
 }  // namespace shardiff

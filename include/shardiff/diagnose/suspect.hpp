@@ -62,7 +62,8 @@ class Suspect {
 // What explains a result. With no finding, correct arithmetic does and nothing need be said.
 struct Explanation {
   std::optional<Finding> finding;
-  Score score;  // of what remains
+  Score score;                // of what remains
+  std::string observation{};  // of a defect that was pinned down, but has no cause's name
 };
 using Hypothesis = std::optional<Explanation> (*)(const Suspect& suspect);
 
@@ -85,6 +86,8 @@ std::optional<Explanation> local_statistics(const Suspect& suspect);
 std::optional<Explanation> miscounted_gradients(const Suspect& suspect);
 std::optional<Explanation> bias_per_rank(const Suspect& suspect);
 std::optional<Explanation> misplaced_shards(const Suspect& suspect);
+std::optional<Explanation> dropped_terms(const Suspect& suspect);
+std::optional<Explanation> other_variance(const Suspect& suspect);
 std::optional<Explanation> customary_epsilon(const Suspect& suspect);
 std::optional<Explanation> fitted_epsilon(const Suspect& suspect);
 std::optional<Explanation> wrong_scale(const Suspect& suspect);
@@ -94,6 +97,10 @@ std::optional<Explanation> replayed_accumulator(const Suspect& suspect);
 std::optional<Explanation> narrow_accumulator(const Suspect& suspect);
 std::optional<Explanation> long_running_norm(const Suspect& suspect);
 std::optional<Explanation> noisy_operands(const Suspect& suspect);
+
+// A wide allowance would also cover many defects. Rounding, unlike them, is spread over the whole
+// tensor and is no product of a few rows and columns.
+[[nodiscard]] bool looks_like_rounding(const Suspect& suspect, const Score& score);
 
 // Tries them in order, known causes first. Nothing means that none fits.
 [[nodiscard]] std::optional<Explanation> explain(const Suspect& suspect);

@@ -14,6 +14,7 @@ struct Layout {
   enum class Kind : std::uint8_t { replica, partial, dim, fused, flat };
   Kind kind = Kind::replica;
   int dim = 0;
+  Index group = 0;  // ranks that share one copy of a flat tensor; 0 to tell from the sizes
   std::vector<Index> sections{};  // of a fused tensor, as sizes or as ratios
 };
 using Layouts = std::map<std::string, Layout>;  // by name, or by a pattern with * and ?

@@ -16,9 +16,10 @@ struct Stage {
   std::string prefix;
   const Formula* formula;
   Constants constants;
-  char usual_split = '\0';  // the sharded axis, where the ranks' files do not show it
-  bool optional = false;    // files may lack it
-  Index averaged_over = 1;  // grad-sync's data-parallel ranks
+  char usual_split = '\0';       // the sharded axis, where the ranks' files do not show it
+  bool optional = false;         // files may lack it
+  Index averaged_over = 1;       // grad-sync's data-parallel ranks
+  DType autocast = DType::fp64;  // a narrower type that the layer is known to compute in
 };
 
 struct Operator {
@@ -36,7 +37,9 @@ struct Operator {
   Cost (*cost)(const Case& config);
   std::vector<Cause> faults;  // those that --inject can plant
   void (*validate)(const Case& config) = nullptr;
-  Layouts layouts{};  // where shapes do not settle them
+  Layouts (*layouts)(const Case& config) = [](const Case&) {
+    return Layouts{};
+  };  // where shapes do not settle them
 };
 
 [[nodiscard]] Operator column_linear_operator();

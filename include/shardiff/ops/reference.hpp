@@ -37,6 +37,8 @@ inline constexpr std::array kTermFields{&Terms::value,  &Terms::squares, &Terms:
 // Where a correct norm may round besides its result.
 enum class ExtraCast : std::uint8_t { none, normalised, statistic };
 
+enum class VarianceForm : std::uint8_t { usual, unbiased, epsilon_outside };
+
 // What a reference is asked to take into account.
 struct Assumptions {
   DType compute = DType::fp32;           // the type of intermediate casts
@@ -49,6 +51,7 @@ struct Assumptions {
   Index longest_run =
       Index{1} << 22;  // terms that a correct gradient norm adds into one fp32 number
   ExtraCast cast = ExtraCast::none;
+  VarianceForm variance = VarianceForm::usual;
   std::optional<DType> overflow{};  // intermediates have this type's range; fills `peak`
   bool overflow_in_sums = false;    // a norm's sum of squares has it too, not only each square
   bool bound = false;               // fills `bound`, where one is known

@@ -130,13 +130,14 @@ std::optional<cublasLtMatmulAlgo_t> Matmul::torch_choice() const {
   const GemmOptions& options = problem.options;
   const bool fp8 = is_fp8(problem.a.dtype());
   // PyTorch honours a ban on split-K only through cuBLASLt.
-  const bool required = fp8 || !options.allow_split_k;
+  const bool no_split = !options.allow_split_k && is_16_bit(problem.a.dtype());
+  const bool required = fp8 || no_split;
   if (!required && !options.prefer_cublaslt && !(problem.bias && shape.k > 1 && shape.m > 1))
     return std::nullopt;
   std::uint32_t mask = CUBLASLT_REDUCTION_SCHEME_MASK;
   if (!options.reduced_precision_reduction && is_16_bit(problem.a.dtype()))
     mask = CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
-  if (!options.allow_split_k) mask = CUBLASLT_REDUCTION_SCHEME_NONE;
+  if (no_split) mask = CUBLASLT_REDUCTION_SCHEME_NONE;
   const auto algos = heuristic(context.torch_lt_workspace, mask, 1);
   if (algos.empty() && required) {
     throw Unsupported(

@@ -56,9 +56,9 @@ std::optional<Explanation> other_cast_placement(const Suspect& suspect) {
       const Finding finding{
           Cause::cast_placement,
           fmt::format("{} is rounded to {} before the gain", what, name_of(compute))};
-      if (auto found = explained(
-              fits_either_way(suspect, suspect.problem, assumptions, suspect.strict), finding))
-        return found;
+      const auto score = fits_either_way(suspect, suspect.problem, assumptions, suspect.strict);
+      // A cast that did not happen only adds scatter, in which a slope could hide.
+      if (score && score->rms < suspect.failed.rms) return explained(score, finding);
     }
   }
   const bool mixed = std::ranges::any_of(suspect.side.tensors, [&](const auto& entry) {
@@ -78,7 +78,7 @@ std::optional<Explanation> narrow_slices(const Suspect& suspect) {
   Arithmetic arithmetic = suspect.lenient;
   arithmetic.operand_unit = 0;
   const auto score = fits_either_way(suspect, suspect.problem, suspect.assumed, arithmetic);
-  if (!score) return std::nullopt;
+  if (!score || !looks_like_rounding(suspect, *score)) return std::nullopt;
   // That many slices leave up to 0.55 sigmas. More, within the same limits, is a narrow
   // accumulator.
   const double rms =
@@ -109,10 +109,16 @@ std::optional<Explanation> fp8_accumulator(const Suspect& suspect) {
   Arithmetic arithmetic = suspect.lenient;
   arithmetic.truncation = 0x1p-14;
   // One block already truncates each of its terms, however short the sum.
-  arithmetic.accumulator_variance = 0x1p-24;
+  // A subnormal is aligned as the smallest normal would be, which costs it up to three bits more.
+  arithmetic.accumulator_variance = 0x1p-22;
+  arithmetic.underflow = 0x1p-26 / unit_roundoff(arithmetic.partial);
   const auto score = fits_either_way(suspect, suspect.problem, suspect.assumed, arithmetic);
-  constexpr double kMostKurtosis = 30;
-  if (!score || score->kurtosis > kMostKurtosis) return std::nullopt;
+  // Truncation can only shrink a result, and not by a count of ranks.
+  const bool miscounted =
+      counting_factor(1 + suspect.failed.slope, suspect.side.rank_count, 0.02).has_value();
+  if (!score || miscounted || score->slope > 0.01 ||
+      score->max.value > std::max(16 * score->rms, 1.0))
+    return std::nullopt;
   return explained(
       score,
       {Cause::gemm_algorithm,

@@ -18,13 +18,11 @@ Finding precision_finding(Cause cause, std::string evidence, DType dtype) {
   return {cause, std::move(evidence), {{"mantissa_bits", format_of(dtype).fraction_bits}}};
 }
 
-// A wide allowance would also cover a defect in a few elements, or one that is much smaller. So
-// the error must be spread over the tensor, and of about the size that the allowance predicts.
+// The error must also be of about the size that the allowance predicts.
 std::optional<Score> fits_as_noise(const Suspect& suspect, const Reference& reference,
                                    const Arithmetic& arithmetic, double least_rms) {
-  constexpr double kMostKurtosis = 25;
   auto score = suspect.fits(suspect.whole(reference), arithmetic);
-  if (score && (score->kurtosis > kMostKurtosis || score->rms < least_rms)) score.reset();
+  if (score && (score->rms < least_rms || !looks_like_rounding(suspect, *score))) score.reset();
   return score;
 }
 
@@ -84,8 +82,11 @@ std::optional<Explanation> narrow_reduction(const Suspect& suspect) {
       const bool squared = suspect.problem.constants.norm_type == NormType::two;
       const double sum =
           squared ? square(suspect.held.tensor().at(0)) : suspect.held.tensor().at(0);
-      const bool on_grid = std::abs(round_to(static_cast<float>(sum), dtype) - sum) <=
-                           4 * unit_roundoff(suspect.strict.result) * sum;
+      const auto near_grid = [&](double value) {
+        return std::abs(round_to(static_cast<float>(value), dtype) - value) <=
+               4 * unit_roundoff(suspect.strict.result) * value;
+      };
+      const bool on_grid = near_grid(sum) || near_grid(suspect.held.tensor().at(0));
       if (on_grid && dtype != suspect.strict.result)
         score = suspect.fits(suspect.whole(suspect.reference), arithmetic);
     } else {
@@ -122,7 +123,12 @@ std::optional<Explanation> replayed_accumulator(const Suspect& suspect) {
   const Index own_terms =
       suspect.reference.length / std::max<Index>(1, std::ssize(suspect.assumed.rank_ends));
   const DType dtype = suspect.side.compute_dtype();
-  if (!suspect.reference.product || !is_16_bit(dtype) || suspect.failed.judged < 256)
+  // Along the tokens, micro-batches would look the same.
+  const bool along_tokens =
+      !suspect.role.axes.starts_with('T') &&
+      std::ranges::count(suspect.known, Cause::low_precision_accumulation) == 0;
+  if (!suspect.reference.product || along_tokens || !is_16_bit(dtype) ||
+      suspect.failed.independent < 200 || !std::isfinite(suspect.failed.rms))
     return std::nullopt;
   Assumptions assumptions = suspect.assumed;
   assumptions.measured = true;
@@ -213,8 +219,10 @@ std::optional<Explanation> noisy_operands(const Suspect& suspect) {
     Arithmetic arithmetic = suspect.lenient;
     arithmetic.operand_unit = unit_roundoff(dtype);
     const auto score = fits_as_noise(suspect, suspect.reference, arithmetic, 0.25);
-    // Rounding shrinks a result at most, and never leaves a slope as large as its noise.
-    if (!score || score->rms > 1.3 || score->kurtosis > 8) continue;
+    // Rounded operands scatter a result. They do not mostly scale it.
+    if (!score || score->rms > 1.3 || score->kurtosis > 8 ||
+        std::abs(score->slope) > score->rms * score->relative_noise / 2)
+      continue;
     return explained(
         score,
         precision_finding(Cause::low_precision_operands,

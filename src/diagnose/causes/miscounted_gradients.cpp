@@ -47,7 +47,10 @@ std::vector<GradientCounts> count_candidates(const Suspect& suspect) {
   GradientCounts none;
   std::vector<GradientCounts> singles;
   for (const auto& [name, tensor] : suspect.problem.operands) {
-    const Joined& gradient = suspect.side.tensors.at(name);
+    // Ranks that saved no grad.NAME still show how they hold it, in clipped.NAME.
+    const auto clipped = suspect.side.tensors.find("clipped" + name.substr(name.find('.')));
+    const Joined& gradient =
+        clipped != suspect.side.tensors.end() ? clipped->second : suspect.side.tensors.at(name);
     if (const double copies = copies_held(gradient); copies > 1) {
       every_copy[name] = copies;
       singles.push_back({{name, copies}});

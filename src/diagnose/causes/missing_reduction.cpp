@@ -48,6 +48,7 @@ Problem without_bias(const Problem& problem) {
 }  // namespace
 
 std::optional<Explanation> missing_reduction(const Suspect& suspect) {
+  if (suspect.held.layout.kind == Layout::Kind::partial) return std::nullopt;
   const Index ranks = std::ssize(suspect.split.pieces);
   for (Index team = 1; suspect.split.summed && team < ranks; ++team) {
     if (ranks % team != 0) continue;

@@ -52,9 +52,16 @@ std::optional<double> fit_epsilon(const Suspect& suspect) {
   return eps;
 }
 
+// On rows with no variance a smaller epsilon only raises the noise, until anything would fit.
+std::optional<Score> fits_sharply(const Suspect& suspect, const PartsUnder& parts) {
+  auto score = suspect.fits_leniently(parts);
+  if (score && !(score->relative_noise > 0 && score->relative_noise < 0.05)) score.reset();
+  return score;
+}
+
 std::optional<Explanation> test_epsilon(const Suspect& suspect, double eps) {
   return explained(
-      suspect.fits_leniently(suspect.whole(with_epsilon(suspect.problem, eps))),
+      fits_sharply(suspect, suspect.whole(with_epsilon(suspect.problem, eps))),
       {Cause::wrong_epsilon,
        fmt::format("it fits an epsilon of {:.3g}, not {:g}", eps, suspect.problem.constants.eps),
        {{"eps", eps}}});
@@ -62,11 +69,37 @@ std::optional<Explanation> test_epsilon(const Suspect& suspect, double eps) {
 
 }  // namespace
 
+std::optional<Explanation> other_variance(const Suspect& suspect) {
+  if (!is_norm(*suspect.problem.formula) || suspect.role.name == "grad_bias") return std::nullopt;
+  const auto fits_with = [&](VarianceForm form) {
+    return fits_sharply(suspect, [&](Assumptions assumptions) {
+      assumptions.variance = form;
+      return suspect.whole(suspect.problem)(assumptions);
+    });
+  };
+  const auto width = static_cast<double>(suspect.problem.operands.at("input").cols());
+  if (auto found =
+          width > 1
+              ? explained(
+                    fits_with(VarianceForm::unbiased),
+                    {Cause::wrong_scale,
+                     fmt::format(
+                         "the variance is divided by {:g}, not {:g}, as torch.var does by default",
+                         width - 1, width),
+                     {{"factor", std::sqrt(1 - (1 / width))}}})
+              : std::nullopt) {
+    return found;
+  }
+  return explained(fits_with(VarianceForm::epsilon_outside),
+                   {Cause::wrong_epsilon, "epsilon is added after the square root, not under it"});
+}
+
 std::optional<Explanation> customary_epsilon(const Suspect& suspect) {
   const auto fitted = fit_epsilon(suspect);
   if (!fitted) return std::nullopt;
   // 2^-23 is what torch.nn.RMSNorm uses when it is given none.
-  constexpr std::array kCustomary{0.0, 1e-12, 1e-8, 1e-7, 0x1p-23, 1e-6, 1e-5, 1e-4, 1e-2, 1e-1};
+  constexpr std::array kCustomary{0.0,  1e-12, 1e-8, 1e-7, 0x1p-23, 1e-6,
+                                  1e-5, 1e-4,  1e-3, 1e-2, 1e-1};
   return test_epsilon(suspect, std::ranges::min(kCustomary, {}, [&](double eps) {
                         return std::abs(eps - *fitted);
                       }));
