@@ -1,0 +1,71 @@
+# Nothing here is built by default: `meson test` and scripts/test build what they need.
+catch2 = dependency('catch2-with-main', required: false, include_type: 'system')
+if not catch2.found()
+  catch2 = [
+    dependency('catch2', required: false, include_type: 'system'),
+    cpp.find_library('Catch2WithMain', required: false, disabler: true),
+  ]
+endif
+
+unit_sources = files(
+  'backend/cublas_log_test.cpp',
+  'backend/kernels_test.cpp',
+  'backend/tensor_core_test.cpp',
+  'collective/local_group_test.cpp',
+  'config/config_test.cpp',
+  'diagnose/causes_test.cpp',
+  'diagnose/correct_code_test.cpp',
+  'diff/difference_test.cpp',
+  'diff/join_test.cpp',
+  'io/readers_test.cpp',
+  'numeric/formats_test.cpp',
+  'numeric/tensor_test.cpp',
+  'ops/reference_test.cpp',
+  'study/properties_test.cpp',
+)
+environment = environment({'SHARDIFF_TEST_DATA': meson.current_source_dir() / 'data'})
+programs = [shardiff]
+if nvcc.found()
+  unit_sources += files('backend/real_cublas_test.cpp')
+  subdir('stand_in')
+endif
+
+unoptimised = ['optimization=0']
+unit = executable(
+  'unit',
+  unit_sources,
+  dependencies: [core, catch2],
+  override_options: unoptimised,
+  build_by_default: false,
+)
+test('unit', unit, args: ['~[slow]'], env: environment, suite: 'unit', timeout: 900)
+test('tolerances', unit, args: ['[slow]'], env: environment, suite: 'slow', timeout: 900, priority: 1)
+
+executable(
+  'simulator-benchmark',
+  '../benchmarks/simulator.cpp',
+  dependencies: core,
+  override_options: unoptimised,
+  build_by_default: false,
+)
+
+# The system's Python is the one that has the distribution's jsonschema.
+python = find_program('python3', required: false, disabler: true)
+foreach candidate : ['python3', '/usr/bin/python3']
+  found = find_program(candidate, required: false)
+  if found.found() and run_command(found, '-c', 'import jsonschema', check: false).returncode() == 0
+    python = found
+  endif
+endforeach
+
+environment.set('SHARDIFF', shardiff.full_path())
+environment.set('PYTHONDONTWRITEBYTECODE', '1')
+foreach suite, names : {
+  'cli': ['run', 'files', 'bad_input', 'studies', 'show', 'cuda', 'mpi', 'shared'],
+  'slow': ['docs', 'scenarios'],
+  'torch': ['capture'],
+}
+  foreach name : names
+    test(name, python, args: files('cli/test_@0@.py'.format(name)), env: environment, depends: programs, suite: suite, timeout: 900)
+  endforeach
+endforeach

@@ -1,0 +1,15 @@
+# What CI needs beyond the build: linters, and PyTorch for the capture tests.
+name: shardiff-ci
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.12
+  - pytorch-cpu=2.13
+  - numpy
+  - safetensors
+  - packaging
+  - ruff
+  - mypy
+  - clang-tools=22
+  - clang-22

@@ -1,0 +1,120 @@
+"""Times shardiff beside what a user would otherwise run, and prints the ratios.
+
+    python benchmarks/run.py build/shardiff [linear norm clip compare small scaling sweep]
+
+Needs PyTorch and safetensors, about 8 GB of memory and 1 GB of temporary files.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+BASELINE = [sys.executable, str(Path(__file__).resolve().with_name("baseline.py"))]
+SHARDIFF = str(Path(sys.argv[1]).resolve())
+
+
+@dataclass
+class Cost:
+    seconds: float
+    megabytes: float
+
+    def __str__(self) -> str:
+        return f"{self.seconds:.3g} s, {self.megabytes:.0f} MB"
+
+
+def cost(command: list[str], repeats: int = 1) -> Cost:
+    """The best time, with process start, and the peak resident memory."""
+    costs = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        child = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        _, status, usage = os.wait4(child.pid, 0)
+        child.returncode = os.waitstatus_to_exitcode(status)
+        if child.returncode not in ((0, 1) if command[1] == "compare" else (0,)):
+            sys.exit(f"{command} exited with {child.returncode}")
+        costs.append(Cost(time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6))
+    return min(costs, key=lambda each: each.seconds)
+
+
+def shardiff(words: str, repeats: int = 2) -> Cost:
+    return cost([SHARDIFF, *words.split()], repeats)
+
+
+def versus(name: str, ours: Cost, theirs: Cost) -> None:
+    print(
+        f"{name}: {ours} against {theirs}: {ours.seconds / theirs.seconds:.3g} of the time, {ours.megabytes / theirs.megabytes:.2f} of the memory",
+        flush=True,
+    )
+
+
+def operator(flags: str, script: str) -> None:
+    versus(
+        flags,
+        shardiff(f"run {flags} --ranks 8 --dtype bf16 --backend cpu"),
+        cost([*BASELINE, script]),
+    )
+
+
+def compare() -> None:
+    cost([*BASELINE, "write_files", "a", "b"])
+    shutil.copy("a", "copy")
+    ours = shardiff("compare a b", 5)
+    versus("compare / assert_close", ours, cost([*BASELINE, "compare_files", "a", "b"]))
+    versus(
+        "compare, equal files / cmp", shardiff("compare a copy", 5), cost(["cmp", "a", "copy"], 5)
+    )
+    print(f"compare: {ours.megabytes - 2 * os.path.getsize('a') / 1e6:.0f} MB beyond the mapping")
+
+
+def small() -> None:
+    print(
+        "small case:",
+        shardiff(
+            "run column-linear --tokens 7 --in 26 --out 34 --ranks 2 --dtype fp32 --backend cpu", 10
+        ),
+    )
+
+
+def scaling() -> None:
+    for op in ("row-linear --in 2048 --out 1024", "layernorm --hidden 4096"):
+        large, little = (
+            shardiff(f"run {op} --backend cpu --remedies never --tokens {n}") for n in (10240, 1024)
+        )
+        versus(f"{op}, ten times the tokens", large, little)
+
+
+def sweep() -> None:
+    costs = []
+    for seeds in (1000, 100):
+        axes = {
+            "op": ["column-linear", "row-linear", "layernorm", "rmsnorm", "clip"],
+            "dtype": ["fp32", "bf16"],
+            "seed": {"from": 1, "to": seeds},
+        }
+        sizes = {"tokens": 7, "in": 26, "out": 34, "hidden": 34, "elements": 1000, "backend": "cpu"}
+        Path("sweep.json").write_text(json.dumps(sizes | {"axes": axes}))
+        costs.append(shardiff(f"sweep sweep.json --dir sweep{seeds}", 1))
+    versus("sweep of 10,000 cases / of 1,000", *costs)
+
+
+BENCHMARKS = {
+    "linear": lambda: operator("row-linear --tokens 512 --in 14336 --out 4096", "row_linear"),
+    "norm": lambda: operator("layernorm --tokens 8192 --hidden 4096", "layernorm"),
+    "clip": lambda: operator("clip --elements 256000000", "clip"),
+    "compare": compare,
+    "small": small,
+    "scaling": scaling,
+    "sweep": sweep,
+}
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        for name in sys.argv[2:] or BENCHMARKS:
+            BENCHMARKS[name]()

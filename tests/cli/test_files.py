@@ -1,0 +1,142 @@
+"""compare and check on the user's own files, and algos on the user's own logs."""
+
+import json
+import math
+
+from harness import FILES, Case, faults, main, save, tensor
+
+VALUES = [math.sin(7 * i * i + 1) for i in range(48)]
+
+
+def trace(rows, algo):
+    matrix = f"[type=R_16BF rows=256 cols={rows} ld=256]"
+    return (
+        f"[2026-01-01 00:00:00][cublasLt][1][Trace][cublasLtTSTMatmul] Adesc={matrix} "
+        f"Ddesc=[type=R_16BF rows={rows} cols=8 ld={rows}] computeDesc=[computeType=COMPUTE_32F transa=OP_T] "
+        f"algo=[algoId={algo} stages=MATMUL_STAGES_64xAUTO]\r\n"
+    )
+
+
+class Compare(Case):
+    def ranks(self, *shards, name="w"):
+        return [save(self.dir / f"rank{r}", {name: ([len(s)], s)}) for r, s in enumerate(shards)]
+
+    def full(self):
+        return save(self.dir / "full", {"w": ([48], VALUES)})
+
+    def test_files_as_pytorch_and_numpy_save_them(self):
+        for case in json.loads((FILES / "index.json").read_text()):
+            said = case["assert_close"]
+            with self.subTest(case["actual"]):
+                report = self.report(
+                    "compare",
+                    FILES / case["expected"],
+                    FILES / case["actual"],
+                    status=int(bool(said)),
+                )
+                self.assertEqual(report["verdict"], "different" if said else "identical")
+                self.assertEqual(
+                    {key: report["tensors"][0]["tolerance"][key] for key in said or {}}, said or {}
+                )
+
+    def test_rank2_comes_before_rank10(self):
+        ranks = self.ranks(*(VALUES[i : i + 4] for i in range(0, 48, 4)))
+        self.assertEqual(
+            self.report("compare", self.full(), *sorted(ranks))["verdict"], "identical"
+        )
+
+    def test_causes_that_need_no_operands(self):
+        first, second = VALUES[:24], VALUES[24:]
+        for cause, shards in {
+            "wrong-scale": ([v / 2 for v in first], [v / 2 for v in second]),
+            "shard-order": (second, first),
+            "duplicate-shard": (first, first),
+            "missing-reduction": ([v - 1 for v in VALUES], [1] * 48),
+            "replicas-disagree": (VALUES, [0] + VALUES[1:]),
+        }.items():
+            self.assertEqual(
+                faults(self.report("compare", self.full(), *self.ranks(*shards), status=1)), [cause]
+            )
+
+    def test_partial_sums_match_when_declared(self):
+        ranks = self.ranks([v / 2 for v in VALUES], [v / 2 for v in VALUES])
+        self.shardiff("compare --layout w=partial", self.full(), *ranks)
+
+    def test_flags_change_what_counts_as_different(self):
+        pair = FILES / "fp32.safetensors", FILES / "bf16.safetensors"
+        self.assertEqual(self.report("compare", *pair)["verdict"], "close")
+        self.shardiff("compare --bitwise", *pair, status=1)
+        self.shardiff("compare --rtol 0 --atol 1e-9", *pair, status=1)
+        pair = (
+            save(self.dir / n, {"x": ([2], [math.nan, v])}) for n, v in (("a", 1), ("b", 1.0000001))
+        )
+        self.shardiff("compare", *pair, status=1)
+        self.shardiff("compare --equal-nan a b")
+
+    def test_names_on_one_side_only_and_aliases(self):
+        one, two = ([2], [1, 2]), ([2], [3, 4])
+        save(self.dir / "a", {"p": one, "q": two, "old": one})
+        save(self.dir / "b", {"p": one, "q": one, "new": two})
+        report = self.report("compare a b", status=1)
+        self.assertEqual((report["only_expected"], report["only_actual"]), (["old"], ["new"]))
+        self.assertIn("'p' and 'q' are bit-identical on the actual side only.", report["notes"])
+        self.shardiff("compare a b --only p")
+        self.refuses("no tensor is on both sides", "compare a b --only nothing")
+
+
+class Check(Case):
+    def test_other_names_and_ranks_without_operands(self):
+        operands = {
+            "hidden_states": ([1, 2], [1, 2]),
+            "weight": ([1, 2], [3, 4]),
+            "bias": ([1], [10]),
+        }
+        save(self.dir / "full", operands | {"output": ([1, 1], [21])})
+        for rank in range(2):
+            save(self.dir / f"rank{rank}", {"output": ([1, 1], [31])})
+        self.refuses("--name input=NAME", "check row-linear full rank0 rank1")
+        report = self.report(
+            "check row-linear full rank0 rank1 --name input=hidden_states", status=1
+        )
+        self.assertEqual(faults(report), ["bias-per-rank"])
+        self.assertTrue(tensor(report, "output")["error"]["sharded"]["proven"])
+
+    def test_what_was_assumed_is_printed(self):
+        self.shardiff("run rmsnorm --ranks 1 --save s")
+        self.assertIn(
+            "Assumed --eps 1e-05",
+            self.shardiff("check rmsnorm s/full.safetensors s/rank0.safetensors").stdout,
+        )
+
+    def test_logged_norms(self):
+        def judged(norms, status):
+            return self.report("check clip --ranks 4 --norms", norms, status=status)
+
+        self.assertEqual(judged("2.0 2.015625 --dtype bf16", 0)["verdict"], "rounding")
+        self.assertEqual(judged("2.0 2.015625 --dtype fp32", 1)["verdict"], "defect")
+        self.assertEqual(judged("1.873 1.874 --dtype fp32", 0)["verdict"], "rounding")
+        self.assertIn(
+            {"times": 4},
+            [fit["fit"] for fit in judged("1.5 3.0 --dtype fp32", 1)["norms"]["candidates"]],
+        )
+
+
+class Logs(Case):
+    def test_two_logs_give_the_gemms_that_changed(self):
+        (self.dir / "a").write_text(
+            "noise\n" + 2 * trace(64, 66) + trace(32, 66) + trace(16, 66)[:90]
+        )
+        (self.dir / "b").write_text(trace(64, 66) + trace(32, 41))
+        report = self.report("algos --log a --log b --backend sim:h100")
+        self.assertEqual(
+            [change["problem"] for change in report["changed"]], ["forward 8x32x256 bf16"]
+        )
+        self.assertEqual([g["schedule"] for g in report["gemms"]], ["serial"] * 3 + ["not known"])
+        self.assertEqual(report["gemms"][0]["calls"], 2)
+        self.assertIn("could not be read", report["notes"][0])
+        self.shardiff(report["gemms"][0]["command"].removeprefix("shardiff"))
+        self.refuses("CUBLASLT_LOG_MASK=2", "algos --log", FILES / "index.json")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,74 @@
+import os
+import shutil
+import signal
+import time
+from pathlib import Path
+
+from harness import SMALL, Case, faults, main
+
+
+def mpirun(ranks):
+    options = "--allow-run-as-root --oversubscribe --mca pml ob1 --mca btl self,vader --mca oob_tcp_if_include lo"
+    return ["mpirun", *options.split(), "-n", str(ranks)]
+
+
+class Mpi(Case):
+    def setUp(self):
+        super().setUp()
+        if (
+            not shutil.which("mpirun")
+            or self.shardiff("run clip --collective mpi", status=None).returncode == 3
+        ):
+            self.skipTest("this needs mpirun, and a build with MPI")
+        self.env["ASAN_OPTIONS"] = "detect_leaks=0"  # Open MPI's own
+
+    def test_two_ranks_give_the_in_process_bits(self):
+        for flags in (
+            "column-linear --overlap",
+            "layernorm --split hidden --dtype fp32",
+            "block --sequence-parallel --dtype fp16",
+        ):
+            apart = self.report("run --collective mpi", flags, SMALL, launcher=mpirun(2))
+            together = self.report("run --ranks 2", flags, SMALL)
+            self.assertEqual(
+                [t["hash"] for t in apart["tensors"]], [t["hash"] for t in together["tensors"]]
+            )
+
+    def test_three_and_four_ranks_are_judged(self):
+        self.assertEqual(
+            self.report("run row-linear --collective mpi --trials 2", launcher=mpirun(3))[
+                "verdict"
+            ],
+            "rounding",
+        )
+        self.assertIn(
+            "mpi",
+            self.report("run grad-sync --shard-size 2 --collective mpi", SMALL, launcher=mpirun(4))[
+                "environment"
+            ],
+        )
+        report = self.report(
+            "run clip --inject double-count --collective mpi", launcher=mpirun(4), status=1
+        )
+        self.assertEqual(faults(report), ["double-count"])
+
+    def test_a_rank_that_hangs_or_dies_ends_the_run(self):
+        for how, reason in ((signal.SIGSTOP, "has died or hangs"), (signal.SIGKILL, "signal 9")):
+            with self.start(
+                "run row-linear --collective mpi --trials 1e6 --timeout 3",
+                SMALL,
+                launcher=mpirun(2),
+            ) as process:
+                children = Path(f"/proc/{process.pid}/task/{process.pid}/children")
+                while len(children.read_text().split()) < 2:
+                    time.sleep(0.05)
+                os.kill(int(children.read_text().split()[1]), how)
+                self.assertIn(reason, "".join(process.communicate(timeout=120)))
+            self.assertNotEqual(process.returncode, 0)
+
+    def test_it_needs_a_launcher(self):
+        self.refuses("needs a launcher", "run clip --collective mpi")
+
+
+if __name__ == "__main__":
+    main()

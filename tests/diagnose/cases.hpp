@@ -1,0 +1,53 @@
+#pragma once
+
+#include "../support.hpp"
+#include "shardiff/config/options.hpp"
+#include "shardiff/study/run.hpp"
+
+namespace shardiff {
+
+// Settings from text such as "op=clip ranks=8".
+inline Json settings_from(const std::string& text) {
+  Json settings = {{"backend", "cpu"}};
+  for (const auto& pair : split(text, ' '))
+    settings[pair.substr(0, pair.find('='))] = pair.substr(pair.find('=') + 1);
+  return normalise_settings(settings);
+}
+
+// A run's tensors as `check` would see them: without what `run` knows about its own kernels.
+inline Evidence evidence_of(const std::string& text, const TensorMap& operands = {}) {
+  const Case config = parse_case(settings_from(text));
+  const Operator& op = find_operator(config.op);
+  const auto backend = make_backend(config);
+  const TensorMap all = make_operands(op.operands(config), config, operands);
+  const auto side = [&](bool sharded) {
+    const auto group = make_local_group(sharded ? config.ranks : 1);
+    Execution run(config, sharded, *backend, *group);
+    return op.execute(run, all);
+  };
+  return {op.stages(config), side(false).front(), side(true), op.layouts(config)};
+}
+
+// "rounding" for either passing verdict; otherwise the verdict and the causes of the fault.
+inline std::string outcome_of(const Judgement& judgement) {
+  std::string text = word_for(std::max(judgement.verdict, Verdict::rounding));
+  for (const auto& cause : judgement.causes) {
+    if (is_fault(verdict_of(cause.finding.cause))) text += ' ' + word_for(cause.finding.cause);
+  }
+  return text;
+}
+inline std::string outcome_of(const Evidence& evidence) {
+  return outcome_of(judge(evidence, {}, false));
+}
+
+inline void change_on_ranks(Evidence& evidence, const std::string& name,
+                            const std::function<float(Index rank, Index at, float value)>& change) {
+  for (Index rank = 0; rank < std::ssize(evidence.ranks); ++rank) {
+    const Tensor old = evidence.ranks[rank].at(name);
+    evidence.ranks[rank][name] = by_position(old.dtype(), old.shape(), [&](Index at) {
+      return change(rank, at, static_cast<float>(old.at(at)));
+    });
+  }
+}
+
+}  // namespace shardiff

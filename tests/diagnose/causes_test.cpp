@@ -1,0 +1,191 @@
+#include "cases.hpp"
+
+namespace shardiff {
+namespace {
+
+std::string expected_outcome(Cause cause) {
+  return fmt::format("{} {}", word_for(verdict_of(cause)), word_for(cause));
+}
+
+const SideError& sharded_error(const Judgement& judgement) {
+  static const SideError none;
+  const auto& error = judgement.tensors.front().sharded;
+  return error ? *error : none;
+}
+
+}  // namespace
+
+TEST_CASE("every fault that --inject plants is named, and nothing else") {
+  for (const auto& op : operator_names()) {
+    for (const Cause cause : find_operator(op).faults) {
+      for (const std::string dtype : {"fp32", "fp16", "bf16"}) {
+        // These change the norm by less than one rounding of a 16-bit total_norm.
+        const bool invisible = (op == "clip" && cause == Cause::low_precision_reduction) ||
+                               (op == "block" && cause == Cause::double_count);
+        if (invisible && dtype != "fp32") continue;
+        const std::string settings = fmt::format(
+            "op={} dtype={} inject={} tokens=16 out=128 hidden=128 ffn=512 vocab=512 elements=4096 "
+            "shard-size={}",
+            op, dtype, word_for(cause), cause == Cause::shard_order ? 4 : 2);
+        INFO(settings);
+        CHECK(outcome_of(evidence_of(settings)) == expected_outcome(cause));
+      }
+    }
+  }
+}
+
+TEST_CASE("evidence carries the fitted value") {
+  const auto fit = [](const std::string& settings, const std::string& key) {
+    return judge(evidence_of(settings), {}, false).causes.front().finding.fit.at(key);
+  };
+  CHECK(fit("op=row-linear inject=wrong-scale", "factor") == 0.25);
+  CHECK(fit("op=rmsnorm dtype=fp32 inject=wrong-epsilon=1e-6 scale=0.02", "eps") == 1e-6);
+  CHECK(std::abs(fit("op=layernorm dtype=fp32 inject=wrong-epsilon=3e-3", "eps") - 3e-3) < 1e-6);
+  CHECK(fit("op=row-linear dtype=fp32 sharded.tf32=true", "mantissa_bits") == 10);
+  CHECK(fit("op=rmsnorm dtype=fp16 inject=out-of-range", "size") == 384 * 384);
+}
+
+TEST_CASE("a 0.1% scale error in bf16 is found at up to 8 ranks") {
+  for (const Index ranks : {1, 2, 4, 8}) {
+    for (const char* data : {"normal", "uniform", "outliers"}) {
+      // The error enters before the last rounding, as it would in real code.
+      const std::string settings =
+          fmt::format("op=row-linear bias=none ranks={} data={}", ranks, data);
+      Evidence evidence = evidence_of(settings);
+      std::vector<Tensor> partials;
+      for (auto& rank : evidence.ranks) {
+        const Gemm gemm{Pass::forward, rank.at("input"), rank.at("weight"), DType::fp32};
+        partials.push_back(scaled(make_backend(parse_case({{"backend", "cpu"}}))->gemm(gemm).values,
+                                  1.001F, DType::bf16));
+      }
+      const auto group = make_local_group(ranks);
+      store(evidence.ranks, "output", group->all_reduce(partials, {group->everyone()}));
+      INFO(settings);
+      CHECK(outcome_of(evidence) == "defect wrong-scale");
+    }
+  }
+}
+
+TEST_CASE("the side that is wrong is named") {
+  const auto side = [](const std::string& flag) {
+    return judge(evidence_of("op=column-linear dtype=fp32 " + flag), {}, false).causes.front().side;
+  };
+  CHECK(side("unsharded.tf32=true") == "unsharded");
+  CHECK(side("tf32=true") == "both");
+  CHECK(judge(evidence_of("op=column-linear dtype=fp32 tf32=true"), {.allow = {kAllowTf32}}, false)
+            .verdict == Verdict::rounding);
+}
+
+TEST_CASE("--allow tf32 allows nothing coarser") {
+  CHECK(judge(evidence_of("op=row-linear dtype=tf32 inject=low-precision-operands"),
+              {.allow = {kAllowTf32}}, false)
+            .verdict == Verdict::precision_loss);
+}
+
+TEST_CASE("dropped terms are a defect, though they look like noise") {
+  for (const char* dtype : {"fp32", "fp16", "bf16"}) {
+    for (const auto& [first, count] : {std::pair{511, 1}, {504, 8}, {100, 1}}) {
+      const std::string settings = fmt::format("op=column-linear dtype={}", dtype);
+      Evidence evidence = evidence_of(settings);
+      TensorMap operands = evidence.full;
+      const Range dropped{first, count};
+      operands["input"] = by_position(operands["input"].dtype(), {64, 512}, [&](Index at) {
+        return at % 512 >= dropped.begin && at % 512 < dropped.end()
+                   ? 0
+                   : static_cast<float>(evidence.full.at("input").at(at));
+      });
+      const Evidence without = evidence_of(settings, operands);
+      for (std::size_t rank = 0; rank < 4; ++rank)
+        evidence.ranks[rank]["output"] = without.ranks[rank].at("output");
+      const Judgement judgement = judge(evidence, {.allow = {kAllowTf32}}, false);
+      INFO(dtype << ' ' << first);
+      CHECK(outcome_of(judgement) == "defect");
+      CHECK((sharded_error(judgement).location.value_or(Location{}).text.find("of k") !=
+             std::string::npos) == (first > 100));
+    }
+  }
+}
+
+TEST_CASE("an unbiased variance is found in every dtype") {
+  for (const char* dtype : {"fp32", "fp16", "bf16"}) {
+    for (const Index width : {1024, 4096}) {
+      Evidence evidence =
+          evidence_of(fmt::format("op=layernorm ranks=1 hidden={} dtype={}", width, dtype));
+      TensorMap operands = evidence.full;
+      operands["weight"] = scaled(
+          operands["weight"], static_cast<float>(std::sqrt(1 - (1.0 / static_cast<double>(width)))),
+          DType::fp32);
+      const Tensor wide =
+          evidence_of(fmt::format("op=layernorm ranks=1 hidden={} dtype=fp32", width), operands)
+              .full.at("output");
+      evidence.ranks[0]["output"] = converted(wide, parse_dtype(dtype));
+      INFO(dtype << ' ' << width);
+      CHECK(outcome_of(evidence) == "defect wrong-scale");
+    }
+  }
+}
+
+TEST_CASE("a result beyond its dtype is an overflow even if both sides agree") {
+  CHECK(
+      outcome_of(evidence_of("op=column-linear dtype=fp16 ranks=1 scale=1000 weight-scale=100")) ==
+      "overflow out-of-range");
+}
+
+TEST_CASE("a long bf16 ring hides neither a lost rank nor its own drift") {
+  Evidence evidence = evidence_of("op=row-linear tokens=32 in=2048 out=64 ranks=512 bias=none");
+  Tensor input = evidence.full.at("input");
+  input = by_position(DType::bf16, input.shape(), [&](Index at) {
+    return at % 2048 / 4 == 77 ? 0 : static_cast<float>(input.at(at));
+  });
+  const Evidence without = evidence_of("op=row-linear tokens=32 in=2048 out=64 ranks=512",
+                                       {{"input", input}, {"weight", evidence.full.at("weight")}});
+  for (std::size_t rank = 0; rank < 512; ++rank)
+    evidence.ranks[rank]["output"] = without.ranks[rank].at("output");
+  const Judgement judgement = judge(evidence, {}, false);
+  CHECK(outcome_of(judgement) == "defect missing-reduction");
+  CHECK(judgement.causes.front().finding.evidence == "the partial sum of rank 77 is left out");
+  CHECK(outcome_of(evidence_of(
+            "op=row-linear tokens=8 in=2048 out=16 ranks=512 data=constant bias=none")) ==
+        "precision-loss low-precision-reduction");
+}
+
+TEST_CASE("an error that fits no cause is located, and proven if it is large") {
+  const auto where = [](const std::function<bool(Index rank, Index row, Index col)>& wrong) {
+    Evidence evidence = evidence_of("op=column-linear dtype=fp32 tokens=35 out=128");
+    change_on_ranks(evidence, "output", [&](Index rank, Index at, float value) {
+      return wrong(rank, at / 32, at % 32) ? value + 1 : value;
+    });
+    const Judgement judgement = judge(evidence, {}, false);
+    CHECK(outcome_of(judgement) == "defect");
+    CHECK(sharded_error(judgement).proven);
+    return sharded_error(judgement).location.value_or(Location{}).text;
+  };
+  CHECK(where([](Index rank, Index row, Index col) { return rank == 2 && row == 5 && col == 7; }) ==
+        "1 element: row 5; column 71; on rank 2");
+  CHECK(where([](Index rank, Index, Index col) { return rank == 1 && col == 31; }) ==
+        "35 elements: every row; column 63; on rank 1; at the edge of a shard");
+  CHECK(where([](Index, Index row, Index) { return row >= 32; }) ==
+        "384 elements: rows 32-34; every column; the last, partial tile of rows");
+  CHECK(where([](Index rank, Index row, Index col) {
+          return rank == 3 && row / 16 == 1 && col < 16;
+        }) == "256 elements: rows 16-31; columns 96-111; on rank 3; one 16 x 16 tile");
+}
+
+TEST_CASE("with integer data, one step of error is a defect") {
+  Evidence evidence = evidence_of("op=row-linear data=integers in=4096");
+  REQUIRE(judge(evidence, {}, false).verdict == Verdict::identical);
+  change_on_ranks(evidence, "output",
+                  [](Index, Index at, float value) { return at == 3 ? value + 0.125F : value; });
+  CHECK(outcome_of(evidence) == "defect");
+}
+
+TEST_CASE("a block names the step where bits part, and blames no later one") {
+  const Judgement judgement =
+      judge(evidence_of("op=block algo=ordered tokens=8 inject=bias-per-rank"), {}, false);
+  CHECK(judgement.first_different == "down");
+  CHECK(judgement.first_faulty == "down");
+  for (const auto& stage : judgement.stages)
+    CHECK(is_fault(stage.verdict) == (stage.name == "down"));
+}
+
+}  // namespace shardiff

@@ -1,0 +1,107 @@
+#include "../support.hpp"
+#include "shardiff/ops/execution.hpp"
+#include "shardiff/ops/formula.hpp"
+
+namespace shardiff {
+namespace {
+
+using Doubles = std::vector<double>;
+
+Doubles values_of(const Problem& problem, const std::string& result,
+                  const Assumptions& assumptions = {}) {
+  const Reference reference = problem.reference(result, assumptions);
+  return reference.tile({{0, reference.rows()}, {0, reference.cols()}}).value;
+}
+
+bool near(const Doubles& actual, const Doubles& expected, double tolerance = 1e-12) {
+  return std::ranges::equal(actual, expected,
+                            [=](double a, double e) { return std::abs(a - e) <= tolerance; });
+}
+
+// The gradient of sum(output * grad_output), by central differences.
+Doubles finite_differences(const Problem& problem, const std::string& operand) {
+  const Tensor& original = problem.operands.at(operand);
+  const auto loss = [&](Index at, float value) {
+    TensorMap operands = problem.operands;
+    operands[operand] = with_element(original, at, value);
+    double total = 0;
+    for (Index i = 0; const double y : values_of(problem.with(operands), "output"))
+      total += y * operands.at("grad_output").at(i++);
+    return total;
+  };
+  Doubles gradient;
+  for (Index at = 0; at < original.size(); ++at) {
+    const auto above = static_cast<float>(original.at(at) + 1e-4);
+    const auto below = static_cast<float>(original.at(at) - 1e-4);
+    gradient.push_back((loss(at, above) - loss(at, below)) / (double{above} - double{below}));
+  }
+  return gradient;
+}
+
+}  // namespace
+
+TEST_CASE("the linear reference on paper") {
+  const Problem problem(kLinearFormula,
+                        {{"input", fp32({1, 2}, {1, 2})},
+                         {"weight", fp32({2, 2}, {3, 4, 5, 6})},
+                         {"bias", fp32({2}, {10, 20})},
+                         {"grad_output", fp32({1, 2}, {1, -1})}},
+                        {});
+  for (const bool measured : {false, true}) {
+    CHECK(values_of(problem, "output", {.measured = measured}) == Doubles{21, 37});
+    CHECK(values_of(problem, "grad_input", {.measured = measured}) == Doubles{-2, -2});
+    CHECK(values_of(problem, "grad_weight", {.measured = measured}) == Doubles{1, 2, -1, -2});
+    CHECK(values_of(problem, "grad_bias", {.measured = measured}) == Doubles{1, -1});
+  }
+  CHECK(problem.reference("output", {}).tile({{0, 1}, {0, 1}}).squares == Doubles{9 + 64 + 100});
+}
+
+TEST_CASE("the norm references on paper") {
+  const TensorMap operands{{"input", fp32({1, 2}, {1, 7})}, {"weight", fp32({2}, {2, 3})}};
+  CHECK(near(values_of({kLayerNormFormula, operands, {.eps = 16}}, "output"),
+             {-2 * 0.6, 3 * 0.6}));  // 3 / sqrt(9 + 16)
+  CHECK(near(values_of({kRmsNormFormula, operands, {.eps = 0}}, "output"),
+             {2 * 0.2, 3 * 1.4}));  // over sqrt(50 / 2)
+}
+
+TEST_CASE("the clip reference on paper") {
+  const TensorMap operands{{"grad.a", fp32({2}, {3, -4})}, {"grad.b", fp32({1}, {12})}};
+  CHECK(values_of({kClipFormula, operands, {.norm_type = NormType::one}}, "total_norm") ==
+        Doubles{19});
+  CHECK(values_of({kClipFormula, operands, {}}, "total_norm") == Doubles{13});
+  CHECK(values_of({kClipFormula, operands, {.norm_type = NormType::infinity}}, "total_norm") ==
+        Doubles{12});
+  CHECK(near(values_of({kClipFormula, operands, {.max_norm = 6.5}}, "clipped.a"), {1.5, -2}, 1e-6));
+  CHECK(values_of({kClipFormula, operands, {.max_norm = 20}}, "clipped.a") == Doubles{3, -4});
+}
+
+TEST_CASE("the average, residual and GELU references on paper") {
+  CHECK(values_of({kAverageFormula, {{"local.a", fp32({4, 1}, {1, 2, 3, 4})}}, {}, 2}, "grad.a") ==
+        Doubles{5});
+  CHECK(values_of({kResidualFormula, {{"input", fp32({1}, {1})}, {"branch", fp32({1}, {2})}}, {}},
+                  "output") == Doubles{3});
+  CHECK(near(values_of({kGeluFormula, {{"input", fp32({2}, {0, 1})}}, {}}, "output"),
+             {0, 0.8413447461}, 1e-9));
+}
+
+TEST_CASE("every gradient matches finite differences") {
+  for (const Formula* formula :
+       {&kLinearFormula, &kLayerNormFormula, &kRmsNormFormula, &kGeluFormula}) {
+    const bool linear = formula == &kLinearFormula;
+    const Index out = linear ? 4 : 5;
+    const Problem problem(*formula,
+                          {{"input", normal(DType::fp32, {2, 3, 5}, "x")},
+                           {"weight", normal(DType::fp32, linear ? Shape{4, 5} : Shape{5}, "w")},
+                           {"bias", normal(DType::fp32, {out}, "b")},
+                           {"grad_output", normal(DType::fp32, {2, 3, out}, "g")}},
+                          {.eps = 0.1});
+    for (const auto& operand :
+         formula == &kGeluFormula ? Strings{"input"} : Strings{"input", "weight", "bias"}) {
+      INFO(formula->name << ' ' << operand);
+      CHECK(
+          near(values_of(problem, "grad_" + operand), finite_differences(problem, operand), 1e-6));
+    }
+  }
+}
+
+}  // namespace shardiff

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+
+// Stand-ins for NVIDIA's libraries: a pretend H100 whose GEMMs are the simulator's. They check
+// their arguments as the headers describe them, and say nothing about real hardware.
+namespace stand_in {
+
+// Whether STAND_IN_FAULT asks for this failure.
+bool fault(std::string_view name);
+
+// The host memory behind a device address, or null unless one allocation holds all of it.
+// Device addresses cannot be dereferenced, just as real ones cannot.
+std::byte* host_memory(const void* device, std::int64_t size);
+
+bool has_context();
+
+}  // namespace stand_in
