@@ -48,7 +48,8 @@ def shardiff(words: str, repeats: int = 2) -> Cost:
 
 def versus(name: str, ours: Cost, theirs: Cost) -> None:
     print(
-        f"{name}: {ours} against {theirs}: {ours.seconds / theirs.seconds:.3g} of the time, {ours.megabytes / theirs.megabytes:.2f} of the memory",
+        f"{name}: {ours} against {theirs}: {ours.seconds / theirs.seconds:.3g} of the time, "
+        f"{ours.megabytes / theirs.megabytes:.2f} of the memory",
         flush=True,
     )
 

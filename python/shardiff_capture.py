@@ -96,7 +96,7 @@ def torch_settings() -> dict[str, str]:
     reductions = [f"allow_{dtype}_reduced_precision_reduction" for dtype in ("fp16", "bf16")]
     for name in (precision, *reductions, "allow_fp16_accumulation"):
         settings[name] = getattr(matmul, name, None)
-    if torch.cuda.is_initialized():
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         settings |= {"device": torch.cuda.get_device_name(), "cuda": torch.version.cuda}
     for name in ("CUBLAS_WORKSPACE_CONFIG", "NVIDIA_TF32_OVERRIDE", "NCCL_ALGO", "NCCL_PROTO"):
         settings[name] = os.environ.get(name)
@@ -125,7 +125,7 @@ class Capture(TorchFunctionMode):
     """
 
     def __init__(self, model: nn.Module, only: Iterable[str], rename: Callable[[str], str]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.model, self.only, self.rename = model, list(only), rename
         self.tensors: dict[str, Tensor] = {}
         self.layouts: dict[str, str] = {}
@@ -269,7 +269,7 @@ class Capture(TorchFunctionMode):
             self.watch_gradients(call, output)
 
     def note_feature_shards(self, call: Call) -> None:
-        """A DTensor weight knows its full shape, which shows whether plain activations are shards."""
+        """A DTensor weight's full shape shows whether plain activations are shards."""
         weight = call.operands.get("weight")
         if call.kind != "linear" or weight is None or not layout_of(weight) or call.transposed:
             return
@@ -282,11 +282,24 @@ class Capture(TorchFunctionMode):
 
         A hook on an operand itself would also see what its other uses contribute.
         """
-        self.cleanup.callback(
-            output.register_hook(partial(self.note_gradient, call, "output")).remove
-        )
+        # An in-place activation bypasses the hooks of a view, but not those of its base.
+        base, shape = output._base, output.shape
+        if (
+            base is None
+            or base.grad_fn is None
+            or base.numel() != output.numel()
+            or not (base.is_contiguous() and output.is_contiguous())
+        ):
+            base = output
+        hook = base.register_hook(
+            lambda grad: self.note_gradient(
+                call, "output", grad if grad is None else grad.reshape(shape)
+            )
+        )  # type: ignore[no-untyped-call]
+        self.cleanup.callback(hook.remove)
         roles = {edge: role for role, edge in call.edges.items() if role in call.operands}
-        pending, seen = [output.grad_fn], set()
+        pending = [output.grad_fn]
+        seen: set[Any] = set()
         while pending:
             node: Any = pending.pop()
             exits = {}
@@ -408,7 +421,7 @@ def capture(
     group: dist.ProcessGroup | None = None,
     rename: Callable[[str], str] = lambda name: name,
 ) -> Iterator[Capture]:
-    """Captures the linear and norm layers that run inside the `with`, into folder/rankN.safetensors.
+    """Captures the linear and norm layers that run in the `with`, into folder/rankN.safetensors.
 
     only: patterns of layer names, such as "layers.0.*". By default, every layer.
     sharded: False for an unsharded model in a distributed job. Rank 0 alone then writes it.

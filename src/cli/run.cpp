@@ -12,7 +12,9 @@ namespace {
 
 int run_several(const Plan& plan, const Arguments& arguments) {
   if (arguments.has("save") || arguments.has("shrink"))
-    throw InputError("--save and --shrink take one case, and this config has {}", plan.size());
+    throw InputError(
+        "--save and --shrink take one case, and this config has {}. Choose one with --case",
+        plan.size());
   validate_plan(plan);
   Output output(arguments);
   SweepSummary summary;
@@ -30,8 +32,11 @@ int run_several(const Plan& plan, const Arguments& arguments) {
 
 int run(const Arguments& arguments) {
   const Plan plan = plan_from(arguments);
-  if (plan.size() > 1) return run_several(plan, arguments);
-  const Json settings = plan.settings(0);
+  if (plan.size() > 1 && !arguments.has("case")) return run_several(plan, arguments);
+  const Index number = arguments.has("case") ? to_integer(arguments.value("case")).value_or(-1) : 0;
+  if (number < 0 || number >= plan.size())
+    throw InputError("--case must be from 0 to {}", plan.size() - 1);
+  const Json settings = plan.settings(number);
   const Case config = parse_case(settings);
   const auto launch = config.collective == Collective::in_process ? std::nullopt : current_launch();
   if (config.collective == Collective::nccl && !launch) {
@@ -64,7 +69,8 @@ Command run_command() {
       1,
       all_setting_groups(),
       with_report_flags({{"save", "DIR", "Write full.safetensors and rankN.safetensors, for check"},
-                         {"shrink", "", "Find the smallest sizes that still fail"}}),
+                         {"shrink", "", "Find the smallest sizes that still fail"},
+                         {"case", "N", "Run only this case of a config, counting from 0"}}),
       run};
 }
 

@@ -58,8 +58,8 @@ class MpiSession {
 
 // MPI has no 16-bit floats, so its own algorithms are given this addition.
 template <class Codec>
-void add_minifloats(void* in, void* in_out, int* count,
-                    MPI_Datatype* /*unused*/) {  // NOLINT(readability-non-const-parameter)
+// NOLINTNEXTLINE(readability-non-const-parameter): MPI fixes the signature
+void add_minifloats(void* in, void* in_out, int* count, MPI_Datatype* /*unused*/) {
   const auto* terms = static_cast<const typename Codec::Storage*>(in);
   auto* totals = static_cast<typename Codec::Storage*>(in_out);
   for (int i = 0; i < *count; ++i)

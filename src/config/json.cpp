@@ -23,7 +23,8 @@ std::string without_trailing_commas(std::string_view source) {
     } else if (c != ' ' && c != '\t' && c != '\r' && c != '\n') {
       if ((c == '}' || c == ']') && comma != std::string::npos) text[comma] = ' ';
       comma = c == ',' ? i : std::string::npos;
-      while (c == '"' && ++i < text.size() && text[i] != '"') i += text[i] == '\\' ? 1 : 0;
+      if (c != '"') continue;
+      for (++i; i < text.size() && text[i] != '"'; ++i) i += text[i] == '\\' ? 1 : 0;
     }
   }
   return text;
@@ -47,10 +48,10 @@ Json parse_json(std::string_view text, std::string_view source) {
   try {
     return Json::parse(without_trailing_commas(text), watch, true, true);
   } catch (const Json::exception& error) {
-    const std::string_view reason = error.what();
-    constexpr std::size_t kLongestReason = 200;
-    throw InputError("{} is not valid UTF-8 JSON: {}", source,
-                     reason.substr(reason.find(']') + 2, kLongestReason));
+    // The library ends by quoting what it last read, which may not be text at all.
+    std::string_view reason = error.what();
+    reason = reason.substr(0, reason.find("; last read"));
+    throw InputError("{} is not valid UTF-8 JSON: {}", source, reason.substr(reason.find(']') + 2));
   }
 }
 

@@ -40,6 +40,9 @@ Suggestion suggest_tolerance(const TensorJudgement& tensor, const Gap& gap, bool
   } else if (different >= 100 && different * 20 >= tensor.difference.elements) {
     // Enough differences to show their own spread.
     atol = std::max({atol, kHeadroom * gap.max_excess, 12 * gap.rms});
+  } else if (dtype == DType::fp32 && different > 0 && tensor.difference.elements >= 256) {
+    // Nearly all of many sums agree, so the two orders of addition are far closer than the model's.
+    atol = std::max({atol, kHeadroom * gap.max, both(&Score::inner_sigma)});
   } else {
     // Too few, so the model says what another seed may bring. An excess means that a cast flipped.
     const double inner = both(&Score::inner_sigma);

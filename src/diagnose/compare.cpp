@@ -49,8 +49,7 @@ std::optional<Finding> cause_without_operands(const Tensor& expected, const Join
     return within_few_roundings(e, a, dtype);
   };
   if (!held.replicas_agree()) {
-    std::vector<Tensor> terms;
-    for (const auto& piece : held.pieces) terms.push_back(piece.tensor);
+    const auto terms = held.held_tensors();
     if (held.layout.kind != Layout::Kind::replica || !close(expected, summed(terms, DType::fp64)))
       return std::nullopt;
     return Finding{Cause::missing_reduction,

@@ -38,10 +38,9 @@ std::optional<Finding> changed_operand(const Evidence& evidence, const Side& sha
   const Tensor& actual = held.tensor();
   if (const auto match = match_shards(expected, held, sharded.rank_count, equal_after_cast))
     return Finding{match->cause, match->evidence};
-  std::vector<Tensor> shards;
-  for (const auto& piece : held.pieces) shards.push_back(piece.tensor);
+
   if (held.layout.kind == Layout::Kind::fused &&
-      bitwise_equal(concatenate(shards, held.layout.dim), expected)) {
+      bitwise_equal(concatenate(held.held_tensors(), held.layout.dim), expected)) {
     return Finding{Cause::shard_order,
                    "the fused tensor was cut as one piece, and not section by section"};
   }
@@ -75,8 +74,8 @@ std::optional<Finding> explain_operand(const Evidence& evidence, const Side& sha
   if (held.replicas_agree() && (sharded.shares_problem || bitwise_equal(expected, actual)))
     return std::nullopt;
   const bool activation = operand.kind == Role::Kind::activation;
-  const Finding inherited{Cause::inherited,
-                          "it differs before this step, which is judged on its own inputs"};
+  Finding inherited{Cause::inherited,
+                    "it differs before this step, which is judged on its own inputs"};
   if (in_model && activation) return inherited;
   if (!held.replicas_agree()) return disagreeing_replicas(held);
   if (equal_after_cast(expected, actual)) {
@@ -125,7 +124,7 @@ Finding explain_rounding(const Evidence& evidence, const Side& sharded, const Ro
   const bool is_gemm = &formula == &kLinearFormula && result.name != "grad_bias";
   const bool has_other_casts =
       !is_gemm || (result.name == "output" && sharded.problem().operands.contains("bias"));
-  if (has_other_casts && (too_many_flips || (evidence.casts_differ && result.name == "output"))) {
+  if (has_other_casts && (too_many_flips || (evidence.bias_differs && is_gemm))) {
     return {Cause::cast_placement,
             fmt::format(
                 "one side rounds to {} at a step where the other does not, such as before the {}",

@@ -55,9 +55,10 @@ Side::Side(const Stage& step, const std::vector<Role>& all_roles, const TensorMa
     shares_problem = shares_problem && bitwise_equal(equal_problem->operands.at(each.name), tensor);
   }
   if (shares_problem) {
-    problem_ = *equal_problem;
+    problem_ = std::make_shared<Problem>(*equal_problem);
   } else {
-    problem_.emplace(*stage.formula, operands, stage.constants, stage.averaged_over);
+    problem_ =
+        std::make_shared<Problem>(*stage.formula, operands, stage.constants, stage.averaged_over);
   }
 }
 

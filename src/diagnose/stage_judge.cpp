@@ -196,8 +196,9 @@ class StageJudge {
     const auto upstream = record.outcomes.find(role.follows);
     if (scores[copy].passes()) {
       if (auto hidden = hidden_fault(suspect)) explanation = hidden;
-    } else if (upstream != record.outcomes.end() && (explanation = follows_own_norm(suspect))) {
-      if (!upstream->second.faulty()) return {{explanation->score}, {}};
+    } else if (const auto followed =
+                   upstream != record.outcomes.end() ? follows_own_norm(suspect) : std::nullopt) {
+      if (!upstream->second.faulty()) return {{followed->score}, {}};
       return {outcome.error, upstream->second.finding, upstream->second.unexplained};
     } else {
       explanation = explain(suspect);
@@ -219,7 +220,7 @@ class StageJudge {
   }
 
   // With no one value for an operand there is no reference for the results that need it.
-  [[nodiscard]] bool can_judge(const Side& side, const Role& role) const {
+  [[nodiscard]] static bool can_judge(const Side& side, const Role& role) {
     return std::ranges::all_of(
         role.needs, [&](const auto& need) { return side.tensors.at(need).replicas_agree(); });
   }

@@ -101,7 +101,7 @@ void drop_padding_ranks(std::vector<Piece>& pieces, Index elements, Index known_
       std::ranges::any_of(pieces, [&](const Piece& piece) { return piece.tensor.size() != each; }))
     return;
   const Index needed = ceil_div(elements, each);
-  Index group = std::max<Index>({needed, known_group, 1});
+  auto group = std::max<Index>({needed, known_group, 1});
   const auto blank = [&](Index rank) {
     return bitwise_equal(pieces[rank].tensor,
                          filled(pieces[rank].tensor.dtype(), pieces[rank].tensor.shape(), 0));
@@ -132,6 +132,12 @@ Layout resolve_layout(const Shape& full, const std::vector<Piece>& pieces,
 }
 
 }  // namespace
+
+std::vector<Tensor> Joined::held_tensors() const {
+  std::vector<Tensor> tensors(pieces.size());
+  std::ranges::transform(pieces, tensors.begin(), &Piece::tensor);
+  return tensors;
+}
 
 Layout parse_layout(const std::string& text) {
   const std::string word = lower_case(trimmed(text));
@@ -206,9 +212,7 @@ Joined join(const std::string& name, const Shape& full, std::vector<Piece> piece
       for (const auto& piece : joined.pieces) add_copy(joined, piece.rank, piece.tensor);
     } else if (joined.layout.kind == LayoutKind::partial) {
       if (!is_float(dtype)) throw InputError("partial sums must be floating-point");
-      std::vector<Tensor> terms;
-      for (const auto& piece : joined.pieces) terms.push_back(piece.tensor);
-      add_copy(joined, 0, summed(terms, dtype));
+      add_copy(joined, 0, summed(joined.held_tensors(), dtype));
     } else {
       if (joined.layout.kind == LayoutKind::flat)
         drop_padding_ranks(joined.pieces, element_count(full), joined.layout.group);

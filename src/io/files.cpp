@@ -118,7 +118,8 @@ OutputFile::~OutputFile() {
 }
 
 void OutputFile::fail() const {
-  throw InputError("cannot write {}: {}. Choose another path", path_, std::strerror(errno));
+  throw InputError("cannot write {}: {}{}", path_, std::strerror(errno),
+                   errno == EPIPE ? "" : ". Choose another path");
 }
 
 void OutputFile::write(std::string_view bytes) {

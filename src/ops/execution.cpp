@@ -69,7 +69,7 @@ Tensor Execution::column_sums(const Tensor& dy, const std::function<RowBatch(Ran
                                         ceil_div(batch.size, kColumnBlockRows) * cols})});
   });
   for (Index first = 0; first < std::ssize(blocks); first += cols) {
-    std::transform(total.begin(), total.end(), blocks.begin() + first, total.begin(), std::plus{});
+    for (Index col = 0; col < cols; ++col) total[col] += blocks[first + col];
   }
   return Tensor::from(DType::fp32, {cols}, total);
 }

@@ -16,9 +16,9 @@ Problem::Problem(const Formula& what, TensorMap tensors, Constants values, Index
   if (formula->prepare != nullptr) formula->prepare(*this);
 }
 
-std::optional<Tensor> Problem::find(const std::string& name) const {
-  const auto found = operands.find(name);
-  return found == operands.end() ? std::nullopt : std::optional(found->second);
+std::optional<Tensor> find_tensor(const TensorMap& tensors, const std::string& name) {
+  const auto found = tensors.find(name);
+  return found == tensors.end() ? std::nullopt : std::optional(found->second);
 }
 
 std::vector<Role> present_roles(const std::vector<Role>& all, const TensorMap& tensors) {

@@ -52,7 +52,7 @@ class GradSync {
   [[nodiscard]] PerRank gather_in_two_levels(const PerRank& pieces) const {
     const Index node = std::min(node_size_of(config_), shards_.size);
     const Index nodes = shards_.size / node;
-    const PerRank all = run_.group.all_gather(run_.group.all_gather(pieces, {nodes, node}), {node});
+    PerRank all = run_.group.all_gather(run_.group.all_gather(pieces, {nodes, node}), {node});
     if (run_.injects(Cause::shard_order)) return all;
     return run_.each_rank([&](Index slot, Index) {
       std::vector<Tensor> ordered;

@@ -143,11 +143,6 @@ PerRank LinearLayer::backward(const PerRank& grad_output) {
   return grad_input;
 }
 
-std::optional<Tensor> find_tensor(const TensorMap& tensors, const std::string& name) {
-  const auto found = tensors.find(name);
-  return found == tensors.end() ? std::nullopt : std::optional(found->second);
-}
-
 std::vector<Operand> linear_parameters(const Case& config, const std::string& prefix, Index out,
                                        Index in, double scale) {
   // With integer data, about 48 terms of the longest sum are non-zero, so even bf16 holds it

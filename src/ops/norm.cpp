@@ -5,7 +5,6 @@
 #include <cmath>
 
 #include "shardiff/numeric/error.hpp"
-#include "shardiff/ops/linear.hpp"
 
 namespace shardiff {
 

@@ -111,15 +111,16 @@ void describe_sweep(const Json& report, Document& document) {
   }
   document.summary =
       fmt::format("{}: {}.", counted(report.at("cases"), "case"), joined(totals, ", "));
+  const bool all_listed = report.at("listed").size() == report["cases"];
   for (const auto& row : report.at("by_axis")) {
+    if (all_listed && row.at("axis") == "case") continue;
     Strings& cells =
         by_axis.rows.emplace_back(Strings{row.at("axis"), plain_text(row.at("value"))});
     for (const auto& verdict : report["counts"].items())
       cells.push_back(plain_text(row.at("counts").value(verdict.key(), Json(0))));
   }
-  Table cases{
-      report.at("listed").size() == report["cases"] ? "" : "First cases that fail or did not run",
-      {"case", "verdict", "cause", "tolerance fails"}};
+  Table cases{all_listed ? "" : "First cases that fail or did not run",
+              {"case", "verdict", "cause", "tolerance fails"}};
   for (const auto& entry : report["listed"]) {
     cases.rows.push_back({pairs_text(entry.at("point")), entry.at("verdict"), entry.at("cause"),
                           entry.at("tolerance")});

@@ -121,8 +121,9 @@ void add_locations(const Json& report, Document& document) {
   for (const auto& tensor : report.at("tensors")) {
     for (const auto& [side, error] : tensor.at("error").items()) {
       if (!is_bad(tensor) || !error.contains("location") ||
-          (shown > 0 && has_cause(report, tensor)) || ++shown > 3)
+          shown >= (has_cause(report, tensor) ? 1U : 3U))
         continue;
+      ++shown;
       document.statements.push_back(
           {"Where",
            fmt::format(
@@ -154,7 +155,7 @@ void add_layer_statements(const Json& report, Document& document) {
 
 void add_advice(const Json& report, Document& document) {
   Table all{"Suggested tolerances", {"tensor", "rtol", "atol", "still catches"}, {}, true};
-  std::size_t shown = 0;
+  std::vector<Statement> lines;
   std::string power;
   for (const auto& tensor : report.at("tensors")) {
     double detects = 0;
@@ -168,14 +169,19 @@ void add_advice(const Json& report, Document& document) {
     const Strings& row = all.rows.emplace_back(
         Strings{tensor.at("name"), short_number(advice.at("rtol")), short_number(advice.at("atol")),
                 percent(number_from(advice.at("catches")))});
-    if (++shown <= 3)
-      document.statements.push_back(
+    // Of a model's many tensors, a test compares the last output.
+    const bool by_layer = report.contains("layers");
+    const bool is_output = row[0].ends_with("output") && !row[0].ends_with("grad_output");
+    if (by_layer && is_output) lines.clear();
+    if (by_layer ? lines.empty() : lines.size() < 3)
+      lines.push_back(
           {"Tolerance",
            fmt::format(
                "assert_close(actual, expected, rtol={}, atol={})  # {}: still catches a {} error",
                row[1], row[2], row[0], row[3]),
            true});
   }
+  document.statements.insert(document.statements.end(), lines.begin(), lines.end());
   document.tables.push_back(std::move(all));
   for (const auto& remedy : report.value("remedies", Json::array())) {
     document.statements.push_back(

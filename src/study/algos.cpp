@@ -5,7 +5,6 @@
 #include "shardiff/config/options.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/numeric/progress.hpp"
-#include "shardiff/ops/linear.hpp"
 #include "shardiff/study/run.hpp"
 
 namespace shardiff {
@@ -102,9 +101,9 @@ void find_pins(const GemmStudy& full, std::span<const GemmStudy> shards, PassAns
     Strings pins;
     const bool changes_full = !group.contains(full.chosen);
     if (changes_full) pins.push_back(pin(full, group));
-    std::vector<const AlgorithmClass*> matches;
+    std::vector<const AlgorithmClass*> matches(shards.size());
     for (std::size_t i = 0; i < shards.size(); ++i)
-      matches.push_back(matching_class(group, shards[i], i));
+      matches[i] = matching_class(group, shards[i], i);
     if (is_fault(group.verdict) || std::ranges::count(matches, nullptr) > 0) continue;
     for (std::size_t i = 0; i < shards.size(); ++i) {
       if (!matches[i]->contains(shards[i].chosen)) pins.push_back(pin(shards[i], *matches[i]));

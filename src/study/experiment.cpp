@@ -92,10 +92,7 @@ Experiment::Execute Experiment::execute(const Case& variant) const {
   Evidence evidence{op_.stages(variant),  op_.execute(unsharded, operands).front(),
                     std::move(ranks),     op_.layouts(variant),
                     hints_for(unsharded), hints_for(sharded)};
-  evidence.casts_differ =
-      variant.sharded.bias != variant.unsharded.bias ||
-      ((variant.sharded.norm == NormStyle::torch) != (variant.unsharded.norm == NormStyle::torch) &&
-       is_16_bit(variant.dtype));
+  evidence.bias_differs = variant.sharded.bias != variant.unsharded.bias;
   if (variant.op == "grad-sync") {
     // Gradients cross the wire times the loss scale, so that is where they can underflow.
     evidence.sharded.underflow =

@@ -32,8 +32,9 @@ Strings locate_files(const Json& report, const std::string& report_path, const S
     if (candidates.empty())
       throw InputError("the report's file {} is not here. Say where it is with --files",
                        recorded.string());
-    const auto same = std::ranges::find_if(
-        candidates, [&](const auto& path) { return file_hash(path) == file.at("hash"); });
+    const auto same = std::ranges::find_if(candidates, [&](const auto& path) {
+      return file_hash(path) == plain_text(file.at("hash"));
+    });
     if (same == candidates.end())
       throw InputError(
           "{} is not the file that the report was made from: its hash differs. Give the original "
@@ -131,7 +132,7 @@ Json replay(const std::string& path, const Json& overrides, const Strings& files
   const Json before = read_one_report(path);
   Substitution substitution;
   const Json now = rerun(before, overrides, locate_files(before, path, files), substitution);
-  if (now.is_null()) return now;
+  if (now.is_null()) return nullptr;
   const auto hashes_now = result_hashes(now);
   Json report = new_report("replay", Json::object(), {});
   report.update({{"environment", now["environment"]},

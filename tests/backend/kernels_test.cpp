@@ -17,8 +17,7 @@ struct BackwardsTeam {
 template <class K>
 bool ignores_thread_order(const K& kernel, const Floats& output) {
   run_on_host(kernel);
-  const Floats forwards =
-      output;  // NOLINT(performance-unnecessary-copy-initialization): the kernel writes it again
+  const Floats forwards(output.begin(), output.end());
   typename K::Shared shared{};
   for (Index block = kernel.blocks() - 1; block >= 0; --block)
     kernel(BackwardsTeam{}, block, shared);

@@ -6,7 +6,7 @@ namespace shardiff {
 namespace {
 
 Floats awkward_values(DType dtype, Index count, Dice& dice) {
-  const Index spread = dice.one_of<Index>({0, 0, 6, 34, 130});
+  const auto spread = dice.one_of<Index>({0, 0, 6, 34, 130});
   const bool specials = dice.between(0, 3) == 0;
   const bool one_sign = dice.between(0, 2) == 0;
   Floats values = normal(DType::fp32, {count}, std::to_string(dice.between(0, 1 << 30))).floats();
@@ -54,7 +54,7 @@ TEST_CASE("the fast product equals the oracle on every kind of input") {
                                                      gpu == "a100" ? DType::fp16 : DType::e5m2});
     const bool half = (input == DType::fp16 || is_fp8(input)) && dice.between(0, 2) == 0;
     const TensorCore core = tensor_core(gpu, input, half ? DType::fp16 : DType::fp32);
-    const Index n = dice.one_of<Index>({1, 9, 65});
+    const auto n = dice.one_of<Index>({1, 9, 65});
     const Index k = dice.between(1, 100);
     const Index cut = dice.between(0, k);
     const Floats a = awkward_values(input, 2 * k, dice);

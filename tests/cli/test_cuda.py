@@ -58,7 +58,8 @@ class Backend(StandIn):
             "grad-sync",
             "row-linear --dtype e4m3",
             "column-linear --prefer-cublaslt --out-dtype fp32",
-            "column-linear --micro-batches 2 --main-grad fp32 --fuse-accumulation --reduced-precision-reduction=false",
+            "column-linear --micro-batches 2 --main-grad fp32 --fuse-accumulation",
+            "row-linear --reduced-precision-reduction=false",
         ):
             self.assertEqual(
                 self.report("run", flags, SMALL)["environment"]["device"], "Stand-in GPU"

@@ -1,0 +1,54 @@
+"""Runs the commands that the README and docs show, and checks the layering that they describe."""
+
+import re
+import shlex
+from pathlib import Path
+
+from harness import ROOT, Case, main
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+class Docs(Case):
+    def test_every_command_gives_the_status_and_verdict_shown(self):
+        (self.dir / "configs").symlink_to(ROOT / "configs")
+        ran = 0
+        for page in PAGES:
+            for block, shown in re.findall(
+                r"```sh\n(.*?)```\n(?:\n```text\n(.*?)```)?", page.read_text(), re.DOTALL
+            ):
+                for line in re.findall(r"^shardiff (.*)", block, re.MULTILINE):
+                    with self.subTest(page=page.name, command=line):
+                        # As Paths, each is kept as one word.
+                        arguments = map(Path, shlex.split(line, comments=True))
+                        printed = self.shardiff(
+                            *arguments, status=int(line.endswith("# exits 1"))
+                        ).stdout
+                        for verdict in re.findall(r"^[A-Z-]{2,}  ", shown, re.MULTILINE):
+                            self.assertIn(verdict, printed)
+                        ran += 1
+        self.assertGreater(ran, 20)
+
+    def test_links_lead_somewhere(self):
+        for page in PAGES:
+            for target in re.findall(r"\]\(([^)#:]+)\)", page.read_text()):
+                self.assertTrue((page.parent / target).exists(), f"{page.name}: {target}")
+
+    def test_includes_flow_one_way(self):
+        order = re.findall(
+            r"^\| `(\w+)/` \|", (ROOT / "docs" / "architecture.md").read_text(), re.MULTILINE
+        )
+        self.assertEqual(
+            set(order), {path.name for path in (ROOT / "src").iterdir() if path.is_dir()}
+        )
+        for position, folder in enumerate(order):
+            for path in [
+                *(ROOT / "src" / folder).rglob("*.c*"),
+                *(ROOT / "include" / "shardiff" / folder).rglob("*.hpp"),
+            ]:
+                included = set(re.findall(r'#include "shardiff/(\w+)/', path.read_text()))
+                self.assertLessEqual(included, set(order[: position + 1]), path)
+
+
+if __name__ == "__main__":
+    main()

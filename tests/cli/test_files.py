@@ -12,7 +12,8 @@ def trace(rows, algo):
     matrix = f"[type=R_16BF rows=256 cols={rows} ld=256]"
     return (
         f"[2026-01-01 00:00:00][cublasLt][1][Trace][cublasLtTSTMatmul] Adesc={matrix} "
-        f"Ddesc=[type=R_16BF rows={rows} cols=8 ld={rows}] computeDesc=[computeType=COMPUTE_32F transa=OP_T] "
+        f"Ddesc=[type=R_16BF rows={rows} cols=8 ld={rows}] "
+        "computeDesc=[computeType=COMPUTE_32F transa=OP_T] "
         f"algo=[algoId={algo} stages=MATMUL_STAGES_64xAUTO]\r\n"
     )
 

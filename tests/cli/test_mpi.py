@@ -8,7 +8,8 @@ from harness import SMALL, Case, faults, main
 
 
 def mpirun(ranks):
-    options = "--allow-run-as-root --oversubscribe --mca pml ob1 --mca btl self,vader --mca oob_tcp_if_include lo"
+    options = "--allow-run-as-root --oversubscribe --mca pml ob1 --mca btl self,vader"
+    options += " --mca oob_tcp_if_include lo"
     return ["mpirun", *options.split(), "-n", str(ranks)]
 
 

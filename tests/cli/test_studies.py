@@ -105,7 +105,8 @@ class Diff(Study):
 class Replay(Study):
     def test_a_simulated_report_replays_with_any_threads_but_not_on_another_gpu(self):
         self.shardiff(
-            "run row-linear --dtype fp16 --out-dtype fp32 --backend sim:a100 --split-k 2 --json r.json"
+            "run row-linear --dtype fp16 --out-dtype fp32 --backend sim:a100 --split-k 2",
+            "--json r.json",
         )
         self.assertTrue(self.report("replay r.json", env={"SHARDIFF_THREADS": "1"})["simulated"])
         self.assertEqual(

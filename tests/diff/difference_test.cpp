@@ -52,7 +52,7 @@ TEST_CASE("the fast diff equals the plain one") {
   for (int round = 0; round < 150; ++round) {
     const auto dtypes = {DType::fp32, DType::fp16, DType::bf16, DType::e4m3, DType::fp64};
     const DType dtype = dice.one_of(dtypes);
-    const Index size = dice.one_of<Index>({1, 15, 1023, 1025, 3000});
+    const auto size = dice.one_of<Index>({1, 15, 1023, 1025, 3000});
     Floats expected =
         normal(DType::fp32, {size}, std::to_string(round), dice.one_of({1e-6F, 1.0F, 3e4F}))
             .floats();

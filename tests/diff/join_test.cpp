@@ -8,6 +8,7 @@ namespace {
 Joined join_vectors(const Shape& full, const std::vector<Floats>& ranks,
                     const std::string& layout = "") {
   std::vector<Piece> pieces;
+  pieces.reserve(ranks.size());
   for (const auto& values : ranks)
     pieces.push_back({std::ssize(pieces), fp32({std::ssize(values)}, values), {}});
   return join("t", full, pieces,

@@ -34,12 +34,12 @@ Index mistakes_in(DType dtype) {
     wrong += right ? 0 : 1;
   }
   for (std::uint32_t code = Codec::kOverflow; code <= Codec::kNan; ++code) {
-    const bool infinite = code == Codec::kOverflow && code != Codec::kNan;
+    const bool infinite = code == Codec::kOverflow && dtype != DType::e4m3;
     for (const std::uint32_t word : {code, code | kSign}) {
       const float value = Codec::decode(static_cast<Word>(word));
-      wrong += (infinite ? std::isinf(value) : std::isnan(value) && std::isnan(Codec::round(value)))
-                   ? 0
-                   : 1;
+      const bool right =
+          infinite ? std::isinf(value) : std::isnan(value) && std::isnan(Codec::round(value));
+      wrong += right ? 0 : 1;
     }
   }
   return wrong + (defined_value(Codec::kOverflow - 1, dtype) == format_of(dtype).largest ? 0 : 1);
@@ -66,10 +66,9 @@ TEST_CASE("the vectorised conversions equal the scalar ones on every 16-bit patt
     Index wrong = 0;
     for (const std::uint16_t word : words) {
       const float plain = dtype == DType::fp16 ? Fp16::decode(word) : Bf16::decode(word);
-      wrong +=
-          (std::isnan(plain) ? std::isnan(wide[word]) : plain == wide[word] && back[word] == word)
-              ? 0
-              : 1;
+      const bool right =
+          std::isnan(plain) ? std::isnan(wide[word]) : plain == wide[word] && back[word] == word;
+      wrong += right ? 0 : 1;
     }
     CHECK(wrong == 0);
   }

@@ -9,7 +9,7 @@ std::string random_settings(Dice& dice) {
   const auto size = [&] { return dice.between(1, dice.one_of<Index>({3, 20, 150})); };
   const auto flag = [&] { return dice.one_of({"true", "false"}); };
   const std::string op = operator_names()[dice.between(0, 6)];
-  const Index ranks = dice.one_of<Index>({1, 2, 3, 4, 6, 8, 16});
+  const auto ranks = dice.one_of<Index>({1, 2, 3, 4, 6, 8, 16});
   const Index divisor = ranks % 2 == 0 ? dice.one_of<Index>({1, 2, ranks}) : 1;
   std::string text = fmt::format(
       "op={} ranks={} tokens={} in={} out={} hidden={} ffn={} vocab={} elements={} seed={}", op,

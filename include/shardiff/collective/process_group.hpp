@@ -24,16 +24,15 @@ class ProcessGroup : public Group {
 
  protected:
   enum class Exchange : std::uint8_t { all_reduce, reduce_scatter, all_gather };
+  [[nodiscard]] Index own_rank() const { return rank_; }
+  [[nodiscard]] double timeout() const { return timeout_; }
+
+ private:
   // `in` lies in memory, and `out` has room for `out_count` elements of its dtype.
   virtual void exchange(Exchange kind, Teams teams, const Tensor& in, std::byte* out,
                         Index out_count) = 0;
   virtual void send_to_first(const std::byte* bytes, Index size) = 0;
   virtual void receive_from(Index rank, std::byte* bytes, Index size) = 0;
-
-  [[nodiscard]] Index own_rank() const { return rank_; }
-  [[nodiscard]] double timeout() const { return timeout_; }
-
- private:
   Tensor exchanged(Exchange kind, Teams teams, const Tensor& in, Shape out_shape);
 
   Index rank_;

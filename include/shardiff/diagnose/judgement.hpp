@@ -26,7 +26,8 @@ struct Evidence {
   Layouts layouts{};
   SideHints unsharded{};
   SideHints sharded{};
-  bool casts_differ = false;   // the two sides are set to round in different places
+  bool bias_differs =
+      false;  // the two sides are set to add a linear layer's bias at different steps
   bool sharded_alone = false;  // `full` only gives the shapes
   bool captured = false;       // steps that were not captured may lie between the stages
 };

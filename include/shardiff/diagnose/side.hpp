@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -42,13 +43,13 @@ class Side {
   [[nodiscard]] DType compute_dtype() const { return compute_; }
 
   // The dimension of a tensor that a split cuts, if it has one.
-  [[nodiscard]] std::optional<int> dimension_of(const Role& role, const Split& split) const;
+  [[nodiscard]] std::optional<int> dimension_of(const Role& of, const Split& split) const;
   // The problem as seen by ranks that hold `range` of the split axis.
   [[nodiscard]] Problem local_problem(const Problem& whole, const Split& split, Range range,
                                       std::optional<Index> rank) const;
 
  private:
-  std::optional<Problem> problem_;
+  std::shared_ptr<const Problem> problem_;
   std::map<std::string, bool> borrowed_;
   DType compute_;
 };

@@ -41,6 +41,7 @@ struct Joined {
   std::vector<Copy> copies;
 
   [[nodiscard]] const Tensor& tensor() const { return copies.front().tensor; }
+  [[nodiscard]] std::vector<Tensor> held_tensors() const;
   [[nodiscard]] bool replicas_agree() const { return copies.size() == 1; }
   [[nodiscard]] bool sharded_along(int dim) const {
     return (layout.kind == Layout::Kind::dim || layout.kind == Layout::Kind::fused) &&

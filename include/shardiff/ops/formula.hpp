@@ -53,6 +53,8 @@ extern const Formula kResidualFormula;
   return &formula == &kLayerNormFormula || &formula == &kRmsNormFormula;
 }
 
+[[nodiscard]] std::optional<Tensor> find_tensor(const TensorMap& tensors, const std::string& name);
+
 // A formula with its whole operands.
 struct Problem {
   Problem(const Formula& what, TensorMap tensors, Constants values, Index ranks = 1);
@@ -68,7 +70,9 @@ struct Problem {
   std::map<std::string, double> counts;
   std::optional<double> given_norm;
 
-  [[nodiscard]] std::optional<Tensor> find(const std::string& name) const;
+  [[nodiscard]] std::optional<Tensor> find(const std::string& name) const {
+    return find_tensor(operands, name);
+  }
   [[nodiscard]] Problem with(TensorMap tensors) const {
     return {*formula, std::move(tensors), constants, averaged_over};
   }

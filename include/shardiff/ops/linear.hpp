@@ -39,7 +39,7 @@ class LinearLayer {
 
 [[nodiscard]] std::vector<Operand> linear_parameters(const Case& config, const std::string& prefix,
                                                      Index out, Index in, double scale);
-[[nodiscard]] std::optional<Tensor> find_tensor(const TensorMap& tensors, const std::string& name);
+
 void validate_invariant_schedule(const Case& config, Index sharded_length);
 
 }  // namespace shardiff

@@ -92,7 +92,7 @@ MatmulShape::MatmulShape(const Gemm& gemm)
       ldb(gemm.a.cols()),
       in(cuda_type(gemm.a.dtype())),
       out(cuda_type(gemm.out)),
-      scale(CUDA_R_32F),
+
       compute(gemm.options.tf32 && in == CUDA_R_32F ? CUBLAS_COMPUTE_32F_FAST_TF32
                                                     : CUBLAS_COMPUTE_32F) {
   const Schedule& schedule = gemm.options.schedule;

@@ -25,9 +25,12 @@ class SharedLibrary {
 
 // A member with the type and name of a library function. The header's macros add any _v2.
 #define SHARDIFF_QUOTED(name) #name
+// NOLINTBEGIN(bugprone-macro-parentheses): it declares a name
 #define SHARDIFF_IMPORT(name) \
   decltype(&::name) name =    \
       reinterpret_cast<decltype(&::name)>(library.symbol(SHARDIFF_QUOTED(name)))
+
+// NOLINTEND(bugprone-macro-parentheses)
 
 struct Driver {
   SharedLibrary library;

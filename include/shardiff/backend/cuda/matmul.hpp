@@ -30,7 +30,7 @@ struct MatmulShape {
   Index m, n, k, lda, ldb;
   cudaDataType_t in;
   cudaDataType_t out;
-  cudaDataType_t scale;
+  cudaDataType_t scale = CUDA_R_32F;
   cublasComputeType_t compute;
 };
 
