@@ -31,6 +31,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 FORMAT = 1
+ATTENTION_NOTE = (
+    "The projections inside nn.MultiheadAttention were not captured, and PyTorch does not take "
+    "its fused inference path while a capture is running."
+)
 Edge = tuple[Any, int]  # an autograd node, and which of its inputs
 
 # The leading arguments of the functions that show which operands a layer really used.
@@ -47,6 +51,8 @@ def layer_kind(module: nn.Module) -> str | None:
     if any(layer_kind(child) for child in module.children()):
         return None  # a wrapper, such as a LoRA layer: its parts are captured
     weight = getattr(module, "weight", None)
+    if isinstance(weight, nn.parameter.UninitializedParameter):
+        return None  # a lazy layer that has not run yet
     if any("rmsnorm" in name or name == "t5layernorm" for name in names):
         return "rmsnorm"
     if any("layernorm" in name and "linear" not in name and "mlp" not in name for name in names):
@@ -145,6 +151,8 @@ class Capture(TorchFunctionMode):
             label, kind = self.rename(name) or "model", layer_kind(module)
             if kind:
                 self.layer_names.add(label)
+            if isinstance(module, nn.MultiheadAttention) and ATTENTION_NOTE not in self.notes:
+                self.notes.append(ATTENTION_NOTE)
             enter = partial(self.enter, label, kind)
             hooks = [
                 module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True),

@@ -20,6 +20,12 @@ int check(const Arguments& arguments) {
   const bool captures = words.size() <= 2 && std::ranges::all_of(words, [](const auto& word) {
                           return std::filesystem::is_directory(word);
                         });
+  if (std::filesystem::is_regular_file(words.front()) &&
+      words.front().find('.') != std::string::npos) {
+    throw InputError(
+        "check takes an operator before its files, such as check row-linear FULL RANK... For any "
+        "two files, use compare");
+  }
   const bool names_operator = std::ranges::count(operator_names(), words.front()) > 0;
   if (!captures && (names_operator || !std::filesystem::is_directory(words.front())))
     config["op"] = find_operator(words.front()).name;

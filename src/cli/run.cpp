@@ -40,8 +40,6 @@ int run(const Arguments& arguments) {
   const Case config = parse_case(settings);
   const auto launch = config.collective == Collective::in_process ? std::nullopt : current_launch();
   if (config.collective == Collective::nccl && !launch) {
-    if (config.backend != "auto" && config.backend != "cuda")
-      throw InputError("--collective nccl needs --backend cuda");
     validate_case(config);
     std::ignore = Output(arguments);
     return launch_ranks(arguments.all, config.ranks, gpu_count() < config.ranks);

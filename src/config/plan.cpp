@@ -21,7 +21,7 @@ Json plan_settings(Json object) {
   Json settings = normalise_settings(object);
   if (has_model) settings[kModelKey] = model;
   // Configs are passed around, and running one should not run or load what it names.
-  for (const char* key : {"cublas", "nccl", "from-python"}) {
+  for (const char* key : kLibraryKeys) {
     if (settings.contains(key))
       throw InputError("a config cannot name programs or libraries: give --{} on the command line",
                        key);

@@ -40,9 +40,11 @@ Suggestion suggest_tolerance(const TensorJudgement& tensor, const Gap& gap, bool
   } else if (different >= 100 && different * 20 >= tensor.difference.elements) {
     // Enough differences to show their own spread.
     atol = std::max({atol, kHeadroom * gap.max_excess, 12 * gap.rms});
-  } else if (dtype == DType::fp32 && different > 0 && tensor.difference.elements >= 256) {
-    // Nearly all of many sums agree, so the two orders of addition are far closer than the model's.
-    atol = std::max({atol, kHeadroom * gap.max, both(&Score::inner_sigma)});
+  } else if (dtype == DType::fp32 && different > 0 &&
+             different * 100 < tensor.difference.elements && tensor.difference.max_ulps <= 1 &&
+             both(&Score::rms) < 0.1) {
+    // Only last places differ, and rarely: the sums are nearly exact, as those of tf32 values are.
+    atol = std::max(atol, gap.max);
   } else {
     // Too few, so the model says what another seed may bring. An excess means that a cast flipped.
     const double inner = both(&Score::inner_sigma);
@@ -66,11 +68,8 @@ std::string_view remedy_for(Cause cause) {
              "torch.backends.cuda.matmul.allow_tf32 = False. If it is intended, pass --allow "
              "tf32.";
     case Cause::low_precision_accumulation:
-      return "Accumulate in fp32, in blocks: widen before the sum, as in x.float().square().sum(), "
-             "and leave allow_fp16_accumulation off.";
-    case Cause::low_precision_reduction:
-      return "Reduce in fp32: widen the partial results before the collective, and round once "
-             "after it.";
+      return "Accumulate in fp32: leave allow_fp16_accumulation off, and widen before PyTorch's "
+             "CPU layer_norm, and before a long sum, as in x.float().square().sum().";
     case Cause::out_of_range:
       return "Compute that step in fp32 or bf16, or scale its operands down. A loss scale may be "
              "too high, or an epsilon too small.";

@@ -185,7 +185,7 @@ Comparison compare_files(const TensorFile& expected, const std::vector<TensorFil
   if (comparison.tensors.empty()) {
     const auto example = [](const Strings& names) {
       return names.empty()
-                 ? "none"
+                 ? "none (of a model, save its state_dict())"
                  : fmt::format("'{}'{}", names.front(), names.size() > 1 ? " and others" : "");
     };
     throw InputError("no tensor is on both sides{}: the expected file has {}, and the actual {}",

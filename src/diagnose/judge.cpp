@@ -26,6 +26,20 @@ void put_in_execution_order(Judgement& judgement) {
   });
 }
 
+// Nothing is judged on an activation whose replicas disagree, so that cannot pass as inherited
+// unless an earlier fault answers for it.
+void blame_first_disagreement(Judgement& judgement) {
+  for (auto& tensor : judgement.tensors) {
+    if (is_fault(tensor.verdict)) return;
+    if (!tensor.disagreement) continue;
+    tensor.verdict = Verdict::defect;
+    tensor.inherited = false;
+    judgement.causes.insert(judgement.causes.begin(),
+                            {*tensor.disagreement, "sharded", {tensor.name}, tensor.stage});
+    return;
+  }
+}
+
 void summarise_stages(Judgement& judgement) {
   for (const auto& tensor : judgement.tensors) {
     StageSummary& stage = *std::ranges::find(judgement.stages, tensor.stage, &StageSummary::name);
@@ -49,14 +63,14 @@ void find_jump(Judgement& judgement) {
   constexpr double kSmallest = 1e-3;
   double largest = 0;
   std::string previous;
-  for (const auto& tensor : judgement.tensors) {
+  for (auto& tensor : judgement.tensors) {
     if (is_fault(tensor.verdict) || tensor.phase == Phase::update) return;
     const double before =
         std::max(largest, unit_roundoff(coarser(tensor.dtype, tensor.sharded_dtype)));
     if (!tensor.is_result && tensor.inherited &&
         tensor.relative_difference > std::max(kGrowth * before, kSmallest)) {
       judgement.jump = {previous, tensor.stage, tensor.phase, largest, tensor.relative_difference};
-      judgement.verdict = Verdict::defect;
+      judgement.verdict = tensor.verdict = Verdict::defect;
       return;
     }
     largest = std::max(largest, tensor.relative_difference);
@@ -127,6 +141,7 @@ Judgement judge(const Evidence& evidence, const JudgeOptions& options, bool with
         "no result is in both the unsharded file and a rank's. Map names with --name output=NAME");
   }
   put_in_execution_order(judgement);
+  blame_first_disagreement(judgement);
   summarise_stages(judgement);
   if (evidence.captured) find_jump(judgement);
   note_weak_passes(judgement);

@@ -129,11 +129,11 @@ class StageJudge {
   }
 
   void judge_operand(const Role& role, const Side& sharded) {
+    // In grad-sync an operand can be the result of the stage before, and is then listed there.
+    const bool listed = std::ranges::count(judgement_.tensors, stage_.prefix + role.name,
+                                           &TensorJudgement::name) > 0;
     const bool in_model =
-        evidence_.captured ||
-        std::ranges::any_of(judgement_.tensors,
-                            [&](const auto& t) { return t.stage != stage_.name; }) ||
-        evidence_.stages.front().prefix.ends_with('.');
+        evidence_.captured || listed || evidence_.stages.front().prefix.ends_with('.');
     const auto finding = explain_operand(evidence_, sharded, role, expected(role), in_model);
     if (!finding) return;
     TensorJudgement tensor = compared(role);
@@ -141,9 +141,9 @@ class StageJudge {
     tensor.inherited = finding->cause == Cause::inherited;
     tensor.verdict = report(*finding, "sharded", tensor.name);
     differing_operands_[role.name] = {*finding, tensor.verdict};
-    // In grad-sync an operand is the result of the stage before, and is listed there.
-    if (std::ranges::count(judgement_.tensors, tensor.name, &TensorJudgement::name) == 0)
-      judgement_.tensors.push_back(std::move(tensor));
+    if (tensor.inherited && !held(role).replicas_agree())
+      tensor.disagreement = disagreeing_replicas(held(role));
+    if (!listed) judgement_.tensors.push_back(std::move(tensor));
   }
 
   [[nodiscard]] std::vector<std::vector<Score>> strict_scores(const Role& role,
@@ -275,7 +275,7 @@ class StageJudge {
                           ? rounding_gap(expected(role), held(role).tensor())
                           : Gap{};
       tensor.relative_difference = gap.non_finite > 0 ? HUGE_VAL : gap.relative_rms();
-      if (!is_fault(tensor.verdict) && gap.expected_max > 0)
+      if (!is_fault(tensor.verdict) && tensor.sharded && gap.expected_max > 0)
         tensor.suggested = suggest_tolerance(tensor, gap, stage_.formula == &kClipFormula);
     }
     if (with_maps_ && tensor.difference.different > 0 && tensor.difference.elements > 1 &&
@@ -318,6 +318,12 @@ bool judge_stage(const Evidence& evidence, const Stage& stage, const JudgeOption
       throw InputError(
           "the unsharded file holds no result of a {}, only: {}. Map names with --name output=NAME",
           stage.formula->name, joined(found, ", "));
+    }
+    for (const char* result : {"output", "grad_input", "grad_weight", "grad_bias", "total_norm"}) {
+      if (own.contains(result) || pieces_of(evidence.ranks, stage.prefix + result).empty())
+        continue;
+      judgement.notes.push_back(fmt::format(
+          "The unsharded side has no '{}{}', so it was not judged.", stage.prefix, result));
     }
     StageJudge(evidence, stage, options, with_maps, std::move(roles), judgement).run();
   } catch (const InputError& error) {

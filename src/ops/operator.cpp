@@ -78,6 +78,8 @@ void validate_case(const Case& config) {
       static_cast<double>(std::max(bytes_of(config.dtype), bytes_of(result_dtype(config))));
   const double copies = op.name == "block" || is_linear(op) ? 3 : 0;
   require_memory(op.cost(config).elements * ((1.5 * width) + copies), "this problem");
+  if (config.collective == Collective::nccl && config.backend != "auto" && config.backend != "cuda")
+    throw InputError("--collective nccl needs --backend cuda");
   validate_dtypes(config, op);
   validate_injection(config, op);
   if ((config.unsharded.bias == BiasMode::none) != (config.sharded.bias == BiasMode::none)) {

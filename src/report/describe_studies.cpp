@@ -31,7 +31,7 @@ void add_classes(const Json& gemm, Table& summary, Table& all, Document& documen
       marks.push_back("simulated by " + plain_text(group["schedule"]));
     all.rows.push_back({name, plain_text(group.at("hash")).substr(0, 8),
                         short_number(group.at("rms_sigmas"), 2), short_number(group.at("best_us")),
-                        listed(strings_of(group["algorithms"]), 2), joined(marks, ", ")});
+                        listed(strings_of(group["algorithms"]), 1), joined(marks, ", ")});
     if (!group.at("problems").empty() && document.statements.size() < 4) {
       document.statements.push_back(
           {"Wrong", fmt::format("{}, {}: {}.", name, listed(strings_of(group["algorithms"]), 1),
@@ -62,10 +62,8 @@ void describe_algorithms(const Json& report, Document& document) {
   if (tone_of(document.verdict) == Tone::bad)
     document.summary = "At least one algorithm computes a wrong result.";
   Table summary{"", {"GEMM", "m x n x k", "algorithms", "classes", "sigmas", "best us", "default"}};
-  Table all{"Classes",
-            {"GEMM", "class", "sigmas", "best us", "algorithms, fastest first", "marks"},
-            {},
-            true};
+  Table all{
+      "Classes", {"GEMM", "class", "sigmas", "best us", "fastest algorithm", "marks"}, {}, true};
   Strings cut_off;
   for (const auto& gemm : report.at("gemms")) {
     add_classes(gemm, summary, all, document);
@@ -73,7 +71,15 @@ void describe_algorithms(const Json& report, Document& document) {
       if (std::ranges::count(cut_off, what) == 0) cut_off.push_back(what);
     }
   }
-  document.tables = {summary, all};
+  // A screen has room for the forward pass's first classes, which include the default's.
+  Table first{"", all.header};
+  for (const auto& row : all.rows) {
+    const auto shown = std::ranges::count(first.rows, row.front(),
+                                          [](const Strings& other) { return other.front(); });
+    if (row.front().starts_with("forward") && (shown < 3 || row.back().starts_with("default")))
+      first.rows.push_back(row);
+  }
+  document.tables = {summary, first, all};
   for (const auto& answer : report.at("answers"))
     document.statements.push_back({answer.at("pass"), answer.at("text")});
   if (!cut_off.empty())

@@ -37,12 +37,15 @@ bool is_bad(const Json& entry) {
   return tone_of(entry.at("verdict").get<std::string>()) == Tone::bad;
 }
 
-// Shows a screenful: faults first, then differences. The whole table goes with the details.
+// Shows a screenful: faults, then differences, spread over the table so that their growth shows.
+// The whole table goes with the details.
 void add_screenful(Document& document, const Table& all, const Json& entries) {
   std::vector<std::size_t> shown(all.rows.size());
   std::iota(shown.begin(), shown.end(), 0);
+  const std::size_t step = (shown.size() / kScreenRows) + 1;
   std::ranges::stable_sort(shown, {}, [&](std::size_t i) {
-    return std::pair(!is_bad(entries[i]), entries[i].at("verdict") == "identical");
+    return std::tuple(!is_bad(entries[i]), entries[i].at("verdict") == "identical",
+                      is_bad(entries[i]) ? 0 : i % step);
   });
   shown.resize(std::min(shown.size(), kScreenRows));
   std::ranges::sort(shown);

@@ -25,6 +25,16 @@ Strings private_names() {
   return names;
 }
 
+// As in pytest-of-alice, but not in malice.
+void hide_word(std::string& text, const std::string& word) {
+  const auto in_word = [&](std::size_t at) {
+    return at < text.size() && std::isalnum(static_cast<unsigned char>(text[at])) != 0;
+  };
+  for (auto at = text.find(word); at != std::string::npos; at = text.find(word, at + 1)) {
+    if (!in_word(at - 1) && !in_word(at + word.size())) text.replace(at, word.size(), "_");
+  }
+}
+
 bool any_tensor(const Json& report, const char* group, const char* count) {
   return std::ranges::any_of(report.value("tensors", Json::array()), [&](const Json& tensor) {
     return tensor.contains(group) && tensor[group][count] != 0;
@@ -44,7 +54,8 @@ std::string public_path(const std::string& path) {
   std::erase(parts, "");
   for (std::size_t i = 0; i < parts.size(); ++i) {
     const bool home = i > 0 && (parts[i - 1] == "home" || parts[i - 1] == "Users");
-    if (home || std::ranges::count(hidden, parts[i]) > 0) parts[i] = "_";
+    if (home) parts[i] = "_";
+    for (const auto& name : hidden) hide_word(parts[i], name);
   }
   if (outside && parts.size() > 2) parts.erase(parts.begin(), parts.end() - 2);
   return joined(parts, "/");
@@ -58,7 +69,7 @@ std::string public_text(const std::string& message) {
 
 Json new_report(std::string_view command, Json config, const Environment& environment) {
   // Libraries are named by their versions. A report must never make a replay load or run a file.
-  for (const char* key : {"cublas", "nccl", "from-python"}) config.erase(key);
+  for (const char* key : kLibraryKeys) config.erase(key);
   if (config.contains("inputs")) config["inputs"] = public_path(config["inputs"]);
   Json facts = {{"shardiff", shardiff_version()}};
   for (const auto& [key, value] : environment) facts[key] = value;
@@ -89,7 +100,8 @@ int exit_status(const Json& report) {
   const Strings passing{"identical", "rounding", "close", "same", "ok"};
   const bool bad_verdict =
       std::ranges::count(passing, report.at("verdict").get<std::string>()) == 0;
-  if (fail_on == FailOn::verdict) return bad_verdict ? 1 : 0;
+  // One side alone has nothing to differ from.
+  if (fail_on == FailOn::verdict || report.value("one_side", false)) return bad_verdict ? 1 : 0;
   // Tensors that could not be compared pass no test.
   const bool unmatched = report.at("command") == "compare" && report.value("unmatched", 0) > 0;
   const bool bits_differ =

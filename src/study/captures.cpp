@@ -154,9 +154,7 @@ Strings capture_files(const std::string& folder) {
                          std::filesystem::exists(path);)
     files.push_back(path);
   if (files.empty())
-    throw InputError(
-        "{} has no rank0.safetensors. shardiff capture-script prints the module that writes it",
-        folder);
+    throw InputError("{} has no rank0.safetensors. Give the folders that capture() wrote", folder);
   if (std::ssize(files) > kMaxRanks)
     throw InputError("{} has {} ranks; the limit is {}", folder, files.size(), kMaxRanks);
   return files;
@@ -204,6 +202,15 @@ Json check_captures(const Strings& files, const Json& config) {
   for (auto& stage : evidence.stages) settle_gradients(evidence, stage);
 
   Judgement judgement = judge(evidence, parse_case(config).judge);
+  const auto odd = std::ranges::find_if(judgement.tensors, [](const TensorJudgement& tensor) {
+    return tensor.verdict == Verdict::defect && tensor.unsharded && tensor.unsharded->location;
+  });
+  if (odd != judgement.tensors.end()) {
+    notes.push_back(fmt::format(
+        "The unsharded {} is off too. If its class computes another formula by design, such as 1 + "
+        "weight or a fused activation, leave it out with capture(only=...).",
+        odd->stage));
+  }
   // A module's later calls are NAME#2, NAME#3 and so on.
   for (auto* name : {&judgement.first_different, &judgement.first_faulty}) {
     if (*name) *name = (*name)->substr(0, (*name)->rfind('#'));

@@ -25,9 +25,13 @@ struct CaseResults {
 // out, so that a report from before an option existed still lines up.
 std::string case_key(const Json& report) {
   Json config = report.at("config");
+  // Where a sweep varies one of these, it does tell cases apart.
+  const Json point = report.value("point", Json::object());
   for (const char* key : {"backend", "device", "label", "timeout", "remedies", "collective",
-                          "fail-on", "algo", "unsharded.algo", "sharded.algo", "inputs"})
-    config.erase(key);
+                          "fail-on", "algo", "unsharded.algo", "sharded.algo", "inputs"}) {
+    if (!point.contains(key)) config.erase(key);
+  }
+  if (point.contains("case")) config["label"] = point["case"];
   const bool settings = report.at("command") == "run" || report.at("command") == "algos";
   return plain_text(report["command"]) + ' ' + config.value("op", "") + ' ' +
          (settings && !config.contains("name") ? shell_command(flags_of(config))
@@ -100,6 +104,10 @@ class ReportDiff {
  private:
   void add(std::size_t source, const Json& report) {
     if (report.contains("message")) return;
+    if (result_hashes(report).empty()) {
+      throw InputError("{} is a {} report with no results in it. For a sweep, give its folder",
+                       names_[source], plain_text(report.at("command")));
+    }
     environments_[source].update(report.at("environment"));
     const std::string key = case_key(report);
     const auto [entry, is_new] = numbers_.try_emplace(key, cases_.size());

@@ -39,8 +39,6 @@ Case resolved_case(const Json& settings, const TensorMap& given) {
   if (config.op == "grad-sync" && !config.shard_size) config.shard_size = config.ranks;
   validate_case(config);
   if (config.collective == Collective::nccl) {
-    if (config.backend != "auto" && config.backend != "cuda")
-      throw InputError("--collective nccl needs --backend cuda");
     config.backend = "cuda";
     if (launch) config.device = (config.device + launch->local_rank) % gpu_count();
   }

@@ -78,7 +78,8 @@ void pin_recorded_algorithms(const Json& report, const std::string& gpu, Json& s
 
 Json settings_for_replay(const Json& report, const Json& overrides, Substitution& substitution) {
   Json recorded = normalise_settings(report.at("config"));
-  for (const char* key : {"cublas", "nccl", "from-python", "device"}) recorded.erase(key);
+  for (const char* key : kLibraryKeys) recorded.erase(key);
+  recorded.erase("device");
   Json settings = overlaid(overlaid(recorded, {{"remedies", "never"}}), overrides);
   const bool from_gpu = recorded.value("backend", "") == "cuda";
   if (from_gpu && !overrides.contains("backend") && !gpu_is_present()) {

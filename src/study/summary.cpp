@@ -88,7 +88,7 @@ Json SweepSummary::report() const {
         fmt::format("sweep  {}{}", environment_.value("backend", ""),
                     environment_.value("backend", "").starts_with("sim:") ? " (simulated)" : "")},
        {"verdict", counts.empty() ? "identical" : std::prev(counts.end()).key()},
-       {"status", status_},
+       {"status", counts.size() == 1 && counts.contains("unsupported") ? 3 : status_},
        {"cases", cases_},
        {"counts", counts},
        {"by_axis", Json::array()},

@@ -52,13 +52,19 @@ class ResultLog {
   FileHandle file_;
 };
 
+Json with_public_paths(Json json, bool holds_paths = false) {
+  if (json.is_string() && holds_paths) return public_path(json);
+  if (!json.is_structured()) return json;
+  for (const auto& item : json.items())
+    item.value() = with_public_paths(item.value(), holds_paths || item.key() == "inputs");
+  return json;
+}
+
 void claim_folder(const Plan& plan, const std::string& folder) {
   make_folder(folder);
-  Json description = plan.description();
-  for (const char* key : {"cublas", "nccl", "from-python", "device"})
-    description["flags"].erase(key);
-  if (description["flags"].contains("inputs"))
-    description["flags"]["inputs"] = public_path(plain_text(description["flags"]["inputs"]));
+  Json description = with_public_paths(plan.description());
+  for (const char* key : kLibraryKeys) description["flags"].erase(key);
+  description["flags"].erase("device");
   const Json manifest = {{"schema", kSchemaVersion}, {"cases", plan.size()}, {"plan", description}};
   const std::string path = folder + "/sweep.json";
   if (!std::filesystem::exists(path)) write_file(path, json_text(manifest, 1) + '\n');
@@ -139,7 +145,7 @@ Json run_planned_case(const Plan& plan, Index number, const Json& overrides) {
     report = failure_report(settings, "error", 2, "out of memory");
   }
   report["case"] = number;
-  report["point"] = plan.point(number);
+  report["point"] = with_public_paths(plan.point(number));
   return report;
 }
 

@@ -74,8 +74,10 @@ class Captures(Case):
         report = self.check({"dir": self.root / "odd-layers"}, 0)
         self.assertEqual(
             [layer["name"] for layer in report["layers"]],
-            ["norm", "conv", "twice", "twice#2", "offloaded", "model.linear", "clip"],
+            ["norm", "conv", "twice", "twice#2", "offloaded", "model.linear"],
         )
+        clipped = self.check({"dir": self.root / "odd-layers"}, 0, ["clipped"])
+        self.assertIn("clip/total_norm", [t["name"] for t in clipped["tensors"]])
         self.assertIn("twice#2/grad_weight", [t["name"] for t in report["tensors"]])
         self.assertEqual(
             [

@@ -69,6 +69,15 @@ class Sweep(Study):
             "unknown dtype", "sweep", self.config(axes={"dtype": ["fp32", "fp33"]}), "--dir other"
         )
 
+    def test_an_axis_of_files_leaks_no_user_name(self):
+        (self.dir / "runs-of-quentin").mkdir()
+        tensors = {"input": ([1, 2], [1, 2]), "weight": ([1, 2], [3, 4])}
+        path = save(self.dir / "runs-of-quentin" / "x", tensors)
+        config = self.config(tokens=1, out=1, axes={"inputs": [str(path)]}, **{"in": 2})
+        self.shardiff("sweep", config, "--dir out", env={"USER": "quentin"})
+        for written in (self.dir / "out").iterdir():
+            self.assertNotIn("quentin", written.read_text())
+
     def test_run_with_several_cases_writes_a_report_a_line(self):
         self.assertIn("20 cases", self.shardiff("run", self.config(), "--json out.jsonl").stdout)
         self.assertEqual(len((self.dir / "out.jsonl").read_text().splitlines()), 20)
@@ -93,6 +102,13 @@ class Diff(Study):
                 report["tensors"][0]["hash"]["sharded"] = "0" * 16
             (self.dir / name).write_text(json.dumps(report))
         self.assertEqual(self.report("diff a b c", status=1)["outliers"], ["c"])
+
+    def test_cases_are_not_merged_and_summaries_are_refused(self):
+        for name in "ab":
+            config = self.config(axes={"backend": ["cpu", "sim:h100"]})
+            self.shardiff("sweep", config, "--dir", name, "--json summary.json")
+        self.assertEqual(self.report("diff a b")["compared"], 2)
+        self.refuses("give its folder", "diff summary.json summary.json")
 
     def test_two_simulated_gpus_part_at_the_first_gemm(self):
         for gpu in ("a100", "h100"):

@@ -179,6 +179,20 @@ TEST_CASE("with integer data, one step of error is a defect") {
   CHECK(outcome_of(evidence) == "defect");
 }
 
+TEST_CASE("nothing passes as inherited unless an earlier step answers for it") {
+  Evidence block = evidence_of("op=block tokens=4");
+  change_on_ranks(block, "up.input", [](Index rank, Index at, float value) {
+    return rank == 1 && at == 0 ? value + 1 : value;
+  });
+  CHECK(outcome_of(block) == "defect replicas-disagree");
+
+  Evidence sync = evidence_of("op=grad-sync parameters=w:64:dim0 max-norm=1e6 clip=megatron");
+  for (const char* name : {"grad.w", "clipped.w", "total_norm"})
+    change_on_ranks(sync, name, [](Index, Index, float value) { return 2 * value; });
+  sync.full.erase("local.w");
+  CHECK(outcome_of(sync) == "defect inputs-differ");
+}
+
 TEST_CASE("a block names the step where bits part, and blames no later one") {
   const Judgement judgement =
       judge(evidence_of("op=block algo=ordered tokens=8 inject=bias-per-rank"), {}, false);

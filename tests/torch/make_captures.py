@@ -125,10 +125,11 @@ def main():
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.manual_seed(0)
     odd = models.OddLayers()
-    captured_step(odd, root / "odd-layers" / "full", clip=True)
+    captured_step(odd, root / "odd-layers" / "full")
+    captured_step(odd, root / "odd-layers" / "clipped", clip=True)
     captured_step(odd, root / "odd-layers" / "only", only="con*")
     models.offload(odd.offloaded)
-    captured_step(odd, root / "odd-layers" / "sharded", clip=True)
+    captured_step(odd, root / "odd-layers" / "sharded")
     for world in (2, 4):
         mp.spawn(run_rank, (world, root), nprocs=world)
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <functional>
+#include <array>
 #include <string>
 #include <vector>
 
@@ -9,6 +9,9 @@
 
 // Flags and config keys are the same words. Both become "settings": a flat JSON object.
 namespace shardiff {
+
+// These name files to load or run, so only the command line may give them.
+inline constexpr std::array kLibraryKeys{"cublas", "nccl", "from-python"};
 
 struct OptionInfo {
   std::string key;

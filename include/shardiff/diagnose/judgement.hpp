@@ -87,6 +87,7 @@ struct TensorJudgement {
   std::string layout;
   Verdict verdict = Verdict::identical;
   bool inherited = false;
+  std::optional<Finding> disagreement;  // of an inherited activation's replicas
   Difference difference;
   double relative_difference = 0;  // rms difference over rms value
   std::optional<SideError> unsharded;
