@@ -149,6 +149,16 @@ TEST_CASE("a long bf16 ring hides neither a lost rank nor its own drift") {
         "precision-loss low-precision-reduction");
 }
 
+TEST_CASE("millions of squares in one fp32 sum are a loss of precision", "[slow]") {
+  const Tensor gradient = normal(DType::fp32, {4'000'000}, "gradient");
+  float squares = 0;
+  for (const float value : gradient.floats()) squares += value * value;
+  const Evidence evidence{{{"", "", &kClipFormula, {}}},
+                          {{"grad.w", gradient}, {"total_norm", fp32({}, {std::sqrt(squares)})}},
+                          {}};
+  CHECK(outcome_of(evidence) == "precision-loss low-precision-accumulation");
+}
+
 TEST_CASE("an error that fits no cause is located, and proven if it is large") {
   const auto where = [](const std::function<bool(Index rank, Index row, Index col)>& wrong) {
     Evidence evidence = evidence_of("op=column-linear dtype=fp32 tokens=35 out=128");

@@ -4,6 +4,8 @@
 #include <cublas_v2.h>
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <array>
 #include <bit>
 #include <cstring>
 #include <map>

@@ -49,7 +49,7 @@ struct Assumptions {
   DType accumulator = DType::fp32;
   Index accumulator_step = 0;
   Index longest_run =
-      Index{1} << 22;  // terms that a correct gradient norm adds into one fp32 number
+      Index{1} << 19;  // terms that a correct gradient norm adds into one fp32 number
   ExtraCast cast = ExtraCast::none;
   VarianceForm variance = VarianceForm::usual;
   std::optional<DType> overflow{};  // intermediates have this type's range; fills `peak`
