@@ -17,12 +17,13 @@ struct Declared {
 
 class Parser {
  public:
-  explicit Parser(const Command& command) : app_(command.summary, "shardiff " + command.name) {
+  explicit Parser(const Command& command)
+      : app_(command.summary, "shardiff " + command.name), examples_(command.examples) {
     app_.allow_extras();
     app_.get_formatter()->column_width(34);
     app_.get_formatter()->label("OPTIONS",
                                 command.operands.empty() ? "FLAGS" : "FLAGS] [" + command.operands);
-    app_.footer("Examples:\n" + command.examples);
+
     for (const auto& flag : command.flags) declare(flag, "Options", false);
     bool per_side = false;
     for (const auto& option : option_list()) {
@@ -52,7 +53,8 @@ class Parser {
     try {
       app_.parse(reversed);
     } catch (const CLI::CallForHelp&) {
-      write_file("-", app_.help());
+      // Not as CLI11's footer, which its newer versions reflow.
+      write_file("-", fmt::format("{}\n\nExamples:\n{}\n", trimmed(app_.help()), examples_));
       return std::nullopt;
     } catch (const CLI::ParseError& error) {
       throw InputError("{}. See {} --help", error.what(), app_.get_name());
@@ -120,6 +122,7 @@ class Parser {
   }
 
   CLI::App app_;
+  std::string examples_;
   std::map<std::string, Declared> declared_;
   Strings repeating_;
 };
