@@ -59,7 +59,7 @@ class Run(Case):
         self.shardiff("run row-linear --dtype fp32 --sharded.tf32 --allow tf32")
 
     def test_trials_give_a_rate_and_a_seed_that_fails(self):
-        flags = f"run row-linear {SMALL} --dtype fp32 --rtol 0 --atol 4e-7"
+        flags = f"run row-linear {SMALL} --dtype fp32 --algo ordered --rtol 0 --atol 6e-7"
         trials = self.report(flags, "--trials 60")["trials"]
         self.assertTrue(
             0 < trials["interval"][0] < trials["rate"] < trials["interval"][1] < 1, trials
