@@ -1,5 +1,6 @@
 #include "shardiff/backend/backend.hpp"
 
+#include <algorithm>
 #include <cstdlib>
 
 #include "shardiff/backend/cpu/cpu_backend.hpp"
@@ -16,7 +17,7 @@ Gemm Gemm::along_k(Range range) const {
 
 void Backend::for_each_batch(Index rows, Index cols, Index multiple,
                              const std::function<void(Range)>& work) {
-  const Index batch = ceil_div(ceil_div(kGrain, std::max<Index>(cols, 1)), multiple) * multiple;
+  const Index batch = round_up(ceil_div(kGrain, std::max<Index>(cols, 1)), multiple);
   parallel_runs(rows, batch, [&](Index begin, Index count) { work({begin, count}); });
 }
 
@@ -24,7 +25,7 @@ std::unique_ptr<Backend> make_backend(const Case& config) {
   const std::string& name = config.backend;
   if (name == "cuda" || (name == "auto" && gpu_is_present())) return make_cuda_backend(config);
   if (name == "cpu" || name == "auto") return make_cpu_backend();
-  if (name.starts_with("sim:")) return make_sim_backend(name.substr(name.find(':') + 1));
+  if (config.simulated()) return make_sim_backend(simulated_gpu_of(config));
   throw InputError("unknown backend '{}': use auto, cpu, cuda, or sim:GPU such as sim:h100", name);
 }
 

@@ -1,6 +1,8 @@
 #include "shardiff/study/algos.hpp"
 
 #include "shardiff/cli/command.hpp"
+#include "shardiff/cli/output.hpp"
+#include "shardiff/config/settings.hpp"
 #include "shardiff/numeric/error.hpp"
 
 namespace shardiff {
@@ -21,20 +23,21 @@ int algos(const Arguments& arguments) {
 }  // namespace
 
 Command algos_command() {
-  return {"algos",
-          "Group a linear layer's GEMM algorithms by the bits they give",
-          "column-linear|row-linear",
+  return {
+      .name = "algos",
+      .summary = "Group a linear layer's GEMM algorithms by the bits they give",
+      .operands = "column-linear|row-linear",
+      .examples =
           "  shardiff algos --tokens 7 --in 26 --out 34 --ranks 2 --dtype fp32\n"
           "  shardiff algos --log full.log --log sharded.log\n\n"
           "To make a log, run your program with CUBLASLT_LOG_MASK=2 CUBLASLT_LOG_FILE=full.log.",
-          0,
-          1,
-          {"tokens", "in", "out", "ranks", "dtype", "out-dtype", "data", "scale", "seed", "inputs",
-           "Backend", "GEMM", "fail-on"},
-          with_report_flags(
-              {{"exhaustive", "", "Try every tile, cluster and option, with no time limit"},
-               {"log", "FILE", "Read a cuBLASLt log; give two to see what changed", true}}),
-          algos};
+      .most_operands = 1,
+      .settings = {"tokens", "in", "out", "ranks", "dtype", "out-dtype", "data", "scale", "seed",
+                   "inputs", "Backend", "GEMM", "fail-on"},
+      .flags = with_report_flags(
+          {{"exhaustive", "", "Try every tile, cluster and option, with no time limit"},
+           {"log", "FILE", "Read a cuBLASLt log; give two to see what changed", true}}),
+      .run = algos};
 }
 
 }  // namespace shardiff

@@ -1,21 +1,24 @@
 #include "shardiff/cli/command.hpp"
+#include "shardiff/io/output_file.hpp"
 
 // shardiff_capture.py, embedded by the build and ended by a zero byte.
 extern "C" const char shardiff_capture_script[];
 
 namespace shardiff {
+namespace {
+
+int print_capture_script(const Arguments& /*arguments*/) {
+  write_file("-", shardiff_capture_script);
+  return 0;
+}
+
+}  // namespace
 
 Command capture_script_command() {
-  return {
-      "capture-script",
-      "Print the Python module that captures a PyTorch model's layers",
-      "",
-      "  shardiff capture-script > shardiff_capture.py",
-      0,
-      0,
-      {},
-      {},
-      [](const Arguments& /*arguments*/) { return write_file("-", shardiff_capture_script), 0; }};
+  return {.name = "capture-script",
+          .summary = "Print the Python module that captures a PyTorch model's layers",
+          .examples = "  shardiff capture-script > shardiff_capture.py",
+          .run = print_capture_script};
 }
 
 }  // namespace shardiff

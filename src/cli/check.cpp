@@ -1,25 +1,31 @@
 #include "shardiff/study/check.hpp"
 
+#include <algorithm>
 #include <filesystem>
 
 #include "shardiff/cli/command.hpp"
+#include "shardiff/cli/output.hpp"
 #include "shardiff/numeric/error.hpp"
-#include "shardiff/study/run.hpp"
+#include "shardiff/study/capture.hpp"
+#include "shardiff/study/given_files.hpp"
+#include "shardiff/study/source_files.hpp"
 
 namespace shardiff {
 namespace {
 
-int check(const Arguments& arguments) {
-  Output output(arguments);
-  Json config = typed_settings(arguments.settings);
-  for (const char* flag : {"name", "layout"}) {
-    if (arguments.has(flag)) config[flag] = arguments.values(flag);
-  }
-  const Strings& words = arguments.positional;
-  Strings files(words.begin() + 1, words.end());
-  const bool captures = words.size() <= 2 && std::ranges::all_of(words, [](const auto& word) {
-                          return std::filesystem::is_directory(word);
-                        });
+bool is_capture_folder(const std::string& word) { return std::filesystem::is_directory(word); }
+
+// `words` are the folders of one capture or two.
+Strings files_of_captures(const Strings& words, Json& config) {
+  if (words.size() > 2) throw InputError("usage: shardiff check FULL_DIR SHARDED_DIR");
+  Strings files = capture_files(words.front());
+  config["unsharded-files"] = files.size();
+  if (words.size() == 2) std::ranges::copy(capture_files(words.back()), std::back_inserter(files));
+  return files;
+}
+
+// The first word is an operator or a folder. One that is both is a folder if the next is too.
+bool names_captures(const Strings& words) {
   if (std::filesystem::is_regular_file(words.front()) &&
       words.front().find('.') != std::string::npos) {
     throw InputError(
@@ -27,28 +33,30 @@ int check(const Arguments& arguments) {
         "two files, use compare");
   }
   const bool names_operator = std::ranges::count(operator_names(), words.front()) > 0;
-  if (!captures && (names_operator || !std::filesystem::is_directory(words.front())))
-    config["op"] = find_operator(words.front()).name;
+  return is_capture_folder(words.front()) && (!names_operator || is_capture_folder(words.back()));
+}
+
+int check(const Arguments& arguments) {
+  Output output(arguments);
+  Json config = config_from(arguments, {"name", "layout"});
+  const Strings& words = arguments.positional;
+  const bool captures = names_captures(words);
+  if (!captures) config["op"] = find_operator(words.front()).name;
+
   if (arguments.has("norms")) {
-    if (files.size() != 2)
+    if (words.size() != 3)
       throw InputError("usage: shardiff check clip --norms EXPECTED ACTUAL --ranks P --dtype D");
-    return output.finish(check_norms(files[0], files[1], config));
+    return output.finish(check_norms(words[1], words[2], config));
   }
   for (const char* key : {"ranks", "dtype", "elements"}) {
     if (config.contains(key))
       throw InputError("--{} goes with --norms. Otherwise the files say it", key);
   }
-  if (config.contains("op")) {
-    if (files.empty()) throw InputError("usage: shardiff check OP FULL RANK...");
-    files = in_rank_order(files);
-  } else {
-    if (words.size() > 2) throw InputError("usage: shardiff check FULL_DIR SHARDED_DIR");
-    files = capture_files(words.front());
-    config["unsharded-files"] = files.size();
-    for (auto& file : words.size() == 2 ? capture_files(words.back()) : Strings{})
-      files.push_back(std::move(file));
-  }
-  Json report = config.contains("op") ? check_files(files, config) : check_captures(files, config);
+  if (!captures && words.size() == 1) throw InputError("usage: shardiff check OP FULL RANK...");
+
+  const Strings files =
+      captures ? files_of_captures(words, config) : in_rank_order({words.begin() + 1, words.end()});
+  Json report = captures ? check_captures(files, config) : check_files(files, config);
   if (output.writes_json()) add_files(report, files);
   return output.finish(report);
 }
@@ -56,25 +64,27 @@ int check(const Arguments& arguments) {
 }  // namespace
 
 Command check_command() {
-  return {
-      "check",
-      "Judge tensors, or a captured model, from your own code",
-      "OP FULL RANK... | FULL_DIR [SHARDED_DIR]",
-      "  shardiff check row-linear full.safetensors rank*.safetensors\n"
-      "  shardiff check rmsnorm full.pt rank0.pt rank1.pt --eps 1e-6 --name input=hidden_states\n"
-      "  shardiff check captures/full captures/sharded\n"
-      "  shardiff check clip --norms 1.8731 2.6490 --ranks 2 --dtype fp32\n\n"
-      "Tensors are named input, weight, bias, grad_output, output, grad_input, grad_weight and\n"
-      "grad_bias; for clip and grad-sync, grad.NAME, clipped.NAME and total_norm.",
-      1,
-      kAnyNumber,
-      {"Formula", "Judgement", "ranks", "dtype", "elements", "shard-size", "block-norm",
-       "post-norm"},
-      with_report_flags(
-          {{"name", "ROLE=NAME", "The files call this tensor NAME", true},
-           {"layout", "NAME=LAYOUT", "replica, partial, dim:D, fused:A,B,C or flat", true},
-           {"norms", "", "Judge two logged gradient norms, given --ranks and --dtype"}}),
-      check};
+  return {.name = "check",
+          .summary = "Judge tensors, or a captured model, from your own code",
+          .operands = "OP FULL RANK... | FULL_DIR [SHARDED_DIR]",
+          .examples =
+              "  shardiff check row-linear full.safetensors rank*.safetensors\n"
+              "  shardiff check rmsnorm full.pt rank0.pt rank1.pt --eps 1e-6 --name "
+              "input=hidden_states\n"
+              "  shardiff check captures/full captures/sharded\n"
+              "  shardiff check clip --norms 1.8731 2.6490 --ranks 2 --dtype fp32\n\n"
+              "Tensors are named input, weight, bias, grad_output, output, grad_input, grad_weight "
+              "and\n"
+              "grad_bias; for clip and grad-sync, grad.NAME, clipped.NAME and total_norm.",
+          .fewest_operands = 1,
+          .most_operands = kAnyNumber,
+          .settings = {"Formula", "Judgement", "ranks", "dtype", "elements", "shard-size",
+                       "block-norm", "post-norm"},
+          .flags = with_report_flags(
+              {{"name", "ROLE=NAME", "The files call this tensor NAME", true},
+               layout_flag(),
+               {"norms", "", "Judge two logged gradient norms, given --ranks and --dtype"}}),
+          .run = check};
 }
 
 }  // namespace shardiff

@@ -1,16 +1,16 @@
+#include "shardiff/study/compare.hpp"
+
 #include "shardiff/cli/command.hpp"
-#include "shardiff/study/check.hpp"
-#include "shardiff/study/run.hpp"
+#include "shardiff/cli/output.hpp"
+#include "shardiff/study/given_files.hpp"
+#include "shardiff/study/source_files.hpp"
 
 namespace shardiff {
 namespace {
 
 int compare(const Arguments& arguments) {
   Output output(arguments);
-  Json config = typed_settings(arguments.settings);
-  for (const char* flag : {"only", "layout"}) {
-    if (arguments.has(flag)) config[flag] = arguments.values(flag);
-  }
+  Json config = config_from(arguments, {"only", "layout"});
   for (const char* flag : {"bitwise", "equal-nan"}) config[flag] = arguments.has(flag);
   const Strings files = in_rank_order(arguments.positional);
   Json report = compare_report(files, config);
@@ -21,22 +21,24 @@ int compare(const Arguments& arguments) {
 }  // namespace
 
 Command compare_command() {
-  return {"compare",
-          "Bitwise and tolerance diff of tensor files",
-          "EXPECTED ACTUAL...",
+  return {
+      .name = "compare",
+      .summary = "Bitwise and tolerance diff of tensor files",
+      .operands = "EXPECTED ACTUAL...",
+      .examples =
           "  shardiff compare before.pt after.safetensors --only 'model.layers.0.*'\n"
           "  shardiff compare full.pt rank*.pt --layout '*.qkv.weight=fused:4,1,1'\n\n"
           "Files are safetensors, .npy, .npz or what torch.save writes. Several ACTUAL files are "
           "ranks.",
-          2,
-          kAnyNumber,
-          {"rtol", "atol", "fail-on"},
-          with_report_flags(
-              {{"only", "PATTERN", "Compare only names that match, with * and ?", true},
-               {"layout", "NAME=LAYOUT", "replica, partial, dim:D, fused:A,B,C or flat", true},
-               {"bitwise", "", "Any difference in bits is different"},
-               {"equal-nan", "", "NaN matches NaN"}}),
-          compare};
+      .fewest_operands = 2,
+      .most_operands = kAnyNumber,
+      .settings = {"rtol", "atol", "fail-on"},
+      .flags = with_report_flags(
+          {{"only", "PATTERN", "Compare only names that match, with * and ?", true},
+           layout_flag(),
+           {"bitwise", "", "Any difference in bits is different"},
+           {"equal-nan", "", "NaN matches NaN"}}),
+      .run = compare};
 }
 
 }  // namespace shardiff

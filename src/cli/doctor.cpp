@@ -1,26 +1,31 @@
 #include "shardiff/study/doctor.hpp"
 
 #include "shardiff/cli/command.hpp"
+#include "shardiff/cli/output.hpp"
+#include "shardiff/config/settings.hpp"
 
 namespace shardiff {
+namespace {
+
+int run_doctor(const Arguments& arguments) {
+  return Output(arguments).finish(doctor(
+      {typed_settings(arguments.settings), arguments.value("vectors"), arguments.value("record")}));
+}
+
+}  // namespace
 
 Command doctor_command() {
-  return {"doctor",
-          "Say what was found, and check that each backend computes correctly",
-          "",
+  return {
+      .name = "doctor",
+      .summary = "Say what was found, and check that each backend computes correctly",
+      .examples =
           "  shardiff doctor\n  shardiff doctor --from-python python3\n  shardiff doctor --record "
           "dots --vectors dots",
-          0,
-          0,
-          {"Backend"},
-          with_report_flags(
-              {{"vectors", "DIR", "Check the simulator against these captured dot products"},
-               {"record", "DIR", "Capture dot products on this GPU's tensor cores"}}),
-          [](const Arguments& arguments) {
-            return Output(arguments).finish(
-                doctor({typed_settings(arguments.settings), arguments.value("vectors"),
-                        arguments.value("record")}));
-          }};
+      .settings = {"Backend"},
+      .flags = with_report_flags(
+          {{"vectors", "DIR", "Check the simulator against these captured dot products"},
+           {"record", "DIR", "Capture dot products on this GPU's tensor cores"}}),
+      .run = run_doctor};
 }
 
 }  // namespace shardiff

@@ -1,11 +1,12 @@
-#include <malloc.h>
 #include <unistd.h>
 
-#include <csignal>
 #include <filesystem>
 
 #include "shardiff/cli/command.hpp"
+#include "shardiff/cli/process.hpp"
+#include "shardiff/io/output_file.hpp"
 #include "shardiff/numeric/error.hpp"
+#include "shardiff/report/render.hpp"
 #include "shardiff/report/report.hpp"
 
 namespace shardiff {
@@ -31,10 +32,14 @@ int dispatch(Strings words) {
                                       capture_script_command()};
   if (words.empty()) throw InputError("no command was given. shardiff --help lists them");
   if (words.size() == 2 && words[0] == "help") words = {words[1], "--help"};
-  if (words[0] == "--help" || words[0] == "-h" || words[0] == "help")
-    return write_file("-", overview(commands)), 0;
-  if (words[0] == "--version")
-    return write_file("-", fmt::format("shardiff {}\n", shardiff_version())), 0;
+  if (words[0] == "--help" || words[0] == "-h" || words[0] == "help") {
+    write_file("-", overview(commands));
+    return 0;
+  }
+  if (words[0] == "--version") {
+    write_file("-", fmt::format("shardiff {}\n", shardiff_version()));
+    return 0;
+  }
   Strings names;
   for (const auto& command : commands) {
     names.push_back(command.name);
@@ -46,30 +51,6 @@ int dispatch(Strings words) {
                    suggestion(words[0], names));
 }
 
-void on_signal(int number) {
-  discard_drafts();
-  const std::string_view message =
-      number == SIGBUS ? "shardiff: a file shrank or became unreadable while it was being read\n"
-                       : "\nshardiff: interrupted\n";
-  if (number != SIGTERM) std::ignore = write(STDERR_FILENO, message.data(), message.size());
-  if (number == SIGBUS) _exit(2);
-  std::signal(number, SIG_DFL);
-  std::raise(number);
-}
-
-void prepare_process() {
-  for (const int number : {SIGINT, SIGTERM, SIGHUP, SIGBUS}) {
-    // nohup, and a shell's background jobs, ask for some of these to be ignored.
-    if (std::signal(number, on_signal) == SIG_IGN) std::signal(number, SIG_IGN);
-  }
-  // These become failed writes, which have messages.
-  for (const int number : {SIGPIPE, SIGXFSZ}) std::signal(number, SIG_IGN);
-  // Tiles are allocated and freed all the time. Handing them back to the kernel would double the
-  // work.
-  mallopt(M_MMAP_THRESHOLD, 16 << 20);
-  mallopt(M_TRIM_THRESHOLD, 64 << 20);
-}
-
 // Leaves at once: OpenBLAS's exit handler waits for threads that may be starved of memory.
 int fail(int status, const std::string& message) {
   std::fputs(fmt::format("shardiff: {}\n", printable(message)).c_str(), stderr);
@@ -79,8 +60,7 @@ int fail(int status, const std::string& message) {
 }  // namespace
 }  // namespace shardiff
 
-int main(int argc,
-         char** argv) {  // NOLINT(bugprone-exception-escape): only formatting a message could throw
+int main(int argc, char** argv) {
   using shardiff::fail;
   try {
     shardiff::prepare_process();

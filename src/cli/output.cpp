@@ -1,3 +1,5 @@
+#include "shardiff/cli/output.hpp"
+
 #include <unistd.h>
 
 #include <cstdlib>
@@ -5,22 +7,11 @@
 
 #include "shardiff/cli/command.hpp"
 #include "shardiff/numeric/error.hpp"
-#include "shardiff/ops/operator.hpp"
+#include "shardiff/report/outcome.hpp"
+#include "shardiff/report/render.hpp"
 #include "shardiff/report/report.hpp"
 
 namespace shardiff {
-
-std::vector<Flag> with_report_flags(std::vector<Flag> flags) {
-  flags.push_back(
-      {"json", "FILE", "Write the report; - writes it, and nothing else, to standard output"});
-  flags.push_back({"format", "text|markdown|html|csv", "How the report is printed [text]"});
-  return flags;
-}
-
-Strings all_setting_groups() {
-  return {"Sizes",     "Inputs",    "Sharding", "Formula", "Backend",
-          "Processes", "Judgement", "Study",    "GEMM",    "Kernels"};
-}
 
 ReportFormat format_from(const Arguments& arguments) {
   const std::string word = arguments.has("format") ? arguments.value("format") : "text";
@@ -66,22 +57,6 @@ int Output::finish(Json report) {
   if (json_) json_->commit();
   if (arguments_.value("json") != "-") print_report(report, format_);
   return exit_status(report);
-}
-
-Plan plan_from(const Arguments& arguments) {
-  const std::string subject =
-      arguments.positional.empty() ? "column-linear" : arguments.positional.front();
-  const bool is_operator = std::ranges::count(operator_names(), subject) > 0;
-  if (is_operator ||
-      (!std::filesystem::exists(subject) && subject.find_first_of("./") == std::string::npos)) {
-    return {{{"op", find_operator(subject).name}}, arguments.settings};
-  }
-  const Json file = parse_json(read_text(subject), subject);
-  try {
-    return {file, arguments.settings, std::filesystem::path(subject).parent_path()};
-  } catch (const InputError& error) {
-    throw InputError("{}: {}", subject, error.what());
-  }
 }
 
 }  // namespace shardiff

@@ -4,6 +4,8 @@
 #include <algorithm>
 
 #include "shardiff/cli/command.hpp"
+#include "shardiff/config/options.hpp"
+#include "shardiff/io/output_file.hpp"
 #include "shardiff/numeric/error.hpp"
 
 namespace shardiff {
@@ -131,8 +133,8 @@ class Parser {
 
 std::optional<Arguments> parse_arguments(const Command& command, const Strings& words) {
   auto arguments = Parser(command).parse(words);
-  if (arguments && (arguments->positional.size() < command.fewest ||
-                    arguments->positional.size() > command.most)) {
+  if (arguments && (arguments->positional.size() < command.fewest_operands ||
+                    arguments->positional.size() > command.most_operands)) {
     throw InputError("usage: shardiff {0} {1}, and it was given {2}. See shardiff {0} --help",
                      command.name, command.operands.empty() ? "[FLAGS]" : command.operands,
                      arguments->positional.empty()

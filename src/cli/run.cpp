@@ -2,10 +2,13 @@
 
 #include "shardiff/backend/cuda/cuda_backend.hpp"
 #include "shardiff/cli/command.hpp"
-#include "shardiff/collective/process_group.hpp"
+#include "shardiff/cli/output.hpp"
+#include "shardiff/collective/launcher.hpp"
+#include "shardiff/config/settings.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/numeric/progress.hpp"
-#include "shardiff/study/sweep.hpp"
+#include "shardiff/study/planned_case.hpp"
+#include "shardiff/study/summary.hpp"
 
 namespace shardiff {
 namespace {
@@ -38,13 +41,16 @@ int run(const Arguments& arguments) {
     throw InputError("--case must be from 0 to {}", plan.size() - 1);
   const Json settings = plan.settings(number);
   const Case config = parse_case(settings);
-  const auto launch = config.collective == Collective::in_process ? std::nullopt : current_launch();
+  const auto launch = launch_of(config);
   if (config.collective == Collective::nccl && !launch) {
     validate_case(config);
     std::ignore = Output(arguments);
     return launch_ranks(arguments.all, config.ranks, gpu_count() < config.ranks);
   }
-  if (launch && launch->rank > 0) return std::ignore = run_case(settings), 0;
+  if (launch && launch->rank > 0) {
+    std::ignore = run_case(settings);  // rank 0 reports
+    return 0;
+  }
 
   Output output(arguments);
   if (!arguments.has("shrink")) return output.finish(run_case(settings, {arguments.value("save")}));
@@ -55,21 +61,22 @@ int run(const Arguments& arguments) {
 }  // namespace
 
 Command run_command() {
-  return {
-      "run",
-      "Compute an operator sharded and unsharded, and judge both",
-      "OP|CONFIG.json",
-      "  shardiff run row-linear --in 4096 --out 1024 --ranks 4 --dtype bf16\n"
-      "  shardiff run layernorm --split hidden --sharded.norm apex --trials 100\n"
-      "  shardiff run row-linear --inject bias-per-rank\n\nOP is one of " +
-          joined(operator_names(), ", ") + '.',
-      1,
-      1,
-      all_setting_groups(),
-      with_report_flags({{"save", "DIR", "Write full.safetensors and rankN.safetensors, for check"},
-                         {"shrink", "", "Find the smallest sizes that still fail"},
-                         {"case", "N", "Run only this case of a config, counting from 0"}}),
-      run};
+  return {.name = "run",
+          .summary = "Compute an operator sharded and unsharded, and judge both",
+          .operands = "OP|CONFIG.json",
+          .examples =
+              "  shardiff run row-linear --in 4096 --out 1024 --ranks 4 --dtype bf16\n"
+              "  shardiff run layernorm --split hidden --sharded.norm apex --trials 100\n"
+              "  shardiff run row-linear --inject bias-per-rank\n\nOP is one of " +
+              joined(operator_names(), ", ") + '.',
+          .fewest_operands = 1,
+          .most_operands = 1,
+          .settings = all_setting_groups(),
+          .flags = with_report_flags(
+              {{"save", "DIR", "Write full.safetensors and rankN.safetensors, for check"},
+               {"shrink", "", "Find the smallest sizes that still fail"},
+               {"case", "N", "Run only this case of a config, counting from 0"}}),
+          .run = run};
 }
 
 }  // namespace shardiff

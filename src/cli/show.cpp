@@ -1,6 +1,10 @@
 #include "shardiff/cli/command.hpp"
+#include "shardiff/cli/output.hpp"
 #include "shardiff/numeric/error.hpp"
-#include "shardiff/study/sweep.hpp"
+#include "shardiff/report/reading.hpp"
+#include "shardiff/report/render.hpp"
+#include "shardiff/report/report.hpp"
+#include "shardiff/study/summary.hpp"
 
 namespace shardiff {
 namespace {
@@ -27,16 +31,17 @@ int show(const Arguments& arguments) {
 }  // namespace
 
 Command show_command() {
-  return {"show",
-          "Print a saved report, or a sweep's folder, as text, Markdown, HTML or CSV",
-          "REPORT",
+  return {
+      .name = "show",
+      .summary = "Print a saved report, or a sweep's folder, as text, Markdown, HTML or CSV",
+      .operands = "REPORT",
+      .examples =
           "  shardiff show report.json --format markdown\n  shardiff show results/laptop --format "
           "html > sweep.html",
-          1,
-          1,
-          {},
-          {{"format", "text|markdown|html|csv", "How it is printed [text]"}},
-          show};
+      .fewest_operands = 1,
+      .most_operands = 1,
+      .flags = {format_flag()},
+      .run = show};
 }
 
 }  // namespace shardiff

@@ -1,7 +1,9 @@
 #include "shardiff/study/sweep.hpp"
 
 #include "shardiff/cli/command.hpp"
+#include "shardiff/cli/output.hpp"
 #include "shardiff/numeric/error.hpp"
+#include "shardiff/report/render.hpp"
 
 namespace shardiff {
 namespace {
@@ -36,19 +38,21 @@ int run_sweep(const Arguments& arguments) {
 }  // namespace
 
 Command sweep_command() {
-  return {
-      "sweep",
-      "Run a config's axes, resumably, into a folder",
-      "CONFIG.json",
-      "  shardiff sweep configs/sweep-small.json --dir results/laptop\n"
-      "  shardiff sweep configs/sweep-llama.json --dir results/h100 --part 3/8 --devices 0,1,2,3",
-      1,
-      1,
-      all_setting_groups(),
-      with_report_flags({{"dir", "DIR", "Where results go. Run the same command again to resume"},
-                         {"part", "I/N", "Run every Nth case, as one task of an array"},
-                         {"devices", "LIST", "Share the cases among these GPUs, a process each"}}),
-      run_sweep};
+  return {.name = "sweep",
+          .summary = "Run a config's axes, resumably, into a folder",
+          .operands = "CONFIG.json",
+          .examples =
+              "  shardiff sweep configs/sweep-small.json --dir results/laptop\n"
+              "  shardiff sweep configs/sweep-llama.json --dir results/h100 --part 3/8 --devices "
+              "0,1,2,3",
+          .fewest_operands = 1,
+          .most_operands = 1,
+          .settings = all_setting_groups(),
+          .flags = with_report_flags(
+              {{"dir", "DIR", "Where results go. Run the same command again to resume"},
+               {"part", "I/N", "Run every Nth case, as one task of an array"},
+               {"devices", "LIST", "Share the cases among these GPUs, a process each"}}),
+          .run = run_sweep};
 }
 
 }  // namespace shardiff

@@ -1,3 +1,5 @@
+#include "shardiff/collective/launcher.hpp"
+
 #include <fmt/format.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -10,7 +12,6 @@
 #include <filesystem>
 #include <map>
 
-#include "shardiff/collective/process_group.hpp"
 #include "shardiff/numeric/error.hpp"
 
 namespace shardiff {
@@ -111,6 +112,10 @@ int launch_ranks(const Strings& arguments, Index ranks, bool share_one_gpu) {
     if (ended.mapped() == 0) verdict_status = WEXITSTATUS(status);
   }
   return verdict_status;
+}
+
+std::optional<Launch> launch_of(const Case& config) {
+  return config.collective == Collective::in_process ? std::nullopt : current_launch();
 }
 
 }  // namespace shardiff

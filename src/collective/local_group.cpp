@@ -76,7 +76,7 @@ RingChunk all_reduce_chunk(Index at, const Tensor& tensor, Index members) {
   const Index whole = (Index{2} << 20) / bytes_of(tensor.dtype());
   const Index round = at - (at % (whole * members));
   const Index length =
-      std::min(whole, ceil_div(ceil_div(tensor.size() - round, members), alignment) * alignment);
+      std::min(whole, round_up(ceil_div(tensor.size() - round, members), alignment));
   const Index number = (at - round) / length;
   return {number, round + ((number + 1) * length)};
 }

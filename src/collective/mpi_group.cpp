@@ -2,12 +2,13 @@
 #define MPICH_SKIP_MPICXX
 #include <mpi.h>
 
-#include <algorithm>
 #include <array>
 #include <climits>
 #include <exception>
 #include <map>
 
+#include "shardiff/collective/deadline.hpp"
+#include "shardiff/collective/launcher.hpp"
 #include "shardiff/collective/process_group.hpp"
 #include "shardiff/numeric/error.hpp"
 

@@ -1,13 +1,15 @@
 #include <nccl.h>
 
 #include <chrono>
-#include <cstring>
 #include <filesystem>
 #include <map>
 
 #include "shardiff/backend/cuda/device.hpp"
+#include "shardiff/collective/deadline.hpp"
+#include "shardiff/collective/launcher.hpp"
 #include "shardiff/collective/process_group.hpp"
-#include "shardiff/io/files.hpp"
+#include "shardiff/io/output_file.hpp"
+#include "shardiff/io/text_file.hpp"
 #include "shardiff/numeric/error.hpp"
 
 namespace shardiff {

@@ -1,31 +1,12 @@
 #include "shardiff/collective/process_group.hpp"
 
 #include <fmt/format.h>
-#include <unistd.h>
 
-#include <chrono>
-#include <cstring>
-#include <mutex>
-
+#include "shardiff/collective/deadline.hpp"
 #include "shardiff/io/tensor_file.hpp"
 #include "shardiff/numeric/buffer.hpp"
 
 namespace shardiff {
-
-Deadline::Deadline(double seconds, std::string waiting_for)
-    : watcher_([seconds, waiting_for = std::move(waiting_for)](const std::stop_token& stop) {
-        std::mutex mutex;
-        std::unique_lock lock(mutex);
-        std::condition_variable_any().wait_for(lock, stop, std::chrono::duration<double>(seconds),
-                                               [] { return false; });
-        if (stop.stop_requested()) return;
-        fmt::print(stderr,
-                   "shardiff: waited {} s for {}: a rank has died or hangs. If it is only slow, "
-                   "raise --timeout\n",
-                   seconds, waiting_for);
-        discard_drafts();
-        _exit(3);
-      }) {}
 
 Tensor ProcessGroup::exchanged(Exchange kind, Teams teams, const Tensor& in, Shape out_shape) {
   const Index count = element_count(out_shape);

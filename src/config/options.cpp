@@ -1,37 +1,14 @@
 #include "shardiff/config/options.hpp"
 
-#include <algorithm>
-#include <array>
-#include <limits>
-
 #include "shardiff/config/values.hpp"
-#include "shardiff/numeric/error.hpp"
 
 namespace shardiff {
 namespace {
 
-constexpr double kUnbounded = std::numeric_limits<double>::infinity();
-
-struct Limits {
-  double least = -kUnbounded;
-  double most = kUnbounded;
-};
 constexpr Limits kSize{1, 1e15};
 constexpr Limits kRankCount{1, kMaxRanks};
 constexpr Limits kNotNegative{0};
 constexpr Limits kMagnitude{0, 1e30};
-
-// One option bound to the field that it sets.
-struct Field {
-  std::string_view key;
-  std::string_view help;
-  std::string_view group;
-  Limits limits;
-  void* target;
-  void (*parse)(const std::string& text, void* target);
-  Json (*json)(const void* target);
-  std::string (*value_name)();
-};
 
 template <class T>
 std::string value_name_of() {
@@ -62,6 +39,21 @@ struct Fields {
          [](const void* in) { return value_json(*static_cast<const T*>(in)); }, value_name_of<T>});
   }
 };
+
+std::vector<OptionInfo> describe_options() {
+  Case defaults;
+  std::vector<OptionInfo> options;
+  for (const bool per_side : {false, true}) {
+    for (const auto& field : per_side ? kernel_fields(defaults.sharded) : case_fields(defaults)) {
+      const Json value = field.json(field.target);
+      options.push_back({std::string(field.key), std::string(field.group), std::string(field.help),
+                         field.value_name(), value.is_null() ? "" : setting_text(value), per_side});
+    }
+  }
+  return options;
+}
+
+}  // namespace
 
 std::vector<Field> case_fields(Case& c) {
   Fields f;
@@ -165,149 +157,9 @@ std::vector<Field> kernel_fields(KernelOptions& k) {
   return f.list;
 }
 
-constexpr std::array<std::string_view, 2> kSidePrefixes{"unsharded.", "sharded."};
-
-void set_field(const Field& field, const Json& settings, const std::string& key) {
-  const auto found = settings.find(key);
-  if (found == settings.end() || found->is_null()) return;
-  try {
-    field.parse(setting_text(*found), field.target);
-    const Json value = field.json(field.target);
-    if (value.is_number() && value < field.limits.least)
-      throw InputError("it must be at least {}, not {}", field.limits.least, setting_text(value));
-    if (value.is_number() && value > field.limits.most)
-      throw InputError("the limit is {}, and {} is more", field.limits.most, setting_text(value));
-  } catch (const InputError& error) {
-    throw InputError("--{}: {}", key, error.what());
-  }
-}
-
-std::vector<OptionInfo> describe_options() {
-  Case defaults;
-  std::vector<OptionInfo> options;
-  for (const bool per_side : {false, true}) {
-    for (const auto& field : per_side ? kernel_fields(defaults.sharded) : case_fields(defaults)) {
-      const Json value = field.json(field.target);
-      options.push_back({std::string(field.key), std::string(field.group), std::string(field.help),
-                         field.value_name(), value.is_null() ? "" : setting_text(value), per_side});
-    }
-  }
-  return options;
-}
-
-Strings list_keys() {
-  Strings keys;
-  for (const auto& option : option_list()) {
-    keys.push_back(option.key);
-    if (!option.per_side) continue;
-    for (const auto prefix : kSidePrefixes) keys.push_back(std::string(prefix) + option.key);
-  }
-  return keys;
-}
-
-void add_setting(Json& settings, const std::string& typed_key, const Json& value) {
-  static const Strings known = list_keys();
-  std::string key = lower_case(trimmed(typed_key));
-  std::ranges::replace(key, '_', '-');
-  if (key.starts_with("--")) key.erase(0, 2);
-  if (value.is_object() && (key == "unsharded" || key == "sharded")) {
-    for (const auto& [inner, item] : value.items())
-      add_setting(settings, fmt::format("{}.{}", key, inner), item);
-    return;
-  }
-  if (std::ranges::find(known, key) == known.end()) {
-    throw InputError("unknown key '{}'.{} shardiff run --help lists the keys", typed_key,
-                     suggestion(key, known));
-  }
-  if (settings.contains(key)) throw InputError("the key '{}' is given twice: remove one", key);
-  settings[key] = value;
-}
-
-}  // namespace
-
 const std::vector<OptionInfo>& option_list() {
   static const auto options = describe_options();
   return options;
-}
-
-Json normalise_settings(const Json& object) {
-  if (!object.is_object())
-    throw InputError("settings must be a JSON object, not {}", object.type_name());
-  Json settings = Json::object();
-  for (const auto& [key, value] : object.items()) add_setting(settings, key, value);
-  return settings;
-}
-
-Json overlaid(Json settings, const Json& overrides) {
-  for (const auto& item : overrides.items()) {
-    for (const auto prefix : kSidePrefixes) settings.erase(std::string(prefix) + item.key());
-  }
-  settings.update(overrides);
-  return settings;
-}
-
-Case parse_case(const Json& settings) {
-  Case config;
-  for (const auto& field : case_fields(config)) set_field(field, settings, std::string(field.key));
-  for (const auto prefix : kSidePrefixes) {
-    for (const auto& field :
-         kernel_fields(prefix == "sharded." ? config.sharded : config.unsharded)) {
-      set_field(field, settings, std::string(field.key));
-      set_field(field, settings, std::string(prefix).append(field.key));
-    }
-  }
-  config.op = lower_case(config.op);
-  std::ranges::replace(config.op, '_', '-');
-  config.backend = lower_case(config.backend);
-  if (config.judge.rtol.has_value() != config.judge.atol.has_value()) {
-    throw InputError("give both --rtol and --atol or neither, as assert_close requires");
-  }
-  return config;
-}
-
-Json settings_of(const Case& config) {
-  Case copy = config;
-  Json settings = Json::object();
-  const auto put = [&](std::string_view prefix, const Field& field) {
-    if (Json value = field.json(field.target); !value.is_null()) {
-      settings[std::string(prefix).append(field.key)] = std::move(value);
-    }
-  };
-  for (const auto& field : case_fields(copy)) put("", field);
-  const auto unsharded = kernel_fields(copy.unsharded);
-  const auto sharded = kernel_fields(copy.sharded);
-  for (std::size_t i = 0; i < sharded.size(); ++i) {
-    if (unsharded[i].json(unsharded[i].target) == sharded[i].json(sharded[i].target)) {
-      put("", sharded[i]);
-    } else {
-      put(kSidePrefixes[0], unsharded[i]);
-      put(kSidePrefixes[1], sharded[i]);
-    }
-  }
-  return settings;
-}
-
-Json typed_settings(const Json& settings) {
-  const Json all = settings_of(parse_case(settings));
-  Json typed = Json::object();
-  for (const auto& [key, value] : settings.items()) typed[key] = all.value(key, value);
-  return typed;
-}
-
-Strings flags_of(const Json& settings) {
-  static const Json defaults = settings_of(Case{});
-  Strings words;
-  for (const auto& [key, value] : settings.items()) {
-    const std::string plain_key = key.substr(key.find('.') + 1);
-    if (key == "op" || value == defaults.value(plain_key, Json())) continue;
-    if (value.is_boolean()) {
-      words.push_back(fmt::format("--{}{}", key, value.get<bool>() ? "" : "=false"));
-    } else {
-      words.push_back("--" + key);
-      words.push_back(setting_text(value));
-    }
-  }
-  return words;
 }
 
 }  // namespace shardiff

@@ -1,10 +1,9 @@
 #include "shardiff/config/plan.hpp"
 
-#include <algorithm>
 #include <filesystem>
 
 #include "shardiff/config/models.hpp"
-#include "shardiff/config/options.hpp"
+#include "shardiff/config/settings.hpp"
 #include "shardiff/config/values.hpp"
 #include "shardiff/numeric/error.hpp"
 

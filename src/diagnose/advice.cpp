@@ -24,7 +24,7 @@ Gap rounding_gap(const Tensor& unsharded, const Tensor& sharded) {
   return measure_gap(unsharded, sharded, two_ulps(dtype), smallest_normal(dtype));
 }
 
-// docs/error-model.md gives the reasons for these factors, and tests/slow measures them.
+// docs/error-model.md gives the reasons for these factors, and the tolerances test measures them.
 Suggestion suggest_tolerance(const TensorJudgement& tensor, const Gap& gap, bool one_factor) {
   constexpr double kHeadroom = 3.5;
   const DType dtype = coarser(tensor.dtype, tensor.sharded_dtype);
@@ -59,53 +59,6 @@ Suggestion suggest_tolerance(const TensorJudgement& tensor, const Gap& gap, bool
                                            ((suggestion.atol + gap.max) / gap.expected_max)));
   }
   return suggestion;
-}
-
-std::string_view remedy_for(Cause cause) {
-  switch (cause) {
-    case Cause::low_precision_operands:
-      return "Keep the operands in their dtype: for TF32, set "
-             "torch.backends.cuda.matmul.allow_tf32 = False. If it is intended, pass --allow "
-             "tf32.";
-    case Cause::low_precision_accumulation:
-      return "Accumulate in fp32: leave allow_fp16_accumulation off, and widen before PyTorch's "
-             "CPU layer_norm, and before a long sum, as in x.float().square().sum().";
-    case Cause::out_of_range:
-      return "Compute that step in fp32 or bf16, or scale its operands down. A loss scale may be "
-             "too high, or an epsilon too small.";
-    case Cause::missing_reduction:
-      return "All-reduce it over every rank that holds a part of the sum, and wait for that before "
-             "using it.";
-    case Cause::wrong_scale:
-      return "Look for a mean where a sum belongs or the reverse, a second all-reduce, or a scale "
-             "that is applied on one side only.";
-    case Cause::bias_per_rank:
-      return "Add the bias once: after the all-reduce, or on one rank only.";
-    case Cause::shard_order:
-      return "Give rank r chunk r, and gather in rank order. Check the group's rank list and any "
-             "fused or two-level layout.";
-    case Cause::duplicate_shard:
-      return "Check the index with which each rank loads or gathers its shard.";
-    case Cause::aliased_weight:
-      return "Two parameters share one buffer. Check weight tying, and any cache of loaded or "
-             "offloaded weights that is keyed by address.";
-    case Cause::local_statistics:
-      return "All-reduce each row's statistics before normalising, or split the norm by tokens.";
-    case Cause::wrong_epsilon:
-      return "Use the same epsilon on both sides. If the fitted one is intended, give it with "
-             "--eps.";
-    case Cause::double_count:
-      return "Count each replicated, tied or data-parallel copy on one rank only, or sum over the "
-             "shard group alone.";
-    case Cause::replicas_disagree:
-      return "Replicas must hold the same bits: broadcast it, or all-reduce it in place of "
-             "computing it on each rank.";
-    case Cause::inputs_differ:
-      return "Give both sides the same operands: check seeds, checkpoint loading and optimizer "
-             "steps before this layer.";
-    default:
-      return "";
-  }
 }
 
 }  // namespace shardiff

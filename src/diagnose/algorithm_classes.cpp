@@ -11,10 +11,6 @@
 namespace shardiff {
 namespace {
 
-Tensor part_of(const Tensor& matrix, const Region& part) {
-  return slice(slice(matrix, 0, part.rows), 1, part.cols);
-}
-
 // The GEMM as the one result of a linear layer, so that it is judged as any other.
 void judge_class(const Gemm& gemm, const Tensor& result, AlgorithmClass& group) {
   constexpr std::array<std::array<const char*, 3>, 3> kNames{

@@ -4,9 +4,9 @@
 #include <cmath>
 #include <set>
 
-#include "shardiff/diagnose/location.hpp"
-#include "shardiff/diagnose/stage_judge.hpp"
-#include "shardiff/diagnose/suspect.hpp"
+#include "shardiff/diagnose/difference_map.hpp"
+#include "shardiff/diagnose/differences.hpp"
+#include "shardiff/diagnose/hypotheses.hpp"
 #include "shardiff/diff/gap.hpp"
 #include "shardiff/diff/shard_match.hpp"
 #include "shardiff/numeric/error.hpp"
@@ -14,9 +14,7 @@
 namespace shardiff {
 namespace {
 
-Tensor opening(const Tensor& tensor) {
-  return slice(tensor.flattened(), 0, {0, std::min<Index>(tensor.size(), 65536)});
-}
+Tensor opening(const Tensor& tensor) { return first_elements(tensor, 65536); }
 
 std::optional<Finding> scale_between(const Tensor& expected, const Tensor& actual, Index ranks,
                                      DType dtype) {

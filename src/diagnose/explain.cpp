@@ -1,13 +1,17 @@
 #include <algorithm>
 #include <array>
 
+#include "shardiff/diagnose/hypotheses.hpp"
 #include "shardiff/diagnose/suspect.hpp"
 
 namespace shardiff {
 namespace {
 
-// A hypothesis either predicts other values, or only allows more noise.
-enum class Predicts : std::uint8_t { values, noise };
+using Hypothesis = std::optional<Explanation> (*)(const Suspect& suspect);
+
+// A hypothesis either predicts other values, or only allows more noise. Rounded operands are
+// values that --allow tf32 adds noise for.
+enum class Predicts : std::uint8_t { values, operands, noise };
 
 struct TableEntry {
   Hypothesis test;
@@ -15,14 +19,14 @@ struct TableEntry {
   Predicts predicts;
 };
 
-// The order matters: correct forms come before faults, and a hypothesis that predicts each value
-// comes before one with a free parameter or a wide allowance, which could fit by accident.
-constexpr std::array<TableEntry, 25> kHypotheses{{
-    {measured_partial_sums, {}, Predicts::noise},
-    {truncating_tensor_cores, {}, Predicts::noise},
-    {other_cast_placement, {}, Predicts::noise},
-    {replayed_accumulator, {}, Predicts::noise},
-    {narrow_slices, {}, Predicts::noise},
+// Correct forms, and the one fault that the last of them would cover. Nothing is tried earlier.
+constexpr std::array<Hypothesis, 5> kFirstHypotheses{measured_partial_sums, truncating_tensor_cores,
+                                                     other_cast_placement, replayed_accumulator,
+                                                     narrow_slices};
+
+// The order matters: a hypothesis that predicts each value comes before one with a free parameter
+// or a wide allowance, which could fit by accident.
+constexpr std::array<TableEntry, 20> kHypotheses{{
     {out_of_range, Cause::out_of_range, Predicts::noise},
     {missing_reduction, Cause::missing_reduction, Predicts::values},
     {local_statistics, Cause::local_statistics, Predicts::values},
@@ -30,7 +34,7 @@ constexpr std::array<TableEntry, 25> kHypotheses{{
     {rounded_tensor_norms, {}, Predicts::noise},
     {bias_per_rank, Cause::bias_per_rank, Predicts::values},
     {misplaced_shards, Cause::shard_order, Predicts::values},
-    {rounded_operands, Cause::low_precision_operands, Predicts::values},
+    {rounded_operands, Cause::low_precision_operands, Predicts::operands},
     {dropped_terms, {}, Predicts::values},
     {other_variance, {}, Predicts::values},
     {customary_epsilon, Cause::wrong_epsilon, Predicts::values},
@@ -45,7 +49,7 @@ constexpr std::array<TableEntry, 25> kHypotheses{{
     {noisy_operands, Cause::low_precision_operands, Predicts::noise},
     {follows_own_norm, {}, Predicts::noise},
 }};
-constexpr Index kAlwaysFirst = 5;
+
 constexpr Index kLongRing = 32;
 
 }  // namespace
@@ -61,19 +65,21 @@ std::optional<Explanation> hidden_fault(const Suspect& suspect) {
 }
 
 std::optional<Explanation> explain(const Suspect& suspect) {
+  for (const Hypothesis test : kFirstHypotheses) {
+    if (auto explanation = test(suspect)) return explanation;
+  }
   auto table = kHypotheses;
-  std::stable_partition(table.begin() + kAlwaysFirst, table.end(), [&](const TableEntry& entry) {
+  std::ranges::stable_partition(table, [&](const TableEntry& entry) {
     return entry.cause && std::ranges::count(suspect.known, *entry.cause) > 0;
   });
   std::optional<bool> fits_without_fault;
   for (const auto& entry : table) {
-    if (entry.predicts == Predicts::values) {
+    const bool allowed = entry.predicts == Predicts::operands && suspect.lenient.operand_unit > 0;
+    if (entry.predicts != Predicts::noise && !allowed) {
       // If the allowance alone is enough, a fault of any tiny size would seem to fit as well.
       if (!fits_without_fault)
         fits_without_fault = suspect.fits_leniently(suspect.whole(suspect.problem)).has_value();
-      if (*fits_without_fault &&
-          (entry.test != rounded_operands || suspect.lenient.operand_unit == 0))
-        continue;
+      if (*fits_without_fault) continue;
     }
     if (auto explanation = entry.test(suspect)) return explanation;
   }

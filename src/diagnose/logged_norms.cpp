@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "shardiff/backend/kernels.hpp"
+#include "shardiff/diagnose/hypotheses.hpp"
 #include "shardiff/numeric/error.hpp"
 
 namespace shardiff {

@@ -5,23 +5,14 @@
 #include <algorithm>
 
 #include "shardiff/diagnose/advice.hpp"
-#include "shardiff/diagnose/location.hpp"
-#include "shardiff/diagnose/suspect.hpp"
+#include "shardiff/diagnose/difference_map.hpp"
+#include "shardiff/diagnose/differences.hpp"
+#include "shardiff/diagnose/hypotheses.hpp"
+#include "shardiff/diagnose/side_diagnosis.hpp"
 #include "shardiff/numeric/error.hpp"
 
 namespace shardiff {
 namespace {
-
-// One side's standing on one result.
-struct Outcome {
-  SideError error;
-  std::optional<Finding> finding;
-  bool unexplained = false;
-
-  [[nodiscard]] bool faulty() const {
-    return unexplained || (finding && is_fault(verdict_of(finding->cause)));
-  }
-};
 
 std::vector<Claim> claims_of(const Side& side, const Role& role) {
   std::vector<Claim> claims;
@@ -30,20 +21,6 @@ std::vector<Claim> claims_of(const Side& side, const Role& role) {
     claims.push_back({copy.tensor, arithmetic});
   return claims;
 }
-
-Index worst_of(const std::vector<Score>& scores) {
-  return std::ranges::max_element(scores, {},
-                                  [](const Score& s) { return std::pair(!s.passes(), s.rms); }) -
-         scores.begin();
-}
-
-// What one side has shown so far.
-struct SideRecord {
-  const Side* side;
-  const char* name;
-  std::map<std::string, Outcome> outcomes;
-  std::vector<Cause> causes;
-};
 
 class StageJudge {
  public:
@@ -101,15 +78,7 @@ class StageJudge {
                            .shape = expected(role).shape(),
                            .layout = layout_text(held(role).layout)};
     const Tolerance tolerance = tolerance_in_force(options_, tensor.dtype, tensor.sharded_dtype);
-    // Of replicas that disagree, the one that is furthest off.
-    for (const auto& copy : held(role).copies) {
-      const Difference next = difference(expected(role), copy.tensor, tolerance);
-      if (tensor.difference.actual_hash.empty() ||
-          std::pair(next.mismatched, next.different) >
-              std::pair(tensor.difference.mismatched, tensor.difference.different)) {
-        tensor.difference = next;
-      }
-    }
+    tensor.difference = furthest_difference(expected(role), held(role), tolerance);
     if (tensor.difference.different > 0 || tensor.dtype != tensor.sharded_dtype)
       tensor.verdict = Verdict::rounding;
     return tensor;
@@ -132,8 +101,7 @@ class StageJudge {
     // In grad-sync an operand can be the result of the stage before, and is then listed there.
     const bool listed = std::ranges::count(judgement_.tensors, stage_.prefix + role.name,
                                            &TensorJudgement::name) > 0;
-    const bool in_model =
-        evidence_.captured || listed || evidence_.stages.front().prefix.ends_with('.');
+    const bool in_model = evidence_.layered || listed;
     const auto finding = explain_operand(evidence_, sharded, role, expected(role), in_model);
     if (!finding) return;
     TensorJudgement tensor = compared(role);
@@ -168,57 +136,6 @@ class StageJudge {
     return {{unsharded}, all};
   }
 
-  void locate_error(const Suspect& suspect, Index copy, Outcome& outcome) const {
-    Assumptions assumptions = suspect.assumed;
-    assumptions.bound = true;
-    assumptions.compute = coarser(suspect.lenient.partial, suspect.lenient.compute);
-    const auto& [rank, tensor] = suspect.held.copies[copy];
-    const Reference reference = suspect.side.problem().reference(suspect.role.name, assumptions);
-    const Score located =
-        score(reference, {{tensor, suspect.strict}}, {.sample = options_.sample, .locate = true})
-            .front();
-    outcome.error.location = locate(located.outliers, suspect.held, rank, reference.shape);
-    outcome.error.proven = located.outliers.beyond_bound > 0 && assumptions.compute != DType::fp64;
-  }
-
-  [[nodiscard]] Outcome diagnose(const SideRecord& record, const Role& role,
-                                 const std::vector<Score>& scores) const {
-    const Side& side = *record.side;
-    const Index copy = worst_of(scores);
-    Outcome outcome{{scores[copy]}, {}};
-    const bool agree = scores.size() == 1;
-    if (scores[copy].passes() && agree && !could_hide_fault(scores[copy], side.arithmetic(role)))
-      return outcome;
-
-    Suspect suspect(side, role, expected(role), scores[copy], options_);
-    suspect.known = record.causes;
-    std::optional<Explanation> explanation = Explanation{std::nullopt, scores[copy]};
-    const auto upstream = record.outcomes.find(role.follows);
-    if (scores[copy].passes()) {
-      if (auto hidden = hidden_fault(suspect)) explanation = hidden;
-    } else if (const auto followed =
-                   upstream != record.outcomes.end() ? follows_own_norm(suspect) : std::nullopt) {
-      if (!upstream->second.faulty()) return {{followed->score}, {}};
-      return {outcome.error, upstream->second.finding, upstream->second.unexplained};
-    } else {
-      explanation = explain(suspect);
-    }
-    outcome.finding = explanation ? explanation->finding : std::nullopt;
-    outcome.unexplained = !explanation || !explanation->observation.empty();
-    if (!agree && (outcome.unexplained || !outcome.finding ||
-                   verdict_of(outcome.finding->cause) < Verdict::overflow)) {
-      outcome = {outcome.error, disagreeing_replicas(suspect.held)};
-    }
-    if (outcome.faulty()) {
-      locate_error(suspect, copy, outcome);
-      if (outcome.error.location && explanation && !explanation->observation.empty())
-        outcome.error.location->text += "; " + explanation->observation;
-    } else if (explanation) {
-      outcome.error.score = explanation->score;
-    }
-    return outcome;
-  }
-
   // With no one value for an operand there is no reference for the results that need it.
   [[nodiscard]] static bool can_judge(const Side& side, const Role& role) {
     return std::ranges::all_of(
@@ -230,7 +147,7 @@ class StageJudge {
     for (std::size_t i = 0; i < sides_.size(); ++i) {
       SideRecord& record = sides_[i];
       if (!can_judge(*record.side, role)) continue;
-      Outcome outcome = diagnose(record, role, scores[i]);
+      Outcome outcome = diagnose(record, role, expected(role), scores[i], options_);
       const auto known = record.side->hints.narrow_accumulator.find(tensor.name);
       if (!outcome.faulty() && known != record.side->hints.narrow_accumulator.end()) {
         outcome.finding = {

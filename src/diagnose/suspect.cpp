@@ -13,7 +13,7 @@ Region probe_around(Index worst, const Reference& reference) {
 }
 
 bool holds_tf32_values(const Tensor& tensor) {
-  const Tensor start = slice(tensor.flattened(), 0, {0, std::min<Index>(tensor.size(), 4096)});
+  const Tensor start = first_elements(tensor, 4096);
   return bitwise_equal(converted(start, DType::fp32), after_cast(start, {DType::tf32}));
 }
 
@@ -85,11 +85,15 @@ std::optional<Score> Suspect::fits(const Parts& parts, const Arithmetic& arithme
   return worst;
 }
 
+std::optional<Score> Suspect::fits_either_way(const PartsUnder& parts, Assumptions assumptions,
+                                              const Arithmetic& arithmetic) const {
+  if (auto inferred = fits(parts(assumptions), arithmetic)) return inferred;
+  assumptions.measured = true;
+  return fits(parts(assumptions), arithmetic);
+}
+
 std::optional<Score> Suspect::fits_leniently(const PartsUnder& parts) const {
-  if (auto inferred = fits(parts(assumed), lenient)) return inferred;
-  Assumptions measured = assumed;
-  measured.measured = true;
-  return fits(parts(measured), lenient);
+  return fits_either_way(parts, assumed, lenient);
 }
 
 Score Suspect::score_of(const Reference& expected, const Arithmetic& arithmetic) const {

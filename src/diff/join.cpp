@@ -1,13 +1,11 @@
 #include "shardiff/diff/join.hpp"
 
 #include <fmt/ranges.h>
-#include <fnmatch.h>
 
 #include <algorithm>
 #include <numeric>
 
 #include "shardiff/numeric/error.hpp"
-#include "shardiff/numeric/text.hpp"
 
 namespace shardiff {
 namespace {
@@ -139,54 +137,6 @@ std::vector<Tensor> Joined::held_tensors() const {
   return tensors;
 }
 
-Layout parse_layout(const std::string& text) {
-  const std::string word = lower_case(trimmed(text));
-  if (word == "replica") return {};
-  if (word == "partial") return {LayoutKind::partial};
-  if (word == "flat") return {LayoutKind::flat};
-  const std::string argument = word.substr(word.find(':') + 1);
-  const Index dim = to_integer(argument).value_or(kMaxDimensions);
-  if (word.starts_with("dim:") && dim < Index{kMaxDimensions} && dim >= -Index{kMaxDimensions}) {
-    return {LayoutKind::dim, static_cast<int>(dim)};
-  }
-  Layout fused{LayoutKind::fused};
-  for (const auto& size : split(argument, ','))
-    fused.sections.push_back(to_integer(size).value_or(0));
-  const auto sensible = [](Index size) { return size > 0 && size < Index{1} << 24; };
-  if (word.starts_with("fused:") && !fused.sections.empty() &&
-      std::ranges::all_of(fused.sections, sensible))
-    return fused;
-  throw InputError("'{}' is not a layout: use replica, partial, dim:D, fused:A,B,C or flat", text);
-}
-
-std::string layout_text(const Layout& layout) {
-  switch (layout.kind) {
-    case LayoutKind::partial:
-      return "partial";
-    case LayoutKind::flat:
-      return "flat";
-    case LayoutKind::dim:
-      return fmt::format("dim:{}", layout.dim);
-    case LayoutKind::fused:
-      return fmt::format("fused:{}", fmt::join(layout.sections, ","));
-    default:
-      return "replica";
-  }
-}
-
-bool name_matches(const std::string& pattern, const std::string& name) {
-  return pattern == name || fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
-}
-
-std::optional<Layout> layout_for(const Layouts& layouts, const std::string& name) {
-  if (const auto exact = layouts.find(name); exact != layouts.end()) return exact->second;
-  for (const auto& [pattern, layout] : layouts) {
-    if (pattern.find_first_of("*?[") != std::string::npos && name_matches(pattern, name))
-      return layout;
-  }
-  return std::nullopt;
-}
-
 std::vector<Piece> pieces_of(const std::vector<TensorMap>& ranks, const std::string& name) {
   std::vector<Piece> pieces;
   for (Index rank = 0; rank < std::ssize(ranks); ++rank) {
@@ -222,6 +172,15 @@ Joined join(const std::string& name, const Shape& full, std::vector<Piece> piece
   } catch (const InputError& error) {
     throw InputError("cannot join '{}': {}", name, error.what());
   }
+}
+
+Difference furthest_difference(const Tensor& expected, const Joined& actual, Tolerance tolerance) {
+  std::vector<Difference> all;
+  all.reserve(actual.copies.size());
+  for (const auto& copy : actual.copies)
+    all.push_back(difference(expected, copy.tensor, tolerance));
+  return std::ranges::max(all, {},
+                          [](const Difference& d) { return std::pair(d.mismatched, d.different); });
 }
 
 }  // namespace shardiff

@@ -14,16 +14,17 @@ Tensor shard_of(const Tensor& tensor, int dim, Range range) {
 
 // The first few elements rule out most pairs cheaply.
 bool same_shard(const Tensor& expected, const Tensor& actual, const SameValues& same) {
-  const Range start{0, std::min<Index>(expected.size(), 256)};
-  return same(slice(expected.flattened(), 0, start), slice(actual.flattened(), 0, start)) &&
-         same(expected, actual);
+  return same(first_elements(expected, 256), first_elements(actual, 256)) && same(expected, actual);
 }
 
 std::string describe_match(const ShardMatch& match, const std::vector<Index>& numbers) {
   Strings order;
   for (const Index number : numbers) order.push_back(number < 0 ? "?" : std::to_string(number));
   constexpr std::size_t kShown = 16;
-  if (order.size() > kShown) order.resize(kShown), order.emplace_back("...");
+  if (order.size() > kShown) {
+    order.resize(kShown);
+    order.emplace_back("...");
+  }
   const std::string along =
       match.dim < 0 ? "the flat shards" : fmt::format("the shards along dimension {}", match.dim);
   return fmt::format("{} are {}, in place of 0 to {}{}", along, joined(order, ", "),

@@ -1,6 +1,6 @@
 #include "shardiff/io/pickle.hpp"
 
-#include <algorithm>
+#include <bit>
 #include <unordered_map>
 
 #include "shardiff/numeric/error.hpp"
@@ -11,17 +11,72 @@ namespace {
 using NodeKind = PickleNode::Kind;
 using Nodes = std::vector<PickleNode*>;
 
-// Opcodes are named as in Python's pickletools.
+// Named as in Python's pickletools.
+enum class Opcode : std::uint8_t {
+  none = 'N',
+  newtrue = 0x88,
+  newfalse = 0x89,
+  binint1 = 'K',
+  binint2 = 'M',
+  binint = 'J',
+  long1 = 0x8a,
+  long4 = 0x8b,
+  binfloat = 'G',
+  short_binstring = 'U',
+  short_binbytes = 'C',
+  short_binunicode = 0x8c,
+  binstring = 'T',
+  binbytes = 'B',
+  binunicode = 'X',
+  binunicode8 = 0x8d,
+  binbytes8 = 0x8e,
+  bytearray8 = 0x96,
+  empty_tuple = ')',
+  empty_list = ']',
+  empty_set = 0x8f,
+  empty_dict = '}',
+  tuple = 't',
+  list = 'l',
+  frozenset = 0x91,
+  tuple1 = 0x85,
+  tuple2 = 0x86,
+  tuple3 = 0x87,
+  append = 'a',
+  appends = 'e',
+  additems = 0x90,
+  setitem = 's',
+  setitems = 'u',
+  global = 'c',
+  stack_global = 0x93,
+  reduce = 'R',
+  newobj = 0x81,
+  newobj_ex = 0x92,
+  build = 'b',
+  binpersid = 'Q',
+  proto = 0x80,
+  frame = 0x95,
+  mark = '(',
+  pop = '0',
+  pop_mark = '1',
+  dup = '2',
+  binput = 'q',
+  long_binput = 'r',
+  memoize = 0x94,
+  binget = 'h',
+  long_binget = 'j',
+  stop = '.',
+};
+
 class PickleMachine {
  public:
   explicit PickleMachine(Bytes bytes) : bytes_(std::move(bytes)) {}
 
   Pickle run() && {
-    for (auto code = number(1); code != '.'; code = number(1)) {
+    for (Opcode code = opcode(); code != Opcode::stop; code = opcode()) {
       if (!read_scalar(code) && !build_container(code) && !build_object(code) &&
           !manage_stack(code)) {
-        throw InputError("its pickle has the unsupported opcode {:#04x} at byte {}", code,
-                         position_ - 1);
+        throw InputError("its pickle has the unsupported opcode {:#04x} at byte {}",
+                         static_cast<int>(code), position_ - 1);
       }
     }
     pickle_.root = pop();
@@ -29,49 +84,49 @@ class PickleMachine {
   }
 
  private:
-  bool read_scalar(std::uint64_t code) {
+  bool read_scalar(Opcode code) {
     switch (code) {
-      case 'N':
+      case Opcode::none:
         push(NodeKind::other);
-        break;  // NONE
-      case 0x88:
+        break;
+      case Opcode::newtrue:
         push(NodeKind::integer)->integer = 1;
-        break;  // NEWTRUE
-      case 0x89:
+        break;
+      case Opcode::newfalse:
         push(NodeKind::integer);
-        break;  // NEWFALSE
-      case 'K':
+        break;
+      case Opcode::binint1:
         push_integer(number(1));
-        break;  // BININT1
-      case 'M':
+        break;
+      case Opcode::binint2:
         push_integer(number(2));
-        break;  // BININT2
-      case 'J':
+        break;
+      case Opcode::binint:
         push_signed(4);
-        break;  // BININT
-      case 0x8a:
+        break;
+      case Opcode::long1:
         push_signed(number(1));
-        break;  // LONG1
-      case 0x8b:
+        break;
+      case Opcode::long4:
         push_signed(number(4));
-        break;  // LONG4
-      case 'G':
+        break;
+      case Opcode::binfloat:
         push(NodeKind::other)->text =
             fmt::format("{}", std::bit_cast<double>(__builtin_bswap64(number(8))));
-        break;  // BINFLOAT
-      case 'U':
-      case 'C':
-      case 0x8c:
+        break;
+      case Opcode::short_binstring:
+      case Opcode::short_binbytes:
+      case Opcode::short_binunicode:
         push_text(1);
-        break;  // short strings and bytes
-      case 'T':
-      case 'B':
-      case 'X':
+        break;
+      case Opcode::binstring:
+      case Opcode::binbytes:
+      case Opcode::binunicode:
         push_text(4);
         break;
-      case 0x8d:
-      case 0x8e:
-      case 0x96:
+      case Opcode::binunicode8:
+      case Opcode::binbytes8:
+      case Opcode::bytearray8:
         push_text(8);
         break;
       default:
@@ -80,72 +135,73 @@ class PickleMachine {
     return true;
   }
 
-  bool build_container(std::uint64_t code) {
+  bool build_container(Opcode code) {
     switch (code) {
-      case ')':
-      case ']':
-      case 0x8f:
+      case Opcode::empty_tuple:
+      case Opcode::empty_list:
+      case Opcode::empty_set:
         push(NodeKind::sequence);
-        break;  // empty tuple, list, set
-      case '}':
+        break;
+      case Opcode::empty_dict:
         push(NodeKind::dict)->keyed = true;
-        break;  // EMPTY_DICT
-      case 't':
-      case 'l':
-      case 0x91:
+        break;
+      case Opcode::tuple:
+      case Opcode::list:
+      case Opcode::frozenset:
         push_sequence(pop_to_mark());
-        break;  // TUPLE, LIST, FROZENSET
-      case 0x85:
-      case 0x86:
-      case 0x87:
-        push_sequence(pop_many(code - 0x84));
-        break;  // TUPLE1 to TUPLE3
-      case 'a':
+        break;
+      case Opcode::tuple1:
+      case Opcode::tuple2:
+      case Opcode::tuple3:
+        push_sequence(pop_many(static_cast<std::size_t>(code) -
+                               static_cast<std::size_t>(Opcode::tuple1) + 1));
+        break;
+      case Opcode::append:
         extend(pop_many(1), false);
-        break;  // APPEND
-      case 'e':
-      case 0x90:
+        break;
+      case Opcode::appends:
+      case Opcode::additems:
         extend(pop_to_mark(), false);
-        break;  // APPENDS, ADDITEMS
-      case 's':
+        break;
+      case Opcode::setitem:
         extend(pop_many(2), true);
-        break;  // SETITEM
-      case 'u':
+        break;
+      case Opcode::setitems:
         extend(pop_to_mark(), true);
-        break;  // SETITEMS
+        break;
       default:
         return false;
     }
     return true;
   }
 
-  bool build_object(std::uint64_t code) {
+  bool build_object(Opcode code) {
     switch (code) {
-      case 'c': {  // GLOBAL
+      case Opcode::global: {
         const std::string module = line();
         push_global(module, line());
         break;
       }
-      case 0x93: {  // STACK_GLOBAL
+      case Opcode::stack_global: {
         const Nodes names = pop_many(2);
         push_global(names[0]->text, names[1]->text);
         break;
       }
-      case 'R':
-      case 0x81:
-      case 0x92: {  // REDUCE, NEWOBJ, NEWOBJ_EX
-        const Nodes parts = pop_many(code == 0x92 ? 3 : 2);
+      case Opcode::reduce:
+      case Opcode::newobj:
+      case Opcode::newobj_ex: {
+        const Nodes parts = pop_many(code == Opcode::newobj_ex ? 3 : 2);
         PickleNode* call = push(NodeKind::call);
         call->callee = parts[0];
         call->arguments = parts[1];
         break;
       }
-      case 'b': {  // BUILD
+      case Opcode::build: {
         PickleNode* state = pop();
         top()->state = state;
         break;
       }
-      case 'Q': {  // BINPERSID
+      case Opcode::binpersid: {
         PickleNode* id = pop();
         push(NodeKind::persistent)->arguments = id;
         break;
@@ -156,41 +212,41 @@ class PickleMachine {
     return true;
   }
 
-  bool manage_stack(std::uint64_t code) {
+  bool manage_stack(Opcode code) {
     switch (code) {
-      case 0x80:
+      case Opcode::proto:
         number(1);
-        break;  // PROTO
-      case 0x95:
+        break;
+      case Opcode::frame:
         number(8);
-        break;  // FRAME
-      case '(':
+        break;
+      case Opcode::mark:
         marks_.push_back(stack_.size());
-        break;  // MARK
-      case '0':
+        break;
+      case Opcode::pop:
         pop();
-        break;  // POP
-      case '1':
+        break;
+      case Opcode::pop_mark:
         pop_to_mark();
-        break;  // POP_MARK
-      case '2':
+        break;
+      case Opcode::dup:
         stack_.push_back(top());
-        break;  // DUP
-      case 'q':
+        break;
+      case Opcode::binput:
         remember(number(1));
-        break;  // BINPUT
-      case 'r':
+        break;
+      case Opcode::long_binput:
         remember(number(4));
-        break;  // LONG_BINPUT
-      case 0x94:
+        break;
+      case Opcode::memoize:
         remember(memo_.size());
-        break;  // MEMOIZE
-      case 'h':
+        break;
+      case Opcode::binget:
         recall(number(1));
-        break;  // BINGET
-      case 'j':
+        break;
+      case Opcode::long_binget:
         recall(number(4));
-        break;  // LONG_BINGET
+        break;
       default:
         return false;
     }
@@ -209,6 +265,8 @@ class PickleMachine {
   std::uint64_t number(std::uint64_t length) {
     return take(length).little_endian(0, static_cast<Index>(length), "the pickle");
   }
+  Opcode opcode() { return static_cast<Opcode>(number(1)); }
+
   std::string line() {
     const auto end = bytes_.text().find('\n', static_cast<std::size_t>(position_));
     if (end == std::string_view::npos) damaged();

@@ -2,6 +2,7 @@
 #include <array>
 
 #include "shardiff/config/json.hpp"
+#include "shardiff/io/output_file.hpp"
 #include "shardiff/io/tensor_file.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/numeric/parallel.hpp"

@@ -45,4 +45,8 @@ TensorFile read_tensor_file(const std::string& path) {
   }
 }
 
+std::string rank_file(const std::string& folder, Index rank) {
+  return fmt::format("{}/rank{}.safetensors", folder, rank);
+}
+
 }  // namespace shardiff

@@ -7,12 +7,15 @@
 #include "shardiff/numeric/parallel.hpp"
 
 namespace shardiff {
+namespace {
+
+std::string hash_text(std::uint64_t hash) { return fmt::format("{:016x}", hash); }
+
+}  // namespace
 
 std::uint64_t hash_bytes(const void* data, Index size) {
   return XXH3_64bits(data, static_cast<std::size_t>(size));
 }
-
-std::string hash_text(std::uint64_t hash) { return fmt::format("{:016x}", hash); }
 
 std::string combine_run_hashes(const std::vector<std::uint64_t>& runs) {
   return hash_text(hash_bytes(runs.data(), std::ssize(runs) * Index{sizeof(std::uint64_t)}));

@@ -58,8 +58,8 @@ void parallel_for(Index count, const std::function<void(Index)>& task) {
     std::vector<std::jthread> helpers;
     try {
       for (Index i = 1; i < std::min(count, worker_count()); ++i) helpers.emplace_back(work);
-    } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): under a limit, fewer
-                                          // threads do the same work
+    } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch)
+      // Under a limit on threads or memory, fewer of them do the same work.
     }
     work();
   }

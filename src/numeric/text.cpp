@@ -110,4 +110,11 @@ std::string byte_size(double bytes) {
                       : fmt::format("{:.3g} MB", bytes / 1e6);
 }
 
+std::string listed(const Strings& names, std::size_t most) {
+  if (names.size() <= most) return joined(names, ", ");
+  return fmt::format("{} and {} more",
+                     joined({names.begin(), names.begin() + static_cast<Index>(most)}, ", "),
+                     names.size() - most);
+}
+
 }  // namespace shardiff

@@ -215,4 +215,8 @@ Tensor summed(const std::vector<Tensor>& parts, DType dtype) {
           }};
 }
 
+Tensor first_elements(const Tensor& tensor, Index most) {
+  return slice(tensor.flattened(), 0, {0, std::min(tensor.size(), most)});
+}
+
 }  // namespace shardiff

@@ -42,10 +42,12 @@ class Block {
     LinearLayer head =
         linear("head", {.gather_output = true, .sequence_parallel = config_.sequence_parallel});
     const auto forward = [&](const char* name, auto& layer, const PerRank& input) {
-      return step(name), layer.forward(for_gemm(input));
+      step(name);
+      return layer.forward(for_gemm(input));
     };
     const auto backward = [&](const char* name, auto& layer, const PerRank& gradient) {
-      return step(name), layer.backward(for_gemm(gradient));
+      step(name);
+      return layer.backward(for_gemm(gradient));
     };
 
     const PerRank input = config_.sequence_parallel ? run_.shard(operands_.at("input"), 0)
@@ -193,29 +195,42 @@ Operator::Cost block_cost(const Case& c) {
 }
 
 void validate_block(const Case& c) {
-  if (c.inject && c.inject->cause == Cause::aliased_weight && c.vocab != c.ffn)
+  if (c.plants(Cause::aliased_weight) && c.vocab != c.ffn)
     throw InputError("--inject aliased-weight needs --vocab equal to --ffn");
   validate_invariant_schedule(c, c.ffn);
   validate_invariant_schedule(c, c.vocab);
+}
+
+Tensor fit_block(Case& c, const TensorMap& given) {
+  Tensor input = fit_to_activations(c, given);
+  c.ffn = required_input(given, "up.weight").rows();
+  c.vocab = required_input(given, "head.weight").rows();
+  return input;
+}
+
+std::string block_sizes(const Case& c) {
+  return fmt::format("{} x {} -> {} -> {} -> {}", c.tokens, c.hidden, c.ffn, c.hidden, c.vocab);
 }
 
 }  // namespace
 
 Operator block_operator() {
   using enum Cause;
-  return {"block",
-          block_operands,
-          execute_block,
-          block_stages,
-          [](const Case& c) {
-            return fmt::format("{} x {} -> {} -> {} -> {}", c.tokens, c.hidden, c.ffn, c.hidden,
-                               c.vocab);
-          },
-          block_cost,
-          {missing_reduction, wrong_scale, bias_per_rank, shard_order, duplicate_shard,
-           aliased_weight, wrong_epsilon, double_count, inputs_differ, low_precision_operands,
-           low_precision_accumulation, low_precision_reduction},
-          validate_block};
+  return {.name = "block",
+          .operands = block_operands,
+          .fit_to_inputs = fit_block,
+          .execute = execute_block,
+          .stages = block_stages,
+          .sizes = block_sizes,
+          .cost = block_cost,
+          .validate = validate_block,
+          .remedies = linear_remedies,
+          .faults = {missing_reduction, wrong_scale, bias_per_rank, shard_order, duplicate_shard,
+                     aliased_weight, wrong_epsilon, double_count, inputs_differ,
+                     low_precision_operands, low_precision_accumulation, low_precision_reduction},
+          .size_keys = {"tokens", "hidden", "ffn", "vocab", "ranks"},
+          .constant_keys = {"eps", "max-norm", "norm-type"},
+          .layered = true};
 }
 
 }  // namespace shardiff

@@ -1,5 +1,6 @@
 // The faults of --inject that every operator plants in the same way.
-#include <cmath>
+
+#include <algorithm>
 
 #include "shardiff/ops/execution.hpp"
 
@@ -9,8 +10,8 @@ bool Execution::injects(Cause cause) const {
   return fault_ && fault_->cause == cause && layer == faulty_layer;
 }
 
-Index Execution::shard_held_by(Index rank, Index shards) const {
-  if (injects(Cause::shard_order) && shards > 1 && rank < 2) return 1 - rank;
+Index Execution::shard_held_by(Index rank) const {
+  if (injects(Cause::shard_order) && ranks() > 1 && rank < 2) return 1 - rank;
   return injects(Cause::duplicate_shard) && rank == 1 ? 0 : rank;
 }
 

@@ -1,7 +1,11 @@
 // Data-parallel gradients in flat padded shards, as ZeRO-3 and MiCS keep them. Shard groups are
 // runs of consecutive ranks, and replica groups join the ranks at equal positions in their runs.
+#include <algorithm>
+
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/ops/clip.hpp"
+#include "shardiff/ops/operator.hpp"
+#include "shardiff/ops/parameters.hpp"
 
 namespace shardiff {
 namespace {
@@ -10,7 +14,7 @@ Index shard_size_of(const Case& c) { return c.shard_size.value_or(c.ranks); }
 
 // A misplaced piece needs a gather with two levels, so that fault implies nodes of two ranks.
 Index node_size_of(const Case& c) {
-  const bool misordered = c.inject && c.inject->cause == Cause::shard_order;
+  const bool misordered = c.plants(Cause::shard_order);
   return std::min(c.node_size.value_or(misordered ? 2 : c.ranks), shard_size_of(c));
 }
 
@@ -42,7 +46,7 @@ class GradSync {
 
  private:
   [[nodiscard]] Tensor evenly_padded(const Tensor& tensor) const {
-    return padded(tensor.flattened(), 0, ceil_div(tensor.size(), shards_.size) * shards_.size);
+    return padded(tensor.flattened(), 0, round_up(tensor.size(), shards_.size));
   }
   [[nodiscard]] DType accumulation_dtype() const {
     return run_.kernel.main_grad.value_or(storage_of(config_.dtype));
@@ -72,13 +76,14 @@ class GradSync {
     const PerRank gathered = gather_in_two_levels(run_.each_rank([&](Index slot, Index rank) {
       std::vector<Tensor> pieces;
       ranks_.resize(slot + 1);
+      // Here shard-order is planted in the gather, not in what a rank holds.
+      const Index position = shards_.position(rank);
+      const Index shard =
+          run_.injects(Cause::duplicate_shard) ? run_.shard_held_by(position) : position;
       for (const auto& name : names) {
         const Tensor& parameter = operands_.at("param." + name);
         const Tensor flat = evenly_padded(parameter);
-        pieces.push_back(
-            slice(flat, 0,
-                  chunk(flat.size(), shards_.size,
-                        run_.shard_held_by(shards_.position(rank), /*shards that can swap=*/1))));
+        pieces.push_back(slice(flat, 0, chunk(flat.size(), shards_.size, shard)));
         ranks_[slot]["param." + name] = run_.ranks() == 1 ? parameter : pieces.back();
       }
       return concatenate(pieces, 0);
@@ -163,10 +168,8 @@ bool is_hierarchical(const Case& c) { return shard_size_of(c) < c.ranks; }
 
 Ranks execute_grad_sync(Execution& run, const TensorMap& operands) {
   const Case& c = run.config;
-  const Cause fault = c.inject ? c.inject->cause : Cause::inherited;
-  run.faulty_layer =
-      fault == Cause::shard_order || fault == Cause::duplicate_shard ? "gather" : "average";
-  if (fault == Cause::double_count) run.faulty_layer = "clip";
+  run.faulty_layer = c.plants(Cause::double_count) ? "clip" : "average";
+  if (c.plants(Cause::shard_order) || c.plants(Cause::duplicate_shard)) run.faulty_layer = "gather";
   Ranks ranks = GradSync(run, operands, std::min(shard_size_of(c), run.ranks())).execute();
   if (!is_hierarchical(c)) return ranks;
   // The same gradients with every rank in one shard group, and without the fault.
@@ -210,12 +213,12 @@ void validate_grad_sync(const Case& c) {
                      shard_size_of(c));
   if (c.sharded.micro_batches != c.unsharded.micro_batches)
     throw InputError("grad-sync needs the same --micro-batches on both sides");
-  if (!c.inject) return;
-  if (c.inject->cause == Cause::double_count && !is_hierarchical(c))
+
+  if (c.plants(Cause::double_count) && !is_hierarchical(c))
     throw InputError("--inject double-count needs a --shard-size below --ranks");
-  if (c.inject->cause == Cause::duplicate_shard && shard_size_of(c) == 1)
+  if (c.plants(Cause::duplicate_shard) && shard_size_of(c) == 1)
     throw InputError("--inject duplicate-shard needs a --shard-size above 1");
-  if (c.inject->cause == Cause::shard_order &&
+  if (c.plants(Cause::shard_order) &&
       (node_size_of(c) == 1 || node_size_of(c) == shard_size_of(c))) {
     throw InputError(
         "--inject shard-order needs shard groups of several nodes, such as --shard-size 4 "
@@ -232,28 +235,39 @@ Layouts grad_sync_layouts(const Case& c) {
   return layouts;
 }
 
+Tensor fit_grad_sync(Case& c, const TensorMap& given) {
+  return fit_to_gradients(c, given, "local.", true);
+}
+
+std::string grad_sync_sizes(const Case& c) {
+  return fmt::format("{:.0f} elements in shard groups of {}", parameter_elements(c),
+                     shard_size_of(c));
+}
+
+Operator::Cost grad_sync_cost(const Case& c) {
+  const double elements =
+      parameter_elements(c) * static_cast<double>((c.ranks * (c.sharded.micro_batches + 1)) + 8);
+  return {elements, 100 * elements};
+}
+
 }  // namespace
 
 Operator grad_sync_operator() {
   using enum Cause;
-  return {"grad-sync",
-          grad_sync_operands,
-          execute_grad_sync,
-          grad_sync_stages,
-          [](const Case& c) {
-            return fmt::format("{:.0f} elements in shard groups of {}", parameter_elements(c),
-                               shard_size_of(c));
-          },
-          [](const Case& c) {
-            const double elements =
-                parameter_elements(c) *
-                static_cast<double>((c.ranks * (c.sharded.micro_batches + 1)) + 8);
-            return Operator::Cost{elements, 100 * elements};
-          },
-          {missing_reduction, wrong_scale, shard_order, duplicate_shard, double_count,
-           low_precision_reduction},
-          validate_grad_sync,
-          grad_sync_layouts};
+  return {.name = "grad-sync",
+          .operands = grad_sync_operands,
+          .fit_to_inputs = fit_grad_sync,
+          .execute = execute_grad_sync,
+          .stages = grad_sync_stages,
+          .layouts = grad_sync_layouts,
+          .sizes = grad_sync_sizes,
+          .cost = grad_sync_cost,
+          .validate = validate_grad_sync,
+          .remedies = clip_remedies,
+          .faults = {missing_reduction, wrong_scale, shard_order, duplicate_shard, double_count,
+                     low_precision_reduction},
+          .size_keys = {"elements", "ranks"},
+          .constant_keys = {"max-norm", "norm-type"}};
 }
 
 }  // namespace shardiff

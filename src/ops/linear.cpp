@@ -1,9 +1,11 @@
 #include "shardiff/ops/linear.hpp"
 
-#include <bit>
+#include <algorithm>
 #include <cmath>
 #include <future>
 
+#include "shardiff/backend/cpu/cpu_backend.hpp"
+#include "shardiff/config/settings.hpp"
 #include "shardiff/numeric/error.hpp"
 
 namespace shardiff {
@@ -26,7 +28,7 @@ LinearLayer::LinearLayer(Execution& run, Form form, Index tokens, const Tensor& 
   weight_ = run.each_rank([&](Index, Index rank) {
     // A misplaced shard is cut to the size of the right one, as copying into a buffer would.
     const Range own = chunk(weight.extent(dim), run.ranks(), rank);
-    const Range held = chunk(weight.extent(dim), run.ranks(), run.shard_held_by(rank, run.ranks()));
+    const Range held = chunk(weight.extent(dim), run.ranks(), run.shard_held_by(rank));
     return slice(loaded, dim, {std::min(held.begin, weight.extent(dim) - own.size), own.size});
   });
   if (bias) bias_ = form.row_parallel ? run.replicate(*bias) : run.shard(*bias, 0);
@@ -152,8 +154,12 @@ std::vector<Operand> linear_parameters(const Case& config, const std::string& pr
       {prefix + "weight", {out, in}, Operand::Kind::weight, config.dtype, scale, 0, density}};
   if (config.sharded.bias != BiasMode::none) {
     const DType dtype = is_fp8(config.dtype) ? DType::bf16 : config.dtype;
-    operands.push_back(
-        {prefix + "bias", {out}, Operand::Kind::offset, dtype, scale / 2, 0, 1, true});
+    operands.push_back({.name = prefix + "bias",
+                        .shape = {out},
+                        .kind = Operand::Kind::offset,
+                        .dtype = dtype,
+                        .deviation = scale / 2,
+                        .optional = true});
   }
   return operands;
 }
@@ -167,6 +173,14 @@ void validate_invariant_schedule(const Case& config, Index sharded_length) {
         "and {}",
         config.ranks, sharded_length);
   }
+}
+
+std::vector<Json> linear_remedies(const Case& config) {
+  Json steady = Json::object();  // GEMMs whose order of additions does not follow their shape
+  if (config.backend == "cpu") steady = {{"algo", kOrderedAlgorithm}};
+  if (config.backend == "cuda") steady = {{"allow-split-k", false}};
+  const Json invariant = {{"invariant", true}};
+  return {steady, invariant, overlaid(invariant, steady)};
 }
 
 }  // namespace shardiff

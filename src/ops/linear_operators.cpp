@@ -1,8 +1,8 @@
 #include <algorithm>
-#include <cmath>
 
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/ops/linear.hpp"
+#include "shardiff/ops/operator.hpp"
 
 namespace shardiff {
 namespace {
@@ -11,14 +11,10 @@ constexpr const char* kOtherLayersWeight = "other.weight";
 
 bool is_row_parallel(const Case& config) { return config.op == "row-linear"; }
 
-bool plants(const Case& config, Cause cause) {
-  return config.inject && config.inject->cause == cause;
-}
-
 std::vector<Operand> linear_operands(const Case& c) {
   auto operands = linear_parameters(c, "", c.out, c.in, c.weight_scale);
   const double density = std::min(operands.front().density, 96 / static_cast<double>(c.tokens));
-  if (plants(c, Cause::aliased_weight)) {
+  if (c.plants(Cause::aliased_weight)) {
     operands.push_back(operands.front());
     operands.back().name = kOtherLayersWeight;
   }
@@ -27,6 +23,12 @@ std::vector<Operand> linear_operands(const Case& c) {
   operands.push_back(
       {"grad_output", {c.tokens, c.out}, Operand::Kind::gradient, c.dtype, 1, 0, density});
   return operands;
+}
+
+Tensor fit_linear(Case& c, const TensorMap& given) {
+  Tensor input = fit_to_activations(c, given);
+  c.out = required_input(given, "weight").rows();
+  return input;
 }
 
 // Two products beyond fp16's range that cancel, in the first and last terms of the sharded sum.
@@ -42,7 +44,7 @@ void plant_cancelling_products(const Case& config, TensorMap& operands) {
 Ranks execute_linear(Execution& run, const TensorMap& drawn) {
   const Case& c = run.config;
   TensorMap operands = drawn;
-  if (plants(c, Cause::out_of_range)) plant_cancelling_products(c, operands);
+  if (c.plants(Cause::out_of_range)) plant_cancelling_products(c, operands);
   const bool row = is_row_parallel(c);
   LinearLayer layer(run, {row, c.gather_output, c.sequence_parallel}, c.tokens,
                     operands.at(run.injects(Cause::aliased_weight) ? kOtherLayersWeight : "weight"),
@@ -79,25 +81,29 @@ void validate_linear(const Case& c) {
   if (c.gather_output && (c.sequence_parallel || is_row_parallel(c))) {
     throw InputError("--gather-output is for column-linear without --sequence-parallel");
   }
-  if (plants(c, Cause::bias_per_rank) && c.sharded.bias == BiasMode::none)
+  if (c.plants(Cause::bias_per_rank) && c.sharded.bias == BiasMode::none)
     throw InputError("--inject bias-per-rank needs a bias");
-  if (plants(c, Cause::replicas_disagree) && c.sequence_parallel)
+  if (c.plants(Cause::replicas_disagree) && c.sequence_parallel)
     throw InputError("--sequence-parallel leaves no replicas to disagree");
   validate_invariant_schedule(c, is_row_parallel(c) ? c.in : c.out);
 }
 
 Operator linear_operator(std::string_view name) {
   using enum Cause;
-  return {name,
-          linear_operands,
-          execute_linear,
-          linear_stages,
-          linear_sizes,
-          linear_cost,
-          {missing_reduction, wrong_scale, shard_order, duplicate_shard, aliased_weight,
-           replicas_disagree, inputs_differ, low_precision_operands, low_precision_accumulation,
-           low_precision_reduction, out_of_range},
-          validate_linear};
+  return {.name = name,
+          .operands = linear_operands,
+          .fit_to_inputs = fit_linear,
+          .execute = execute_linear,
+          .stages = linear_stages,
+          .sizes = linear_sizes,
+          .cost = linear_cost,
+          .validate = validate_linear,
+          .remedies = linear_remedies,
+          .faults = {missing_reduction, wrong_scale, shard_order, duplicate_shard, aliased_weight,
+                     replicas_disagree, inputs_differ, low_precision_operands,
+                     low_precision_accumulation, low_precision_reduction, out_of_range},
+          .size_keys = {"tokens", "in", "out", "ranks"},
+          .linear = true};
 }
 
 }  // namespace

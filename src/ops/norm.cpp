@@ -1,10 +1,6 @@
 #include "shardiff/ops/norm.hpp"
 
-#include <algorithm>
-#include <array>
 #include <cmath>
-
-#include "shardiff/numeric/error.hpp"
 
 namespace shardiff {
 
@@ -155,89 +151,22 @@ PerRank NormLayer::backward(const PerRank& grad_output) {
 
 std::vector<Operand> norm_parameters(const Case& config, const std::string& prefix, NormKind kind) {
   const double deviation = config.unit_gain ? 0 : 0.2;
-  std::vector<Operand> operands{
-      {prefix + "weight", {config.hidden}, Operand::Kind::offset, config.dtype, deviation, 1}};
-  if (kind == NormKind::layernorm)
-    operands.push_back({prefix + "bias",
-                        {config.hidden},
-                        Operand::Kind::offset,
-                        config.dtype,
-                        deviation,
-                        0,
-                        1,
-                        true});
-  return operands;
+  const Operand gain{.name = prefix + "weight",
+                     .shape = {config.hidden},
+                     .kind = Operand::Kind::offset,
+                     .dtype = config.dtype,
+                     .deviation = deviation,
+                     .mean = 1};
+  if (kind == NormKind::rmsnorm) return {gain};
+  Operand bias = gain;
+  bias.name = prefix + "bias";
+  bias.mean = 0;
+  bias.optional = true;
+  return {gain, bias};
 }
 
 const Formula* norm_formula(NormKind kind) {
   return kind == NormKind::layernorm ? &kLayerNormFormula : &kRmsNormFormula;
 }
-
-namespace {
-
-NormKind norm_kind(const Case& c) { return parse_word<NormKind>(c.op); }
-
-// Local statistics are a fault only where rows are split.
-NormSplit norm_split(const Case& c) {
-  return c.inject && c.inject->cause == Cause::local_statistics ? NormSplit::hidden : c.split;
-}
-
-std::vector<Operand> norm_operands(const Case& c) {
-  auto operands = norm_parameters(c, "", norm_kind(c));
-  operands.push_back({"input", {c.tokens, c.hidden}, Operand::Kind::activation, c.dtype, c.scale});
-  operands.push_back({"grad_output",
-                      {c.tokens, c.hidden},
-                      Operand::Kind::gradient,
-                      c.dtype,
-                      1,
-                      0,
-                      96 / static_cast<double>(c.tokens)});
-  return operands;
-}
-
-Ranks execute_norm(Execution& run, const TensorMap& operands) {
-  const Case& c = run.config;
-  Tensor input = operands.at("input");
-  // An ordinary fp16 number whose square is not one.
-  if (c.inject && c.inject->cause == Cause::out_of_range) input = with_element(input, 0, 384);
-  const int dim = norm_split(c) == NormSplit::tokens ? 0 : 1;
-  NormLayer layer(run, norm_kind(c), norm_split(c), operands.at("weight"),
-                  find_tensor(operands, "bias"));
-  layer.forward(run.shard(input, dim));
-  layer.backward(run.shard(operands.at("grad_output"), dim));
-  return layer.tensors;
-}
-
-void validate_norm(const Case& c) {
-  constexpr std::array kInGradientSums{Cause::missing_reduction, Cause::low_precision_reduction,
-                                       Cause::replicas_disagree};
-  if (c.inject && c.split == NormSplit::hidden &&
-      std::ranges::count(kInGradientSums, c.inject->cause) > 0) {
-    throw InputError("--inject {} needs --split tokens", word_for(c.inject->cause));
-  }
-}
-
-Operator norm_operator(std::string_view name) {
-  using enum Cause;
-  return {name,
-          norm_operands,
-          execute_norm,
-          [](const Case& c) {
-            return std::vector<Stage>{{"", "", norm_formula(norm_kind(c)), c.constants, 'T'}};
-          },
-          [](const Case& c) { return fmt::format("{} x {}", c.tokens, c.hidden); },
-          [](const Case& c) {
-            const double size = static_cast<double>(c.tokens) * static_cast<double>(c.hidden);
-            return Operator::Cost{4 * size, 200 * size};
-          },
-          {missing_reduction, wrong_scale, local_statistics, wrong_epsilon, replicas_disagree,
-           inputs_differ, low_precision_operands, low_precision_reduction, out_of_range},
-          validate_norm};
-}
-
-}  // namespace
-
-Operator layernorm_operator() { return norm_operator("layernorm"); }
-Operator rmsnorm_operator() { return norm_operator("rmsnorm"); }
 
 }  // namespace shardiff

@@ -8,7 +8,6 @@
 #include "shardiff/numeric/random.hpp"
 #include "shardiff/numeric/sums.hpp"
 #include "shardiff/numeric/views.hpp"
-#include "shardiff/ops/formula.hpp"
 
 namespace shardiff {
 namespace {
@@ -98,44 +97,20 @@ TensorMap make_operands(const std::vector<Operand>& operands, const Case& config
   return tensors;
 }
 
-Case fitted_to_inputs(Case config, const TensorMap& given, bool dtype_is_given) {
-  const auto require = [&](const std::string& name) -> const Tensor& {
-    const auto found = given.find(name);
-    if (found == given.end() || found->second.size() == 0 || found->second.dimensions() == 0) {
-      throw InputError(
-          "--inputs needs a tensor named '{}' with at least one dimension and one element", name);
-    }
-    return found->second;
-  };
-  const Tensor* leading = nullptr;
-  if (config.op == "clip" || config.op == "grad-sync") {
-    const bool stacked = config.op == "grad-sync";
-    const std::string prefix = stacked ? "local." : "grad.";
-    const bool listed = !config.parameters.empty();
-    for (const auto& name : names_after(prefix, given)) {
-      leading = &require(prefix + name);
-      const Shape shape(leading->shape().begin() + (stacked && leading->dimensions() > 1 ? 1 : 0),
-                        leading->shape().end());
-      if (!listed)
-        config.parameters.push_back(
-            {name, shape, shape.size() > 1 ? Placement::dim0 : Placement::replica});
-    }
-    if (leading == nullptr) leading = &require(prefix + "NAME");
-  } else {
-    leading = &require("input");
-    config.tokens = leading->rows();
-    config.in = config.hidden = leading->cols();
-    if (config.op.ends_with("linear")) config.out = require("weight").rows();
-    if (config.op == "block") config.ffn = require("up.weight").rows();
-    if (config.op == "block") config.vocab = require("head.weight").rows();
+Tensor required_input(const TensorMap& given, const std::string& name) {
+  const auto found = given.find(name);
+  if (found == given.end() || found->second.size() == 0 || found->second.dimensions() == 0) {
+    throw InputError(
+        "--inputs needs a tensor named '{}' with at least one dimension and one element", name);
   }
-  if (!dtype_is_given) {
-    if (!is_float(leading->dtype()) || leading->dtype() == DType::fp64)
-      throw InputError("--inputs is in {}: say what to round it to with --dtype",
-                       name_of(leading->dtype()));
-    config.dtype = leading->dtype();
-  }
-  return config;
+  return found->second;
+}
+
+Tensor fit_to_activations(Case& config, const TensorMap& given) {
+  Tensor input = required_input(given, "input");
+  config.tokens = input.rows();
+  config.in = config.hidden = input.cols();
+  return input;
 }
 
 DType result_dtype(const Case& config) {

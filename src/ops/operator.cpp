@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "shardiff/numeric/buffer.hpp"
 #include "shardiff/numeric/error.hpp"
+#include "shardiff/numeric/memory.hpp"
 
 namespace shardiff {
 namespace {
@@ -16,7 +16,7 @@ const std::vector<Operator>& operators() {
 }
 
 void validate_dtypes(const Case& config, const Operator& op) {
-  if (!is_linear(op) &&
+  if (!op.linear &&
       (is_fp8(config.dtype) || config.out_dtype.value_or(config.dtype) != config.dtype)) {
     throw InputError(
         "fp8 and --out-dtype are for column-linear and row-linear: give {} one of fp32, tf32, fp16 "
@@ -69,14 +69,12 @@ const Operator& find_operator(const std::string& name) {
   }
 }
 
-bool is_linear(const Operator& op) { return op.name.ends_with("linear"); }
-
 void validate_case(const Case& config) {
   const Operator& op = find_operator(config.op);
   // Operands once and results twice, and the fp32 copies that a kernel works on.
   const auto width =
       static_cast<double>(std::max(bytes_of(config.dtype), bytes_of(result_dtype(config))));
-  const double copies = op.name == "block" || is_linear(op) ? 3 : 0;
+  const double copies = op.layered || op.linear ? 3 : 0;
   require_memory(op.cost(config).elements * ((1.5 * width) + copies), "this problem");
   if (config.collective == Collective::nccl && config.backend != "auto" && config.backend != "cuda")
     throw InputError("--collective nccl needs --backend cuda");
@@ -86,7 +84,7 @@ void validate_case(const Case& config) {
     throw InputError(
         "--bias none on one side only would compare two different layers: set it for both");
   }
-  if (op.validate != nullptr) op.validate(config);
+  op.validate(config);
 }
 
 }  // namespace shardiff

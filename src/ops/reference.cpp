@@ -86,4 +86,8 @@ Reference shifted(const Reference& reference, const Reference& other, double fac
   return result;
 }
 
+Tensor part_of(const Tensor& matrix, const Region& part) {
+  return slice(slice(matrix, 0, part.rows), 1, part.cols);
+}
+
 }  // namespace shardiff

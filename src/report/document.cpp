@@ -1,9 +1,8 @@
 #include "shardiff/report/document.hpp"
 
-#include <algorithm>
-
 #include "shardiff/numeric/error.hpp"
-#include "shardiff/report/report.hpp"
+#include "shardiff/report/command_line.hpp"
+#include "shardiff/report/describe.hpp"
 
 namespace shardiff {
 namespace {
@@ -46,20 +45,6 @@ Document describe(const Json& report) {
   return document;
 }
 
-std::string render(const Json& report, ReportFormat format, bool colour) {
-  const Document document = describe(report);
-  switch (format) {
-    case ReportFormat::markdown:
-      return render_markdown(document);
-    case ReportFormat::html:
-      return render_html(document, report);
-    case ReportFormat::csv:
-      return render_csv(document);
-    default:
-      return render_text(document, colour);
-  }
-}
-
 std::string short_number(const Json& number, int digits) {
   return number.is_null() ? "-" : fmt::format("{:.{}g}", number_from(number), digits);
 }
@@ -68,13 +53,6 @@ Strings strings_of(const Json& list) {
   Strings texts;
   for (const auto& item : list) texts.push_back(plain_text(item));
   return texts;
-}
-
-std::string listed(const Strings& names, std::size_t most) {
-  if (names.size() <= most) return joined(names, ", ");
-  return fmt::format("{} and {} more",
-                     joined({names.begin(), names.begin() + static_cast<Index>(most)}, ", "),
-                     names.size() - most);
 }
 
 std::string problem_title(const Json& report) {
@@ -89,28 +67,8 @@ std::string problem_title(const Json& report) {
   return joined(parts, "  ");
 }
 
-std::string printable(std::string_view text) {
-  std::string result;
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    auto byte = static_cast<unsigned char>(text[i]);
-    const bool c1_control =
-        byte == 0xc2 && i + 1 < text.size() && static_cast<unsigned char>(text[i + 1]) < 0xa0;
-    if (c1_control) byte = static_cast<unsigned char>(text[++i]);
-    result += c1_control || byte < 0x20 || byte == 0x7f ? fmt::format("\\x{:02x}", byte)
-                                                        : std::string(1, text[i]);
-  }
-  return result;
-}
-
-Tone tone_of(std::string_view verdict) {
-  for (const char* good : {"identical", "rounding", "close", "same", "ok"}) {
-    if (verdict == good) return Tone::good;
-  }
-  for (const char* bad :
-       {"precision-loss", "overflow", "defect", "different", "changed", "failed", "error"}) {
-    if (verdict == bad) return Tone::bad;
-  }
-  return Tone::neutral;
+std::string gemm_shape(const Json& gemm) {
+  return joined(strings_of({gemm.at("m"), gemm.at("n"), gemm.at("k")}), " x ");
 }
 
 }  // namespace shardiff

@@ -4,8 +4,11 @@
 #include <algorithm>
 #include <cmath>
 
+#include "shardiff/numeric/sums.hpp"
 #include "shardiff/numeric/tensor.hpp"
-#include "shardiff/report/document.hpp"
+#include "shardiff/report/describe.hpp"
+#include "shardiff/report/outcome.hpp"
+#include "shardiff/report/render.hpp"
 
 namespace shardiff {
 namespace {

@@ -1,7 +1,10 @@
-// Judgements as the fields of a report.
+#include "shardiff/report/findings_json.hpp"
+
+#include <fmt/format.h>
+
 #include <algorithm>
 
-#include "shardiff/diagnose/advice.hpp"
+#include "shardiff/diagnose/remedy.hpp"
 #include "shardiff/report/report.hpp"
 
 namespace shardiff {
@@ -53,6 +56,22 @@ Json error_json(const SideError& error, const Shape& shape) {
   return json;
 }
 
+// One digit a cell, from 0 for equal to 9 for the largest, keeps a report small.
+Json map_json(const DifferenceMap& map) {
+  double largest = 0;
+  for (const double rms : map.rms) largest = std::isfinite(rms) ? std::max(largest, rms) : largest;
+  Strings rows(map.rows);
+  for (Index i = 0; const double rms : map.rms) {
+    const double level = rms == 0 ? 0 : std::ceil(9 * rms / largest);
+    rows[i++ / map.cols] +=
+        std::isfinite(rms) ? static_cast<char>('0' + std::min(level, 9.0)) : 'x';
+  }
+  return {{"cells", rows},
+          {"largest", figure(largest)},
+          {"row_cuts", map.row_cuts},
+          {"column_cuts", map.col_cuts}};
+}
+
 Json tensor_json(const TensorJudgement& tensor, const std::string& verdict, const char* first_side,
                  const char* second_side) {
   const Difference& d = tensor.difference;
@@ -77,22 +96,7 @@ Json tensor_json(const TensorJudgement& tensor, const std::string& verdict, cons
                        {"max_abs_at", index_json(d.mismatch_abs.at, tensor.shape)},
                        {"max_rel", greatest_json(d.mismatch_rel)},
                        {"max_rel_at", index_json(d.mismatch_rel.at, tensor.shape)}};
-  if (const auto& map = tensor.map) {
-    // One digit a cell, from 0 for equal to 9 for the largest, keeps a report small.
-    double largest = 0;
-    for (const double rms : map->rms)
-      largest = std::isfinite(rms) ? std::max(largest, rms) : largest;
-    Strings rows(map->rows);
-    for (Index i = 0; const double rms : map->rms) {
-      const double level = rms == 0 ? 0 : std::ceil(9 * rms / largest);
-      rows[i++ / map->cols] +=
-          std::isfinite(rms) ? static_cast<char>('0' + std::min(level, 9.0)) : 'x';
-    }
-    json["map"] = {{"cells", rows},
-                   {"largest", figure(largest)},
-                   {"row_cuts", map->row_cuts},
-                   {"column_cuts", map->col_cuts}};
-  }
+  if (tensor.map) json["map"] = map_json(*tensor.map);
   return json;
 }
 
@@ -107,16 +111,18 @@ Json finding_json(const Finding& finding) {
   return json;
 }
 
+Json cause_json(const ReportedCause& cause) {
+  Json json = finding_json(cause.finding);
+  json.update(
+      {{"tensor", cause.tensors.front()}, {"tensors", cause.tensors}, {"side", cause.side}});
+  if (!cause.stage.empty()) json["layer"] = cause.stage;
+  if (cause.allowed) json["allowed"] = true;
+  return json;
+}
+
 Json causes_json(const std::vector<ReportedCause>& causes) {
   Json list = Json::array();
-  for (const auto& cause : causes) {
-    Json json = finding_json(cause.finding);
-    json.update(
-        {{"tensor", cause.tensors.front()}, {"tensors", cause.tensors}, {"side", cause.side}});
-    if (!cause.stage.empty()) json["layer"] = cause.stage;
-    if (cause.allowed) json["allowed"] = true;
-    list.push_back(std::move(json));
-  }
+  for (const auto& cause : causes) list.push_back(cause_json(cause));
   return list;
 }
 
@@ -190,7 +196,10 @@ void add_comparison(Json& report, const Comparison& comparison) {
     if (json.contains("hash"))
       json["hash"].update({{"unsharded", tensor.difference.expected_hash},
                            {"sharded", tensor.difference.actual_hash}});
-    if (!problem.empty()) json["problem"] = problem, ++unmatched;
+    if (!problem.empty()) {
+      json["problem"] = problem;
+      ++unmatched;
+    }
     report["tensors"].push_back(std::move(json));
   }
   report["only_expected"] = comparison.only_expected;
@@ -228,12 +237,9 @@ void add_algorithms(Json& report, const AlgorithmStudy& study) {
                                  {"nearby", answer.nearby.empty() ? Json() : Json(answer.nearby)},
                                  {"text", answer.text}});
     if (answer.same_class) continue;
-    const std::string tensor = answer.pass == Pass::forward ? "output" : word_for(answer.pass);
-    report["causes"].push_back(
-        causes_json({{{answer.split_sum ? Cause::split_sum : Cause::gemm_algorithm, answer.text},
-                      "sharded",
-                      {tensor}}})
-            .front());
+
+    const Finding finding{answer.split_sum ? Cause::split_sum : Cause::gemm_algorithm, answer.text};
+    report["causes"].push_back(cause_json({finding, "sharded", {result_of(answer.pass)}}));
   }
   add_notes(report, study.notes);
 }

@@ -3,6 +3,8 @@
 #include <array>
 
 #include "shardiff/report/document.hpp"
+#include "shardiff/report/outcome.hpp"
+#include "shardiff/report/render.hpp"
 
 namespace shardiff {
 namespace {

@@ -1,8 +1,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cctype>
 
 #include "shardiff/report/document.hpp"
+#include "shardiff/report/render.hpp"
 
 namespace shardiff {
 namespace {

@@ -1,8 +1,11 @@
+#include "shardiff/report/reading.hpp"
+
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
 
-#include "shardiff/io/files.hpp"
+#include "shardiff/io/mapped_file.hpp"
+#include "shardiff/io/text_file.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/report/report.hpp"
 

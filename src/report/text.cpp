@@ -4,6 +4,8 @@
 #include <cctype>
 
 #include "shardiff/report/document.hpp"
+#include "shardiff/report/outcome.hpp"
+#include "shardiff/report/render.hpp"
 
 namespace shardiff {
 namespace {
@@ -18,11 +20,6 @@ std::size_t shown_width(std::string_view text) {
 std::string tinted(const std::string& text, Tone tone, bool colour) {
   if (!colour || tone == Tone::neutral) return text;
   return fmt::format("\033[1;{}m{}\033[0m", tone == Tone::good ? 32 : 31, text);
-}
-
-bool is_figure(const std::string& cell) {
-  return cell == "-" ||
-         (cell.find(' ') == std::string::npos && to_real(cell.substr(0, cell.find('%'))));
 }
 
 std::string table_text(const Table& table, bool colour) {
@@ -66,16 +63,6 @@ std::string wrapped(const std::string& text, std::size_t indent) {
   return result;
 }
 
-// A leading = + - or @ would make a spreadsheet run the cell as a formula.
-std::string csv_cell(const std::string& raw) {
-  std::string cell = printable(raw);
-  if (cell.find_first_of("=+-@") == 0 && !is_figure(cell)) cell.insert(0, "'");
-  if (cell.find_first_of(",\";") == std::string::npos) return cell;
-  std::string quoted = "\"";
-  for (const char c : cell) quoted.append(c == '"' ? 2 : 1, c);
-  return quoted + '"';
-}
-
 }  // namespace
 
 std::string render_text(const Document& document, bool colour) {
@@ -97,21 +84,6 @@ std::string render_text(const Document& document, bool colour) {
                         code ? printable(body) : wrapped(printable(body), indent));
     previous = label;
   }
-  return text;
-}
-
-std::string render_csv(const Document& document) {
-  std::string text;
-  const auto add = [&](Strings cells) {
-    std::ranges::transform(cells, cells.begin(), csv_cell);
-    text += joined(cells, ",") + "\r\n";
-  };
-  // The screenful of a long table is followed by the whole of it.
-  const bool abridged =
-      document.tables.size() > 1 && document.tables[0].header == document.tables[1].header;
-  const Table& table = document.tables.at(abridged ? 1 : 0);
-  add(table.header);
-  for (const auto& row : table.rows) add(row);
   return text;
 }
 

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 
-#include "shardiff/config/options.hpp"
+#include "shardiff/config/settings.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/numeric/progress.hpp"
-#include "shardiff/study/run.hpp"
+#include "shardiff/report/command_line.hpp"
+#include "shardiff/report/findings_json.hpp"
+#include "shardiff/study/experiment.hpp"
 
 namespace shardiff {
 namespace {
@@ -65,8 +67,7 @@ class PassShapes {
     return std::ranges::all_of(std::array{true, false}, [&](bool twin) {
       const Tensor full = backend.gemm(gemm(twin, {})).values;
       return std::ranges::all_of(shards(), [&](Range shard) {
-        const Region part = part_of_result(shard);
-        return bitwise_equal(slice(slice(full, 0, part.rows), 1, part.cols),
+        return bitwise_equal(part_of(full, part_of_result(shard)),
                              backend.gemm(gemm(twin, shard)).values);
       });
     });
@@ -124,7 +125,7 @@ std::string find_nearby_shape(const Experiment& experiment, Pass pass) {
   const bool row = config.op == "row-linear";
   Index& size = row ? config.in : config.out;
   for (const Index tile : {8, 16, 64, 128}) {
-    const Index padded_size = ceil_div(size, tile * config.ranks) * tile * config.ranks;
+    const Index padded_size = round_up(size, tile * config.ranks);
     if (padded_size == size || !config.inputs.empty()) continue;
     size = padded_size;
     if (PassShapes(config, pass, make_operands(experiment.op().operands(config), config, {}))
@@ -175,7 +176,7 @@ PassAnswer answer_for(const Experiment& experiment, const PassShapes& shapes,
 Json algos_report(const Json& settings, bool exhaustive) {
   const Experiment experiment(overlaid({{"op", "column-linear"}}, settings));
   const Case& config = experiment.config();
-  if (!is_linear(experiment.op()))
+  if (!experiment.op().linear)
     throw InputError("algos is for column-linear and row-linear, not {}", config.op);
   const TensorMap operands =
       make_operands(experiment.op().operands(config), config, experiment.given());

@@ -2,9 +2,13 @@
 
 #include <algorithm>
 
-#include "shardiff/config/options.hpp"
+#include "shardiff/config/settings.hpp"
 #include "shardiff/config/values.hpp"
+#include "shardiff/diff/join.hpp"
 #include "shardiff/numeric/error.hpp"
+#include "shardiff/report/findings_json.hpp"
+#include "shardiff/report/report.hpp"
+#include "shardiff/study/given_files.hpp"
 
 namespace shardiff {
 namespace {
@@ -26,70 +30,25 @@ TensorMap renamed(TensorMap tensors, const Json& config, std::map<std::string, b
   return result;
 }
 
-std::string assumption_note(const Case& config, const Json& given) {
+std::string assumption_note(const Operator& op, const Case& config, const Json& given) {
+  const Json used = settings_of(config);
   Strings assumed;
-  const bool block = config.op == "block";
-  if ((block || config.op.ends_with("norm")) && !given.contains("eps"))
-    assumed.push_back(fmt::format("--eps {:g}", config.constants.eps));
-  if (block || config.op == "clip" || config.op == "grad-sync") {
-    if (!given.contains("max-norm"))
-      assumed.push_back(fmt::format("--max-norm {:g}", config.constants.max_norm));
-    if (!given.contains("norm-type")) assumed.emplace_back("--norm-type 2");
+  for (const auto& key : op.constant_keys) {
+    if (!given.contains(key))
+      assumed.push_back(fmt::format("--{} {}", key, setting_text(used.at(key))));
   }
   return assumed.empty() ? "" : fmt::format("Assumed {}.", joined(assumed, " and "));
 }
 
-std::vector<TensorFile> read_all(const Strings& files, Strings& warnings) {
-  if (std::ssize(files) > kMaxRanks + 1)
-    throw InputError("{} ranks were given; the limit is {}", files.size() - 1, kMaxRanks);
-  std::vector<TensorFile> read;
-  for (const auto& path : files) {
-    read.push_back(read_tensor_file(path));
-    warnings.insert(warnings.end(), read.back().warnings.begin(), read.back().warnings.end());
-  }
-  return read;
-}
-
 }  // namespace
-
-std::vector<std::pair<std::string, std::string>> assignments(const Json& config,
-                                                             const std::string& key) {
-  std::vector<std::pair<std::string, std::string>> pairs;
-  for (const std::string item : config.value(key, Json::array())) {
-    const auto equals = key == "layout" ? item.rfind('=') : item.find('=');
-    if (equals == std::string::npos || equals == 0)
-      throw InputError("--{} takes NAME=VALUE, not '{}'", key, item);
-    pairs.emplace_back(item.substr(0, equals), item.substr(equals + 1));
-  }
-  return pairs;
-}
-
-Layouts layouts_from(const Json& config) {
-  Layouts layouts;
-  for (const auto& [name, layout] : assignments(config, "layout"))
-    layouts[name] = parse_layout(layout);
-  return layouts;
-}
-
-Strings in_rank_order(Strings files) {
-  // Only names that differ in nothing but digits have an order of their own.
-  const auto stem = [](std::string name) {
-    return std::erase_if(name, [](unsigned char c) { return std::isdigit(c) != 0; }), name;
-  };
-  if (files.size() > 2 && std::all_of(files.begin() + 1, files.end(), [&](const auto& name) {
-        return stem(name) == stem(files[1]);
-      })) {
-    std::stable_sort(files.begin() + 1, files.end(), natural_less);
-  }
-  return files;
-}
 
 Json check_files(const Strings& files, const Json& config) {
   Case settings = parse_case(config);
   const Operator& op = find_operator(settings.op);
   settings.op = op.name;
   settings.ranks = std::max<Index>(std::ssize(files) - 1, 1);
-  Evidence evidence{.stages = op.stages(settings), .layouts = layouts_from(config)};
+  Evidence evidence{
+      .stages = op.stages(settings), .layouts = layouts_from(config), .layered = op.layered};
   Strings notes;
   std::map<std::string, bool> used;
   for (auto& file : read_all(files, notes))
@@ -114,7 +73,7 @@ Json check_files(const Strings& files, const Json& config) {
         (pieces.front().tensor.dimensions() == 1))
       evidence.layouts[name] = *usual;
   }
-  if (const std::string note = assumption_note(settings, config); !note.empty())
+  if (const std::string note = assumption_note(op, settings, config); !note.empty())
     notes.push_back(note);
 
   const Judgement judgement = judge(evidence, settings.judge);
@@ -129,7 +88,7 @@ Json check_files(const Strings& files, const Json& config) {
       "check {}  {} {}  {}  {}", op.name, first.name, shape_text(first.shape), name_of(first.dtype),
       evidence.ranks.empty() ? "one side" : counted(settings.ranks, "rank"));
   report["one_side"] = evidence.ranks.empty();
-  add_judgement(report, judgement, op.name == "block");
+  add_judgement(report, judgement, op.layered);
   add_notes(report, notes);
   return report;
 }
@@ -147,24 +106,6 @@ Json check_norms(const std::string& expected, const std::string& actual, const J
                                 settings.elements, settings.constants.norm_type}));
   add_notes(report, {"This takes the gradients themselves to be equal up to a few roundings. To "
                      "test that, and to confirm a cause, save them for check clip."});
-  return report;
-}
-
-Json compare_report(const Strings& files, const Json& config) {
-  const CompareOptions options{parse_case(config).judge, config.value("only", Strings{}),
-                               layouts_from(config), config.value("bitwise", false),
-                               config.value("equal-nan", false)};
-  Strings warnings;
-  auto actual = read_all(files, warnings);
-  const TensorFile expected = std::move(actual.front());
-  actual.erase(actual.begin());
-  const Comparison comparison = compare_files(expected, actual, options);
-  Json report = new_report("compare", config, {});
-  report["problem"] =
-      fmt::format("compare  {}{}", counted(std::ssize(comparison.tensors), "tensor"),
-                  actual.size() > 1 ? "  " + counted(std::ssize(actual), "rank") : "");
-  add_comparison(report, comparison);
-  add_notes(report, warnings);
   return report;
 }
 

@@ -1,11 +1,16 @@
 #include "shardiff/study/diff.hpp"
 
 #include <algorithm>
+#include <numeric>
 #include <set>
 
-#include "shardiff/config/options.hpp"
+#include "shardiff/config/settings.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/numeric/hash.hpp"
+#include "shardiff/report/command_line.hpp"
+#include "shardiff/report/privacy.hpp"
+#include "shardiff/report/reading.hpp"
+#include "shardiff/report/report.hpp"
 
 namespace shardiff {
 namespace {
@@ -145,8 +150,10 @@ class ReportDiff {
   Json compare_case(const CaseResults& results) {
     std::vector<std::size_t> sources;
     Strings verdicts;
-    for (const auto& [source, result] : results.by_source)
-      sources.push_back(source), verdicts.push_back(result.verdict);
+    for (const auto& [source, result] : results.by_source) {
+      sources.push_back(source);
+      verdicts.push_back(result.verdict);
+    }
     const auto groups =
         grouped(sources, [&](std::size_t s) { return results.by_source.at(s).hashes; });
     for (std::size_t group = 0; sources.size() == names_.size() && group < groups.size(); ++group) {

@@ -4,10 +4,15 @@
 #include "shardiff/backend/cuda/cuda_backend.hpp"
 #include "shardiff/backend/sim/tensor_core.hpp"
 #include "shardiff/collective/process_group.hpp"
-#include "shardiff/config/options.hpp"
+#include "shardiff/config/settings.hpp"
 #include "shardiff/numeric/error.hpp"
+#include "shardiff/report/command_line.hpp"
+#include "shardiff/report/outcome.hpp"
+#include "shardiff/report/privacy.hpp"
+#include "shardiff/report/report.hpp"
 #include "shardiff/study/diff.hpp"
 #include "shardiff/study/run.hpp"
+#include "shardiff/study/vectors.hpp"
 
 namespace shardiff {
 namespace {

@@ -1,11 +1,13 @@
+#include "shardiff/study/experiment.hpp"
+
 #include "shardiff/backend/cuda/cuda_backend.hpp"
-#include "shardiff/collective/process_group.hpp"
-#include "shardiff/config/options.hpp"
+#include "shardiff/collective/launcher.hpp"
+#include "shardiff/config/settings.hpp"
 #include "shardiff/io/tensor_file.hpp"
 #include "shardiff/numeric/error.hpp"
-#include "shardiff/numeric/hash.hpp"
 #include "shardiff/numeric/progress.hpp"
-#include "shardiff/study/run.hpp"
+#include "shardiff/report/report.hpp"
+#include "shardiff/study/source_files.hpp"
 
 namespace shardiff {
 namespace {
@@ -15,22 +17,31 @@ TensorMap given_tensors(const Json& settings) {
   return path.empty() ? TensorMap{} : read_tensor_file(path).tensors;
 }
 
+// The file gives the sizes, and the dtype unless the settings do.
+void fit_to_inputs(Case& config, const Json& settings, const TensorMap& given) {
+  const Case asked = config;
+  const DType dtype = find_operator(config.op).fit_to_inputs(config, given).dtype();
+  if (!settings.contains("dtype")) {
+    if (!is_float(dtype) || dtype == DType::fp64)
+      throw InputError("--inputs is in {}: say what to round it to with --dtype", name_of(dtype));
+    config.dtype = dtype;
+  }
+  for (const auto& [key, size] : {std::pair{"tokens", &Case::tokens},
+                                  {"in", &Case::in},
+                                  {"out", &Case::out},
+                                  {"hidden", &Case::hidden}}) {
+    if (settings.contains(key) && asked.*size != config.*size) {
+      throw InputError("--{} is {}, and --inputs has {}: leave the flag out", key, asked.*size,
+                       config.*size);
+    }
+  }
+}
+
 Case resolved_case(const Json& settings, const TensorMap& given) {
   Case config = parse_case(settings);
   config.op = find_operator(config.op).name;
-  if (!config.inputs.empty()) {
-    const Case asked = config;
-    config = fitted_to_inputs(config, given, settings.contains("dtype"));
-    for (const auto& [key, size] : {std::pair{"tokens", &Case::tokens},
-                                    {"in", &Case::in},
-                                    {"out", &Case::out},
-                                    {"hidden", &Case::hidden}}) {
-      if (settings.contains(key) && asked.*size != config.*size)
-        throw InputError("--{} is {}, and --inputs has {}: leave the flag out", key, asked.*size,
-                         config.*size);
-    }
-  }
-  const auto launch = config.collective == Collective::in_process ? std::nullopt : current_launch();
+  if (!config.inputs.empty()) fit_to_inputs(config, settings, given);
+  const auto launch = launch_of(config);
   if (launch && settings.contains("ranks") && config.ranks != launch->ranks) {
     throw InputError("--ranks is {}, and {} processes were started: make them equal", config.ranks,
                      launch->ranks);
@@ -51,8 +62,7 @@ SideHints hints_for(const Execution& run) {
   SideHints hints;
   for (const auto& gemm : run.gemms) {
     const std::string prefix = gemm.layer.empty() ? "" : gemm.layer + '.';
-    const std::string tensor =
-        prefix + (gemm.pass == Pass::forward ? "output" : word_for(gemm.pass));
+    const std::string tensor = prefix + result_of(gemm.pass);
     if (gemm.algorithm.narrow_partials) hints.roundings[tensor] = gemm.algorithm.splits;
     if (run.kernel.gemm.schedule.accumulate != DType::fp32)
       hints.narrow_accumulator[tensor] = run.kernel.gemm.schedule.accumulate;
@@ -76,7 +86,7 @@ Experiment::Experiment(const Json& settings)
   if (!reports()) silence_progress();
 }
 
-Experiment::Execute Experiment::execute(const Case& variant) const {
+Experiment::Run Experiment::execute(const Case& variant) const {
   const Progress progress;
   const TensorMap operands = make_operands(op_.operands(variant), variant, given_);
   progress.update("computing side", 1, 2);
@@ -87,10 +97,14 @@ Experiment::Execute Experiment::execute(const Case& variant) const {
   progress.update("computing side", 2, 2);
   const auto alone = make_local_group(1);
   Execution unsharded(variant, false, *backend_, *alone);
-  Evidence evidence{op_.stages(variant),  op_.execute(unsharded, operands).front(),
-                    std::move(ranks),     op_.layouts(variant),
-                    hints_for(unsharded), hints_for(sharded)};
-  evidence.bias_differs = variant.sharded.bias != variant.unsharded.bias;
+  Evidence evidence{.stages = op_.stages(variant),
+                    .full = op_.execute(unsharded, operands).front(),
+                    .ranks = std::move(ranks),
+                    .layouts = op_.layouts(variant),
+                    .unsharded = hints_for(unsharded),
+                    .sharded = hints_for(sharded),
+                    .bias_differs = variant.sharded.bias != variant.unsharded.bias,
+                    .layered = op_.layered};
   if (variant.op == "grad-sync") {
     // Gradients cross the wire times the loss scale, so that is where they can underflow.
     evidence.sharded.underflow =
@@ -111,19 +125,9 @@ Json Experiment::start_report(std::string_view command) const {
                               : fmt::format(" -> {}", name_of(result_dtype(config_)));
   report["problem"] = fmt::format("{}  {}  {}{}  {}", op_.name, op_.sizes(config_),
                                   name_of(config_.dtype), out, counted(config_.ranks, "rank"));
-  report["simulated"] = backend_->name().starts_with("sim:");
+  report["simulated"] = config_.simulated();
   if (!config_.inputs.empty()) add_files(report, {config_.inputs});
   return report;
-}
-
-std::string file_hash(const std::string& path) {
-  const Bytes bytes = map_file(path);
-  return hash_of(bytes.as_tensor(DType::uint8, {bytes.size}, path));
-}
-
-void add_files(Json& report, const Strings& paths) {
-  for (const auto& path : paths)
-    report["files"].push_back({{"path", public_path(path)}, {"hash", file_hash(path)}});
 }
 
 }  // namespace shardiff

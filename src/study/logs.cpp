@@ -1,12 +1,15 @@
-#include <algorithm>
 #include <map>
 #include <set>
 
 #include "shardiff/backend/cuda/algo_config.hpp"
+#include "shardiff/backend/cuda/cublas_log.hpp"
 #include "shardiff/backend/schedule.hpp"
-#include "shardiff/backend/sim/tensor_core.hpp"
-#include "shardiff/config/options.hpp"
+#include "shardiff/backend/sim/sim_backend.hpp"
+#include "shardiff/config/settings.hpp"
 #include "shardiff/numeric/error.hpp"
+#include "shardiff/report/command_line.hpp"
+#include "shardiff/report/findings_json.hpp"
+#include "shardiff/report/privacy.hpp"
 #include "shardiff/study/algos.hpp"
 
 namespace shardiff {
@@ -41,9 +44,7 @@ void add_schedule(Json& json, const LoggedGemm& gemm, const std::string& gpu) {
 Json log_report(const Strings& logs, const Json& settings) {
   if (logs.size() > 2)
     throw InputError("--log takes one log, or two to compare; not {}", logs.size());
-  const std::string backend = parse_case(settings).backend;
-  const std::string gpu =
-      backend.starts_with("sim:") ? simulated_gpu_for(backend.substr(backend.find(':') + 1)) : "";
+  const std::string gpu = simulated_gpu_of(parse_case(settings));
   Json report = new_report("algos", settings, {});
   report["verdict"] = "identical";
   Strings notes;

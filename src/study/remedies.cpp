@@ -1,28 +1,14 @@
 #include <algorithm>
 #include <set>
 
-#include "shardiff/backend/cpu/cpu_backend.hpp"
-#include "shardiff/config/options.hpp"
+#include "shardiff/config/settings.hpp"
+#include "shardiff/diff/join.hpp"
 #include "shardiff/numeric/error.hpp"
+#include "shardiff/report/command_line.hpp"
 #include "shardiff/study/run.hpp"
 
 namespace shardiff {
 namespace {
-
-// From the least to the most intrusive. Each also gives the sharded side the unsharded options.
-std::vector<Json> candidate_changes(const Case& config) {
-  std::vector<Json> changes{Json::object()};
-  if (config.op == "clip" || config.op == "grad-sync")
-    changes.push_back({{"clip", "megatron"}, {"main-grad", "fp32"}, {"reduce-dtype", "fp32"}});
-  if (config.op.ends_with("norm")) changes.push_back({{"reduce-dtype", "fp32"}});
-  if (!config.op.ends_with("linear") && config.op != "block") return changes;
-  Json steady = Json::object();  // GEMMs whose order of additions does not follow their shape
-  if (config.backend == "cpu") steady = {{"algo", kOrderedAlgorithm}};
-  if (config.backend == "cuda") steady = {{"allow-split-k", false}};
-  const Json invariant = {{"invariant", true}};
-  changes.insert(changes.end(), {steady, invariant, overlaid(invariant, steady)});
-  return changes;
-}
 
 // Other seeds must agree too: in 16 bits, two orders of addition often round alike by luck.
 std::set<std::string> equal_results(const Experiment& experiment, Case variant,
@@ -57,7 +43,10 @@ Json find_remedies(const Experiment& experiment, const Case& config, const Judge
   Json remedies = Json::array();
   std::size_t best = 0;
   std::vector<Json> tried{Json::object()};
-  for (const auto& extra : candidate_changes(config)) {
+  // The first attempt only gives the sharded side the unsharded options. The rest add to that.
+  std::vector<Json> extras = experiment.op().remedies(config);
+  extras.insert(extras.begin(), Json::object());
+  for (const auto& extra : extras) {
     const Json change = overlaid(aligned, extra);
     if (std::ranges::count(tried, change) > 0) continue;
     tried.push_back(change);

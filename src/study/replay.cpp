@@ -1,49 +1,24 @@
+#include "shardiff/study/replay.hpp"
+
 #include <algorithm>
-#include <filesystem>
-#include <set>
 
 #include "shardiff/backend/cuda/algo_config.hpp"
 #include "shardiff/backend/cuda/cuda_backend.hpp"
+#include "shardiff/backend/sim/sim_backend.hpp"
 #include "shardiff/backend/sim/tensor_core.hpp"
-#include "shardiff/collective/process_group.hpp"
-#include "shardiff/config/options.hpp"
+#include "shardiff/collective/launcher.hpp"
+#include "shardiff/config/settings.hpp"
 #include "shardiff/numeric/error.hpp"
+#include "shardiff/report/reading.hpp"
 #include "shardiff/study/algos.hpp"
 #include "shardiff/study/check.hpp"
+#include "shardiff/study/compare.hpp"
 #include "shardiff/study/diff.hpp"
 #include "shardiff/study/run.hpp"
+#include "shardiff/study/source_files.hpp"
 
 namespace shardiff {
 namespace {
-
-// Finds each of a report's files by its hash: where it was, beside the report, or among `given`.
-Strings locate_files(const Json& report, const std::string& report_path, const Strings& given) {
-  namespace fs = std::filesystem;
-  Strings found;
-  for (const auto& file : report.value("files", Json::array())) {
-    const fs::path recorded = plain_text(file.at("path"));
-    Strings folders{".", fs::absolute(report_path).parent_path(),
-                    fs::absolute(report_path).parent_path().parent_path()};
-    Strings candidates;
-    for (const auto& path : given) (fs::is_directory(path) ? folders : candidates).push_back(path);
-    for (const fs::path folder : folders)
-      candidates.insert(candidates.end(), {folder / recorded, folder / recorded.filename()});
-    std::erase_if(candidates, [](const auto& path) { return !fs::is_regular_file(path); });
-    if (candidates.empty())
-      throw InputError("the report's file {} is not here. Say where it is with --files",
-                       recorded.string());
-    const auto same = std::ranges::find_if(candidates, [&](const auto& path) {
-      return file_hash(path) == plain_text(file.at("hash"));
-    });
-    if (same == candidates.end())
-      throw InputError(
-          "{} is not the file that the report was made from: its hash differs. Give the original "
-          "with --files",
-          candidates.front());
-    found.push_back(*same);
-  }
-  return found;
-}
 
 struct Substitution {
   std::map<std::string, std::string> declined;  // by "SIDE TENSOR": the algorithm that is not known
@@ -65,8 +40,8 @@ void pin_recorded_algorithms(const Json& report, const std::string& gpu, Json& s
       pins[side].push_back(gemm_key(pass, gemm.at("m"), gemm.at("n"), gemm["k"]) + '@' + algo);
       continue;
     }
-    const std::string tensor = (gemm.contains("layer") ? plain_text(gemm["layer"]) + '.' : "") +
-                               (pass == Pass::forward ? "output" : word_for(pass));
+    const std::string tensor =
+        (gemm.contains("layer") ? plain_text(gemm["layer"]) + '.' : "") + result_of(pass);
     substitution.declined[fmt::format("{} {}", side, tensor)] = algo;
     substitution.notes.push_back(fmt::format(
         "Declined the {} {}: the schedule of {} on the {} is not known.", side, tensor, algo, gpu));
@@ -88,16 +63,14 @@ Json settings_for_replay(const Json& report, const Json& overrides, Substitution
                      report.at("environment").value("compute_capability", "unknown"));
   }
   const Case config = parse_case(settings);
-  if (from_gpu && config.backend.starts_with("sim:")) {
+  if (from_gpu && config.simulated()) {
     if (report.at("command") == "algos")
       throw Unsupported(
           "an algos report can only be replayed on a GPU. Give a class's schedule to run --backend "
           "{} --algo",
           config.backend);
     substitution.notes.emplace_back("Simulated: no GPU took part in this replay.");
-    pin_recorded_algorithms(report,
-                            simulated_gpu_for(config.backend.substr(config.backend.find(':') + 1)),
-                            settings, substitution);
+    pin_recorded_algorithms(report, simulated_gpu_of(config), settings, substitution);
   }
   if (config.collective != Collective::in_process && !current_launch()) {
     settings["collective"] = "in-process";

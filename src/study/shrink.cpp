@@ -1,19 +1,14 @@
 #include <algorithm>
 
-#include "shardiff/config/options.hpp"
+#include "shardiff/config/settings.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/numeric/progress.hpp"
+#include "shardiff/report/command_line.hpp"
+#include "shardiff/report/outcome.hpp"
 #include "shardiff/study/run.hpp"
 
 namespace shardiff {
 namespace {
-
-Strings size_keys(const std::string& op) {
-  if (op.ends_with("linear")) return {"tokens", "in", "out", "ranks"};
-  if (op.ends_with("norm")) return {"tokens", "hidden", "ranks"};
-  if (op == "block") return {"tokens", "hidden", "ffn", "vocab", "ranks"};
-  return {"elements", "ranks"};
-}
 
 // The verdict and the first cause must stay, or the small case would show another problem.
 Json failure_of(const Json& report) {
@@ -57,7 +52,7 @@ Json shrink(const Json& report, const Json& given, const RunRequest& request) {
   Index runs = 0;
   for (bool smaller = true; smaller;) {
     smaller = false;
-    for (const auto& key : size_keys(settings["op"])) {
+    for (const auto& key : find_operator(settings["op"]).size_keys) {
       const Index size = settings[key];
       // Powers of two from below, since failing is not monotonic in size, then small steps.
       std::vector<Index> candidates;

@@ -1,6 +1,11 @@
+#include "shardiff/study/summary.hpp"
+
+#include <fmt/format.h>
+
 #include <algorithm>
 
-#include "shardiff/study/sweep.hpp"
+#include "shardiff/report/outcome.hpp"
+#include "shardiff/report/report.hpp"
 
 namespace shardiff {
 namespace {
@@ -31,11 +36,7 @@ Json counts_json(const std::map<std::string, Index>& counts) {
 Json case_entry(const Json& report) {
   const Json causes = report.value("causes", Json::array());
   const Json trials = report.value("trials", Json::object());
-  const bool mismatched =
-      std::ranges::any_of(report.value("tensors", Json::array()), [](const Json& t) {
-        return t.contains("tolerance") && t["tolerance"].at("mismatched") != 0;
-      });
-  std::string tolerance = mismatched ? "yes" : "no";
+  std::string tolerance = any_tensor_fails_tolerance(report) ? "yes" : "no";
   if (!trials.empty())
     tolerance = fmt::format("{} of {} seeds", plain_text(trials.at("failed")),
                             plain_text(trials.at("count")));

@@ -5,15 +5,21 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <csignal>
 #include <cstring>
 #include <filesystem>
 
-#include "shardiff/config/options.hpp"
-#include "shardiff/io/files.hpp"
+#include "shardiff/config/settings.hpp"
+#include "shardiff/io/output_file.hpp"
+#include "shardiff/io/text_file.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/numeric/progress.hpp"
-#include "shardiff/study/run.hpp"
+#include "shardiff/report/privacy.hpp"
+#include "shardiff/report/reading.hpp"
+#include "shardiff/report/report.hpp"
+#include "shardiff/study/planned_case.hpp"
+#include "shardiff/study/summary.hpp"
 
 namespace shardiff {
 namespace {
@@ -51,14 +57,6 @@ class ResultLog {
   std::string path_;
   FileHandle file_;
 };
-
-Json with_public_paths(Json json, bool holds_paths = false) {
-  if (json.is_string() && holds_paths) return public_path(json);
-  if (!json.is_structured()) return json;
-  for (const auto& item : json.items())
-    item.value() = with_public_paths(item.value(), holds_paths || item.key() == "inputs");
-  return json;
-}
 
 void claim_folder(const Plan& plan, const std::string& folder) {
   make_folder(folder);
@@ -114,50 +112,7 @@ void run_on_devices(const Plan& plan, const std::string& folder, const std::stri
         "the process for a device ended early. Run the same command again to resume");
 }
 
-Json failure_report(const Json& settings, std::string_view verdict, int status,
-                    const std::string& message) {
-  Json report = new_report("run", settings, {});
-
-  report.update({{"verdict", verdict},
-                 {"status", status},
-                 {"message", public_text(message)},
-                 {"causes", Json::array()},
-                 {"tensors", Json::array()}});
-  return report;
-}
-
 }  // namespace
-
-Json run_planned_case(const Plan& plan, Index number, const Json& overrides) {
-  const Json settings = overlaid(plan.settings(number), overrides);
-  Json report;
-  try {
-    if (parse_case(settings).collective != Collective::in_process)
-      throw InputError("--collective runs one case at a time");
-    report = run_case(settings, {.brief = true});
-  } catch (const Unsupported& error) {
-    report = failure_report(settings, "unsupported", 0, error.what());
-  } catch (const BackendError& error) {
-    report = failure_report(settings, "error", 3, error.what());
-  } catch (const InputError& error) {
-    report = failure_report(settings, "error", 2, error.what());
-  } catch (const std::bad_alloc&) {
-    report = failure_report(settings, "error", 2, "out of memory");
-  }
-  report["case"] = number;
-  report["point"] = with_public_paths(plan.point(number));
-  return report;
-}
-
-void validate_plan(const Plan& plan) {
-  // A misspelt value should stop a sweep at once. A spread of cases meets each value of a list.
-  constexpr Index kMostChecked = 500;
-  for (Index i = 0; i < std::min(plan.size(), kMostChecked); ++i) {
-    const Index number =
-        plan.size() <= kMostChecked ? i : RandomStream(0, "plan").below(plan.size(), i);
-    std::ignore = find_operator(parse_case(plan.settings(number)).op);
-  }
-}
 
 Json sweep(const Plan& plan, const std::string& folder, SweepPart part,
            const std::vector<Index>& devices) {

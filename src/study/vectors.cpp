@@ -1,13 +1,14 @@
-// Files of dot products that real tensor cores returned: tensors a, b, c and d = a . b + c.
+#include "shardiff/study/vectors.hpp"
+
 #include <algorithm>
 #include <cmath>
 #include <filesystem>
 
 #include "shardiff/backend/cuda/cuda_backend.hpp"
 #include "shardiff/backend/sim/tensor_core.hpp"
+#include "shardiff/io/output_file.hpp"
 #include "shardiff/io/tensor_file.hpp"
 #include "shardiff/numeric/error.hpp"
-#include "shardiff/study/doctor.hpp"
 
 namespace shardiff {
 namespace {

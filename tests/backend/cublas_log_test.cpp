@@ -1,3 +1,5 @@
+#include "shardiff/backend/cuda/cublas_log.hpp"
+
 #include "../support.hpp"
 #include "shardiff/backend/cuda/algo_config.hpp"
 #include "shardiff/backend/schedule.hpp"

@@ -1,6 +1,7 @@
 #include "../support.hpp"
 #include "shardiff/config/options.hpp"
 #include "shardiff/config/plan.hpp"
+#include "shardiff/config/settings.hpp"
 
 namespace shardiff {
 namespace {

@@ -2,6 +2,7 @@
 
 #include "../support.hpp"
 #include "shardiff/config/options.hpp"
+#include "shardiff/config/settings.hpp"
 #include "shardiff/study/run.hpp"
 
 namespace shardiff {

@@ -6,6 +6,7 @@
 #include "../support.hpp"
 #include "shardiff/io/pickle.hpp"
 #include "shardiff/io/tensor_file.hpp"
+#include "shardiff/io/text_file.hpp"
 #include "shardiff/numeric/buffer.hpp"
 #include "shardiff/numeric/hash.hpp"
 

@@ -10,7 +10,8 @@
 #include <thread>
 
 #include "shardiff/collective/group.hpp"
-#include "shardiff/io/files.hpp"
+#include "shardiff/io/output_file.hpp"
+#include "shardiff/io/text_file.hpp"
 #include "stand_in.hpp"
 
 struct ncclComm {

@@ -1,6 +1,10 @@
 #include <algorithm>
 
 #include "../diagnose/cases.hpp"
+#include "shardiff/diff/join.hpp"
+#include "shardiff/report/command_line.hpp"
+#include "shardiff/report/outcome.hpp"
+#include "shardiff/study/trials.hpp"
 
 namespace shardiff {
 namespace {

@@ -19,6 +19,11 @@ inline Strings spellings<Pass>() {
   return {"forward", "grad_input", "grad_weight"};
 }
 
+// The name of the tensor that a pass computes.
+[[nodiscard]] inline std::string result_of(Pass pass) {
+  return pass == Pass::forward ? "output" : word_for(pass);
+}
+
 // The three products of a linear layer, on row-major matrices as PyTorch stores them:
 //   forward      a = x [m, k]    b = w [n, k]
 //   grad_input   a = dy [m, k]   b = w [k, n]
@@ -38,6 +43,10 @@ struct Gemm {
   [[nodiscard]] Index m() const { return a.extent(1 - a_k_dim()); }
   [[nodiscard]] Index n() const { return b.extent(1 - b_k_dim()); }
   [[nodiscard]] Index k() const { return a.extent(a_k_dim()); }
+  // The operands' type as the arithmetic sees it.
+  [[nodiscard]] DType input_type() const {
+    return a.dtype() == DType::fp32 && options.tf32 ? DType::tf32 : a.dtype();
+  }
   // The bare product over part of k.
   [[nodiscard]] Gemm along_k(Range range) const;
 };

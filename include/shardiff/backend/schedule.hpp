@@ -27,9 +27,4 @@ using ProductKernel = std::function<void(const Gemm& gemm, float* out)>;
 [[nodiscard]] Algorithm scheduled_algorithm(std::string name, const Schedule& schedule,
                                             const Gemm& gemm);
 
-// Runs each candidate through the backend's own gemm(), twice if it is timed.
-[[nodiscard]] std::unique_ptr<GemmBench> host_bench(
-    Backend& backend, const Gemm& gemm, bool timed,
-    std::function<Candidates(bool exhaustive)> enumerate);
-
 }  // namespace shardiff

@@ -5,10 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "shardiff/config/options.hpp"
 #include "shardiff/config/plan.hpp"
-#include "shardiff/io/files.hpp"
-#include "shardiff/report/document.hpp"
 
 namespace shardiff {
 
@@ -40,8 +37,8 @@ struct Command {
   std::string summary;
   std::string operands;  // for the usage line
   std::string examples;
-  std::size_t fewest;
-  std::size_t most;
+  std::size_t fewest_operands = 0;
+  std::size_t most_operands = 0;
   Strings settings;  // keys, or whole groups, of the options that it takes
   std::vector<Flag> flags;
   int (*run)(const Arguments& arguments);
@@ -66,26 +63,10 @@ inline constexpr std::size_t kAnyNumber = ~std::size_t{0};
 // `flags` and those that every command with a report has.
 [[nodiscard]] std::vector<Flag> with_report_flags(std::vector<Flag> flags);
 [[nodiscard]] Strings all_setting_groups();
-
-// Where a command's report goes. Making one proves that it can be written.
-class Output {
- public:
-  explicit Output(const Arguments& arguments);
-  [[nodiscard]] bool writes_json() const { return json_.has_value(); }
-  // Writes one of many reports as a line of the JSON file.
-  void add_line(Json report);
-  // Writes the report, unless lines were written, and prints it. Returns the exit status.
-  int finish(Json report);
-
- private:
-  const Arguments& arguments_;
-  ReportFormat format_;
-  std::optional<OutputFile> json_;
-  bool has_lines_ = false;
-};
-
-void print_report(const Json& report, ReportFormat format);
-[[nodiscard]] ReportFormat format_from(const Arguments& arguments);
+[[nodiscard]] Flag layout_flag();
+[[nodiscard]] Flag format_flag();
+// The settings, and those of the repeatable flags `lists` that were given.
+[[nodiscard]] Json config_from(const Arguments& arguments, const Strings& lists);
 
 // The cases that an operator's name, or a config file, and the flags ask for.
 [[nodiscard]] Plan plan_from(const Arguments& arguments);

@@ -1,9 +1,7 @@
 #pragma once
 
-#include <condition_variable>
 #include <optional>
 #include <string>
-#include <thread>
 
 #include "shardiff/collective/group.hpp"
 
@@ -39,29 +37,6 @@ class ProcessGroup : public Group {
   Index ranks_;
   double timeout_;
 };
-
-// Ends the process with a message and status 3 if it lives longer than `seconds`. A blocked
-// collective cannot be interrupted, and the launcher ends the other ranks when one exits.
-class Deadline {
- public:
-  Deadline(double seconds, std::string waiting_for);
-
- private:
-  std::jthread watcher_;
-};
-
-// This process's place among those that shardiff, mpirun or srun started, if any did.
-struct Launch {
-  Index rank;
-  Index ranks;
-  Index local_rank;
-  std::string meeting_folder;  // set only by shardiff's own launcher
-};
-[[nodiscard]] std::optional<Launch> current_launch();
-
-// Runs this command again as `ranks` processes, and returns rank 0's exit status. If one of
-// them dies, it ends the rest and throws.
-[[nodiscard]] int launch_ranks(const Strings& arguments, Index ranks, bool share_one_gpu);
 
 // Gives every process of an mpirun or srun launch the first one's bytes.
 void mpi_broadcast(std::byte* bytes, Index size, double timeout);

@@ -141,6 +141,9 @@ struct Case {
   std::optional<Injection> inject;
   JudgeOptions judge;
   RemedySearch remedies = RemedySearch::automatic;
+
+  [[nodiscard]] bool plants(Cause fault) const { return inject && inject->cause == fault; }
+  [[nodiscard]] bool simulated() const { return backend.starts_with("sim:"); }
 };
 
 }  // namespace shardiff

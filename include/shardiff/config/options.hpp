@@ -1,17 +1,14 @@
 #pragma once
 
-#include <array>
+#include <cmath>
 #include <string>
 #include <vector>
 
 #include "shardiff/config/case.hpp"
 #include "shardiff/config/json.hpp"
 
-// Flags and config keys are the same words. Both become "settings": a flat JSON object.
+// The table of options: what each is called, what it means, and which field it sets.
 namespace shardiff {
-
-// These name files to load or run, so only the command line may give them.
-inline constexpr std::array kLibraryKeys{"cublas", "nccl", "from-python"};
 
 struct OptionInfo {
   std::string key;
@@ -24,22 +21,24 @@ struct OptionInfo {
 
 [[nodiscard]] const std::vector<OptionInfo>& option_list();
 
-// Lower-cases keys, turns _ into - and {"sharded": {"k": v}} into "sharded.k", and refuses keys
-// that no option has.
-[[nodiscard]] Json normalise_settings(const Json& object);
+struct Limits {
+  double least = -HUGE_VAL;
+  double most = HUGE_VAL;
+};
 
-// `overrides` laid over `settings`. A plain kernel key also replaces the one-sided ones below it.
-[[nodiscard]] Json overlaid(Json settings, const Json& overrides);
+// One option bound to the field that it sets.
+struct Field {
+  std::string_view key;
+  std::string_view help;
+  std::string_view group;
+  Limits limits;
+  void* target;
+  void (*parse)(const std::string& text, void* target);
+  Json (*json)(const void* target);
+  std::string (*value_name)();
+};
 
-[[nodiscard]] Case parse_case(const Json& settings);
-
-// Every setting that has a value, so that a later change of defaults cannot change a replay.
-[[nodiscard]] Json settings_of(const Case& config);
-
-// The same keys, checked, with numbers and words in their plain forms.
-[[nodiscard]] Json typed_settings(const Json& settings);
-
-// Those of `settings` that differ from the defaults, as command-line words.
-[[nodiscard]] Strings flags_of(const Json& settings);
+[[nodiscard]] std::vector<Field> case_fields(Case& c);
+[[nodiscard]] std::vector<Field> kernel_fields(KernelOptions& k);
 
 }  // namespace shardiff

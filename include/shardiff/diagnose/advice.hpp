@@ -1,7 +1,5 @@
 #pragma once
 
-#include <string_view>
-
 #include "shardiff/diagnose/judgement.hpp"
 #include "shardiff/diff/gap.hpp"
 
@@ -14,8 +12,5 @@ namespace shardiff {
 // `one_factor` is for results that are all off by one shared factor, as clipped gradients are.
 [[nodiscard]] Suggestion suggest_tolerance(const TensorJudgement& tensor, const Gap& gap,
                                            bool one_factor);
-
-// What to change, for a fault. Empty for rounding.
-[[nodiscard]] std::string_view remedy_for(Cause cause);
 
 }  // namespace shardiff

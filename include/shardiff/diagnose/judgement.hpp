@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "shardiff/diagnose/score.hpp"
-#include "shardiff/diff/join.hpp"
 #include "shardiff/ops/operator.hpp"
 
 // What goes into a judgement and what comes out, as plain data.
@@ -26,10 +25,10 @@ struct Evidence {
   Layouts layouts{};
   SideHints unsharded{};
   SideHints sharded{};
-  bool bias_differs =
-      false;  // the two sides are set to add a linear layer's bias at different steps
+  bool bias_differs = false;   // the sides are set to add a bias at different steps
   bool sharded_alone = false;  // `full` only gives the shapes
-  bool captured = false;       // steps that were not captured may lie between the stages
+  bool layered = false;   // a stage's activations come from earlier ones, which answer for them
+  bool captured = false;  // steps that were not captured may lie between the stages
 };
 
 // A hypothesis that was tested and held.

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "shardiff/diagnose/judgement.hpp"
+#include "shardiff/diff/join.hpp"
 
 namespace shardiff {
 

@@ -1,24 +1,11 @@
 #pragma once
 
 #include "shardiff/diagnose/judgement.hpp"
-#include "shardiff/diagnose/side.hpp"
 
 namespace shardiff {
 
 // Judges one stage, and adds its tensors, causes and notes. False if the files lack the stage.
 bool judge_stage(const Evidence& evidence, const Stage& stage, const JudgeOptions& options,
                  bool with_maps, Judgement& judgement);
-
-// Why an operand is not the same on both sides. Nothing if it is.
-// In a model, activations are allowed to differ: an earlier layer answers for them.
-[[nodiscard]] std::optional<Finding> explain_operand(const Evidence& evidence, const Side& sharded,
-                                                     const Role& operand, const Tensor& expected,
-                                                     bool in_model);
-
-// Why a result's bits differ when both sides are right.
-[[nodiscard]] Finding explain_rounding(const Evidence& evidence, const Side& sharded,
-                                       const Role& result, const TensorJudgement& tensor);
-
-[[nodiscard]] Finding disagreeing_replicas(const Joined& held);
 
 }  // namespace shardiff

@@ -1,28 +1,14 @@
 #pragma once
 
-#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "shardiff/diff/difference.hpp"
+#include "shardiff/diff/layout.hpp"
 #include "shardiff/numeric/views.hpp"
 
 namespace shardiff {
-
-// How ranks hold one logical tensor.
-struct Layout {
-  enum class Kind : std::uint8_t { replica, partial, dim, fused, flat };
-  Kind kind = Kind::replica;
-  int dim = 0;
-  Index group = 0;  // ranks that share one copy of a flat tensor; 0 to tell from the sizes
-  std::vector<Index> sections{};  // of a fused tensor, as sizes or as ratios
-};
-using Layouts = std::map<std::string, Layout>;  // by name, or by a pattern with * and ?
-
-[[nodiscard]] Layout parse_layout(const std::string& text);
-[[nodiscard]] std::string layout_text(const Layout& layout);
-[[nodiscard]] bool name_matches(const std::string& pattern, const std::string& name);
-[[nodiscard]] std::optional<Layout> layout_for(const Layouts& layouts, const std::string& name);
 
 struct Piece {
   Index rank = 0;
@@ -57,5 +43,9 @@ struct Joined {
 // differs is the sharded one. Throws InputError where the pieces do not make up `full`.
 [[nodiscard]] Joined join(const std::string& name, const Shape& full, std::vector<Piece> pieces,
                           const std::optional<Layout>& layout);
+
+// Of copies that disagree, the difference of the one that is furthest off.
+[[nodiscard]] Difference furthest_difference(const Tensor& expected, const Joined& actual,
+                                             Tolerance tolerance);
 
 }  // namespace shardiff

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "shardiff/io/files.hpp"
+#include "shardiff/io/mapped_file.hpp"
 
 namespace shardiff {
 

@@ -3,7 +3,7 @@
 #include <map>
 #include <string>
 
-#include "shardiff/io/files.hpp"
+#include "shardiff/io/mapped_file.hpp"
 #include "shardiff/numeric/tensor.hpp"
 #include "shardiff/numeric/text.hpp"
 
@@ -19,6 +19,9 @@ struct TensorFile {
 
 // The name given to a tensor that is alone in a .npy or .pt file.
 inline constexpr const char* kBareTensor = "tensor";
+
+// Where a rank's tensors lie in a capture, or in the folder of --save.
+[[nodiscard]] std::string rank_file(const std::string& folder, Index rank);
 
 // The format is told from the contents, not from the file's name.
 [[nodiscard]] TensorFile read_tensor_file(const std::string& path);

@@ -21,13 +21,4 @@ class Buffer {
   std::shared_ptr<std::byte> bytes_;
 };
 
-// What `ulimit -v` still leaves. Infinite without such a limit.
-[[nodiscard]] double address_space_left();
-
-// What this process can still use: the least of free memory, its cgroup's cap and its own limit.
-[[nodiscard]] double available_memory();
-
-// Refuses work that needs more than that.
-void require_memory(double bytes, std::string_view what);
-
 }  // namespace shardiff

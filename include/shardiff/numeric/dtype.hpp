@@ -64,4 +64,8 @@ struct Format {
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 
+constexpr Index round_up(Index value, Index multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
 }  // namespace shardiff

@@ -14,7 +14,6 @@ namespace shardiff {
 inline constexpr Index kHashRun = Index{1} << 17;
 
 [[nodiscard]] std::uint64_t hash_bytes(const void* data, Index size);
-[[nodiscard]] std::string hash_text(std::uint64_t hash);
 [[nodiscard]] std::string combine_run_hashes(const std::vector<std::uint64_t>& runs);
 [[nodiscard]] std::string hash_of(const Tensor& tensor);
 [[nodiscard]] std::string hash_of(std::string_view text);

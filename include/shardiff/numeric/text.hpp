@@ -33,4 +33,7 @@ using Strings = std::vector<std::string>;
 [[nodiscard]] std::string percent(double share);
 [[nodiscard]] std::string byte_size(double bytes);
 
+// "a, b and 3 more".
+[[nodiscard]] std::string listed(const Strings& names, std::size_t most);
+
 }  // namespace shardiff

@@ -42,4 +42,7 @@ struct Range {
 // The sum of equal-shaped tensors, taken in fp64 and rounded once to `dtype`.
 [[nodiscard]] Tensor summed(const std::vector<Tensor>& parts, DType dtype);
 
+// The first `most` elements, flat: enough to rule out most guesses about a tensor cheaply.
+[[nodiscard]] Tensor first_elements(const Tensor& tensor, Index most);
+
 }  // namespace shardiff

@@ -1,19 +1,19 @@
 #pragma once
 
-#include <set>
-
-#include "shardiff/ops/operator.hpp"
+#include "shardiff/config/json.hpp"
+#include "shardiff/ops/execution.hpp"
 
 namespace shardiff {
 
 // Whether a rank adds a gradient that it holds to the norm.
 using Counts = std::function<bool(Index rank, const std::string& gradient)>;
 
-// Adds total_norm and clipped.NAME to ranks that hold grad.NAME. Each team takes its own norm.
-void clip_gradients(Execution& run, Ranks& ranks, Teams teams, const Counts& counts);
+// Adds total_norm and clipped.NAME to ranks that hold grad.NAME. Each team takes its own norm,
+// and sums its members' parts of it in `wire`.
+void clip_gradients(Execution& run, Ranks& ranks, Teams teams, const Counts& counts,
+                    DType wire = DType::fp32);
 
-// --parameters, or a small model with --elements in all.
-[[nodiscard]] std::vector<Parameter> model_parameters(const Case& config);
-[[nodiscard]] double parameter_elements(const Case& config);
+// Settings that might give clipping the same bits on both sides.
+[[nodiscard]] std::vector<Json> clip_remedies(const Case& config);
 
 }  // namespace shardiff

@@ -55,7 +55,7 @@ class Execution {
   [[nodiscard]] bool injects(Cause cause) const;
   std::string faulty_layer;
   // These return their argument unchanged without the fault that they plant.
-  [[nodiscard]] Index shard_held_by(Index rank, Index shards) const;
+  [[nodiscard]] Index shard_held_by(Index rank) const;
   [[nodiscard]] Tensor loaded_weight(const Tensor& weight) const;
   [[nodiscard]] PerRank delivered(PerRank results) const;
   [[nodiscard]] DType square_dtype() const {

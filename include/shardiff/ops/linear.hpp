@@ -1,6 +1,8 @@
 #pragma once
 
-#include "shardiff/ops/operator.hpp"
+#include "shardiff/config/json.hpp"
+#include "shardiff/ops/execution.hpp"
+#include "shardiff/ops/operands.hpp"
 
 namespace shardiff {
 
@@ -41,5 +43,8 @@ class LinearLayer {
                                                      Index out, Index in, double scale);
 
 void validate_invariant_schedule(const Case& config, Index sharded_length);
+
+// Settings that might give a linear layer the same bits on both sides.
+[[nodiscard]] std::vector<Json> linear_remedies(const Case& config);
 
 }  // namespace shardiff

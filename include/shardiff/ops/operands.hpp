@@ -26,8 +26,10 @@ struct Operand {
 [[nodiscard]] TensorMap make_operands(const std::vector<Operand>& operands, const Case& config,
                                       const TensorMap& given);
 
-// The case with the sizes of the tensors in an --inputs file, and their dtype unless one is given.
-[[nodiscard]] Case fitted_to_inputs(Case config, const TensorMap& given, bool dtype_is_given);
+// The tensor of an --inputs file that some sizes are taken from.
+[[nodiscard]] Tensor required_input(const TensorMap& given, const std::string& name);
+// Sets the tokens and the width from `input`, and returns it.
+Tensor fit_to_activations(Case& config, const TensorMap& given);
 
 [[nodiscard]] DType result_dtype(const Case& config);
 

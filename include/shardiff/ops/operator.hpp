@@ -3,7 +3,8 @@
 #include <string>
 #include <vector>
 
-#include "shardiff/diff/join.hpp"
+#include "shardiff/config/json.hpp"
+#include "shardiff/diff/layout.hpp"
 #include "shardiff/ops/execution.hpp"
 #include "shardiff/ops/formula.hpp"
 #include "shardiff/ops/operands.hpp"
@@ -22,24 +23,34 @@ struct Stage {
   DType autocast = DType::fp64;  // a narrower type that the layer is known to compute in
 };
 
+// Everything that the commands know about an operator.
 struct Operator {
-  std::string_view name;
-  std::vector<Operand> (*operands)(const Case& config);
-  // Unsharded is the one-rank case. Returns each hosted rank's operands and results.
-  Ranks (*execute)(Execution& run, const TensorMap& operands);
-  std::vector<Stage> (*stages)(const Case& config);
-  std::string (*sizes)(const Case& config);
   // Elements of all operands and results, and multiply-adds.
   struct Cost {
     double elements;
     double work;
   };
+
+  std::string_view name;
+  std::vector<Operand> (*operands)(const Case& config);
+  // Takes the sizes from the tensors of --inputs, and returns the one that gives the dtype.
+  Tensor (*fit_to_inputs)(Case& config, const TensorMap& given);
+  // Unsharded is the one-rank case. Returns each hosted rank's operands and results.
+  Ranks (*execute)(Execution& run, const TensorMap& operands);
+  std::vector<Stage> (*stages)(const Case& config);
+  // Of the tensors whose shapes do not settle it.
+  Layouts (*layouts)(const Case& config) = [](const Case&) { return Layouts{}; };
+  std::string (*sizes)(const Case& config);
   Cost (*cost)(const Case& config);
+  void (*validate)(const Case& config);
+  // Settings that might make the bits equal, from the least intrusive to the most.
+  std::vector<Json> (*remedies)(const Case& config);
+
   std::vector<Cause> faults;  // those that --inject can plant
-  void (*validate)(const Case& config) = nullptr;
-  Layouts (*layouts)(const Case& config) = [](const Case&) {
-    return Layouts{};
-  };  // where shapes do not settle them
+  Strings size_keys;          // the settings that --shrink lowers
+  Strings constant_keys;      // the settings that check must assume if they are not given
+  bool linear = false;        // one linear layer: it takes fp8, and algos takes it
+  bool layered = false;       // a chain of layers, whose activations may already differ
 };
 
 [[nodiscard]] Operator column_linear_operator();
@@ -52,7 +63,6 @@ struct Operator {
 
 [[nodiscard]] Strings operator_names();
 [[nodiscard]] const Operator& find_operator(const std::string& name);
-[[nodiscard]] bool is_linear(const Operator& op);
 
 // Refuses a case that the operator cannot run, or that will not fit in memory.
 void validate_case(const Case& config);

@@ -80,6 +80,7 @@ struct Reference {
 // A reference whose tiles are whole rows where they fit the cache.
 [[nodiscard]] Reference rowwise_reference(Shape shape, std::function<Terms(const Region&)> tile);
 
+[[nodiscard]] Tensor part_of(const Tensor& matrix, const Region& part);
 [[nodiscard]] std::vector<double> read_region(const Tensor& tensor, const Region& region);
 
 [[nodiscard]] Reference sliced(const Reference& reference, int dim, Range range);

@@ -1,18 +1,14 @@
 #pragma once
 
-#include <map>
 #include <string>
 
-#include "shardiff/report/report.hpp"
+#include "shardiff/config/json.hpp"
+#include "shardiff/numeric/text.hpp"
 
 namespace shardiff {
 
 // Lines up reports, or sweep folders, by their settings.
 [[nodiscard]] Json diff_reports(const Strings& paths);
-
-// Runs a report again. `overrides` may name another backend or libraries, and `files` says
-// where the report's files are now.
-[[nodiscard]] Json replay(const std::string& path, const Json& overrides, const Strings& files);
 
 // Each result's hashes, unsharded and sharded, in the report's order.
 struct ResultHashes {

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "shardiff/report/report.hpp"
+#include "shardiff/config/json.hpp"
 
 namespace shardiff {
 
@@ -12,15 +12,5 @@ struct DoctorRequest {
   std::string record;   // a folder to capture them into, on a GPU
 };
 [[nodiscard]] Json doctor(const DoctorRequest& request);
-
-struct VectorCheck {
-  std::string file;
-  Index cases;
-  Index matched;
-};
-[[nodiscard]] std::vector<VectorCheck> check_vectors(const std::string& folder);
-
-// Returns how many files it wrote.
-[[nodiscard]] Index record_vectors(const Case& config, const std::string& folder);
 
 }  // namespace shardiff

@@ -1,10 +1,12 @@
 #include "shardiff/backend/cpu/cpu_backend.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <fstream>
 
 #include "shardiff/backend/cpu/openblas.hpp"
+#include "shardiff/backend/host_bench.hpp"
 #include "shardiff/backend/schedule.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/numeric/parallel.hpp"

@@ -6,8 +6,8 @@
 #include <cstdlib>
 #include <limits>
 
-#include "shardiff/numeric/buffer.hpp"
 #include "shardiff/numeric/error.hpp"
+#include "shardiff/numeric/memory.hpp"
 #include "shardiff/numeric/parallel.hpp"
 
 // OpenBLAS picks its kernels in these when it is loaded and unloaded, from OPENBLAS_CORETYPE.

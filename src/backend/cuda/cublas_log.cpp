@@ -1,3 +1,5 @@
+#include "shardiff/backend/cuda/cublas_log.hpp"
+
 #include <cerrno>
 #include <cstring>
 #include <fstream>

@@ -1,5 +1,6 @@
 #include "shardiff/backend/cuda/cuda_backend.hpp"
 
+#include <algorithm>
 #include <filesystem>
 
 #include "shardiff/backend/cuda/matmul.hpp"
@@ -55,8 +56,7 @@ class CudaBackend : public Backend {
   void for_each_batch(Index rows, Index cols, Index multiple,
                       const std::function<void(Range)>& work) override {
     constexpr Index kElements = Index{1} << 24;
-    const Index batch =
-        ceil_div(ceil_div(kElements, std::max<Index>(cols, 1)), multiple) * multiple;
+    const Index batch = round_up(ceil_div(kElements, std::max<Index>(cols, 1)), multiple);
     for (Index begin = 0; begin < rows; begin += batch)
       work({begin, std::min(batch, rows - begin)});
   }
@@ -97,7 +97,10 @@ std::vector<Probe> probe_cuda(const LibraryPaths& paths) {
                                      CUDA_VERSION % 1000 / 10);
                 }),
           probe("cublas",
-                [&] { return std::ignore = cublas(paths), cublas_version(cublas_lt(paths)); }),
+                [&] {
+                  std::ignore = cublas(paths);
+                  return cublas_version(cublas_lt(paths));
+                }),
           probe("nccl", [&] { return nccl_version(open_nccl(paths)); })};
 }
 

@@ -1,6 +1,5 @@
 // Translates between this program's terms and cuBLASLt's. Attribute sizes must match exactly.
 #include <algorithm>
-#include <span>
 
 #include "shardiff/backend/cuda/matmul.hpp"
 #include "shardiff/numeric/error.hpp"
@@ -93,8 +92,8 @@ MatmulShape::MatmulShape(const Gemm& gemm)
       in(cuda_type(gemm.a.dtype())),
       out(cuda_type(gemm.out)),
 
-      compute(gemm.options.tf32 && in == CUDA_R_32F ? CUBLAS_COMPUTE_32F_FAST_TF32
-                                                    : CUBLAS_COMPUTE_32F) {
+      compute(gemm.input_type() == DType::tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32
+                                               : CUBLAS_COMPUTE_32F) {
   const Schedule& schedule = gemm.options.schedule;
   if (schedule != Schedule{.accumulate = schedule.accumulate})
     throw Unsupported(

@@ -9,7 +9,7 @@
 #include <cstring>
 #include <filesystem>
 
-#include "shardiff/io/files.hpp"
+#include "shardiff/io/mapped_file.hpp"
 #include "shardiff/numeric/error.hpp"
 
 namespace shardiff {

@@ -7,6 +7,7 @@
 #include <map>
 #include <numeric>
 
+#include "shardiff/backend/cuda/cublas_log.hpp"
 #include "shardiff/numeric/error.hpp"
 
 namespace shardiff {

@@ -1,11 +1,12 @@
-// Lists cuBLASLt's algorithms for one GEMM, and runs each under guard.
+// Lists cuBLASLt's algorithms for one GEMM.
+#include <fmt/format.h>
+
 #include <algorithm>
-#include <chrono>
-#include <map>
+#include <bit>
+#include <set>
 
 #include "shardiff/backend/cuda/cuda_backend.hpp"
 #include "shardiff/backend/cuda/matmul.hpp"
-#include "shardiff/numeric/error.hpp"
 
 namespace shardiff {
 namespace {
@@ -69,13 +70,13 @@ class AlgorithmSearch {
   AlgorithmSearch(const Matmul& matmul, bool exhaustive)
       : matmul_(matmul), lt_(matmul.context.lt), exhaustive_(exhaustive) {}
 
-  std::map<std::string, cublasLtMatmulAlgo_t> blobs;
   Candidates found;
 
   std::string add(const cublasLtMatmulAlgo_t& algo) {
-    const Algorithm algorithm =
+    Algorithm algorithm =
         described_algorithm(config_of(read_fields(lt_, algo)), matmul_.problem.out);
-    if (blobs.emplace(algorithm.name, algo).second) found.algorithms.push_back(algorithm);
+    algorithm.opaque = std::bit_cast<decltype(algorithm.opaque)>(algo);
+    if (names_.insert(algorithm.name).second) found.algorithms.push_back(algorithm);
     return algorithm.name;
   }
 
@@ -180,71 +181,25 @@ class AlgorithmSearch {
   const CublasLt& lt_;
   bool exhaustive_;
   Index checks_left_ = 0;
+  std::set<std::string> names_;
   std::vector<AlgoFields> suggested_;
-};
-
-class CudaBench : public GemmBench {
- public:
-  CudaBench(CublasContext& context, const Gemm& gemm) : matmul_(context, gemm) {}
-
-  Candidates enumerate(bool exhaustive) override {
-    AlgorithmSearch search(matmul_, exhaustive);
-    if (const auto choice = matmul_.torch_choice())
-      search.found.default_choice = search.add(*choice);
-    if (!is_fp8(matmul_.problem.a.dtype())) {
-      matmul_.prepare(0, true);
-      search.found.algorithms.push_back(
-          described_algorithm(matmul_.run_classic_and_identify(), matmul_.problem.out));
-      if (search.found.default_choice.empty())
-        search.found.default_choice = search.found.algorithms.back().name;
-    }
-    search.ask_heuristic();
-    search.walk_ids();
-    for (auto& algorithm : search.found.algorithms) {
-      if (search.blobs.contains(algorithm.name))
-        algorithm.opaque =
-            std::bit_cast<std::array<std::uint64_t, 8>>(search.blobs.at(algorithm.name));
-    }
-    return search.found;
-  }
-
-  // Two runs on different poison: an element that is never written differs between them.
-  std::optional<Attempt> attempt(const Algorithm& algorithm) override {
-    const bool classic = parse_algo(algorithm.name).classic;
-    const auto algo = std::bit_cast<cublasLtMatmulAlgo_t>(algorithm.opaque);
-    Attempt attempt;
-    bool guards_held = true;
-    for (const unsigned char poison : {0x7b, 0xff}) {
-      matmul_.prepare(poison, classic);
-      cublasStatus_t status{};
-      const double taken = matmul_.context.device.microseconds_for([&] {
-        status = classic ? matmul_.run_classic()
-                         : matmul_.run(algo, matmul_.context.search_workspace.size());
-      });
-      // A check cannot see pointers, so an algorithm that passed it can still refuse to start.
-      if (status != CUBLAS_STATUS_SUCCESS) return std::nullopt;
-      const std::uint64_t fingerprint = matmul_.fingerprint();
-      if (attempt.microseconds && fingerprint != attempt.fingerprint)
-        attempt.problems.emplace_back(
-            "it leaves output unwritten, or its bits change from run to run");
-      guards_held = guards_held && matmul_.guards_hold(poison);
-      attempt.fingerprint = fingerprint;
-      attempt.microseconds = std::min(taken, attempt.microseconds.value_or(taken));
-    }
-    if (!guards_held) attempt.problems.emplace_back("it writes outside its output");
-    return attempt;
-  }
-
-  Tensor last_result() override { return matmul_.result(); }
-
- private:
-  Matmul matmul_;
 };
 
 }  // namespace
 
-std::unique_ptr<GemmBench> make_cuda_bench(CublasContext& context, const Gemm& gemm) {
-  return std::make_unique<CudaBench>(context, gemm);
+Candidates search_algorithms(const Matmul& matmul, bool exhaustive) {
+  AlgorithmSearch search(matmul, exhaustive);
+  if (const auto choice = matmul.torch_choice()) search.found.default_choice = search.add(*choice);
+  if (!is_fp8(matmul.problem.a.dtype())) {
+    matmul.prepare(0, true);
+    search.found.algorithms.push_back(
+        described_algorithm(matmul.run_classic_and_identify(), matmul.problem.out));
+    if (search.found.default_choice.empty())
+      search.found.default_choice = search.found.algorithms.back().name;
+  }
+  search.ask_heuristic();
+  search.walk_ids();
+  return search.found;
 }
 
 Strings algorithm_capabilities(const Case& config, DType dtype) {

@@ -4,6 +4,7 @@
 
 #include "shardiff/backend/cpu/cpu_backend.hpp"
 #include "shardiff/backend/cuda/algo_config.hpp"
+#include "shardiff/backend/host_bench.hpp"
 #include "shardiff/backend/schedule.hpp"
 #include "shardiff/backend/sim/tensor_core.hpp"
 #include "shardiff/numeric/error.hpp"
@@ -63,11 +64,10 @@ class SimBackend : public Backend {
   GemmResult gemm(const Gemm& gemm) override {
     const Schedule schedule = schedule_for(gemm);
     const Algorithm algorithm = scheduled_algorithm(schedule_text(schedule), schedule, gemm);
-    const bool tf32 = gemm.a.dtype() == DType::fp32 && gemm.options.tf32;
-    if (gemm.a.dtype() == DType::fp32 && !tf32)
-      return {run_schedule(gemm, schedule, ordered_product), algorithm};
+    const DType input = gemm.input_type();
+    if (input == DType::fp32) return {run_schedule(gemm, schedule, ordered_product), algorithm};
 
-    const DType input = tf32 ? DType::tf32 : gemm.a.dtype();
+    const bool tf32 = input == DType::tf32;
     // No GPU accumulates in bf16, or bf16 products in fp16: run_schedule rounds for those.
     const bool native =
         schedule.accumulate == DType::fp16 && (input == DType::fp16 || is_fp8(input));
@@ -93,8 +93,7 @@ class SimBackend : public Backend {
     const std::string pinned = pinned_algorithm(gemm);
     if (pinned.empty()) return gemm.options.schedule;
     if (!is_cublas_algorithm(pinned)) return parse_schedule(pinned);
-    const DType input =
-        gemm.a.dtype() == DType::fp32 && gemm.options.tf32 ? DType::tf32 : gemm.a.dtype();
+    const DType input = gemm.input_type();
     auto known = known_schedule(pinned, gpu_, input, gemm.k());
     if (!known)
       throw Unsupported("the schedule of {} on the {} in {} is not known", pinned, gpu_,
@@ -130,8 +129,13 @@ std::vector<Schedule> plausible_schedules(Index splits, const Gemm& gemm) {
   return schedules;
 }
 
+std::string simulated_gpu_of(const Case& config) {
+  return config.simulated() ? simulated_gpu_for(config.backend.substr(config.backend.find(':') + 1))
+                            : "";
+}
+
 std::unique_ptr<Backend> make_sim_backend(const std::string& gpu) {
-  return std::make_unique<SimBackend>(simulated_gpu_for(gpu));
+  return std::make_unique<SimBackend>(gpu);
 }
 
 }  // namespace shardiff

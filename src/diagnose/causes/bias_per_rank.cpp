@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 
+#include "shardiff/diagnose/hypotheses.hpp"
 #include "shardiff/diagnose/suspect.hpp"
 
 namespace shardiff {

@@ -2,8 +2,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cmath>
 
+#include "shardiff/diagnose/hypotheses.hpp"
 #include "shardiff/diagnose/suspect.hpp"
 
 namespace shardiff {
@@ -11,14 +11,6 @@ namespace {
 
 std::optional<Explanation> accepted(const std::optional<Score>& score) {
   return score ? std::optional(Explanation{std::nullopt, *score}) : std::nullopt;
-}
-
-std::optional<Score> fits_either_way(const Suspect& suspect, const Problem& problem,
-                                     Assumptions assumptions, const Arithmetic& arithmetic) {
-  if (auto inferred = suspect.fits(suspect.whole(problem)(assumptions), arithmetic))
-    return inferred;
-  assumptions.measured = true;
-  return suspect.fits(suspect.whole(problem)(assumptions), arithmetic);
 }
 
 // `lenient` without its allowance for slices.
@@ -42,7 +34,8 @@ std::optional<Explanation> truncating_tensor_cores(const Suspect& suspect) {
   if (!suspect.may_use_tensor_cores()) return std::nullopt;
   Arithmetic arithmetic = suspect.strict;
   arithmetic.truncation = kFp32Unit;
-  return accepted(fits_either_way(suspect, suspect.side.problem(), suspect.assumed, arithmetic));
+  return accepted(
+      suspect.fits_either_way(suspect.whole(suspect.side.problem()), suspect.assumed, arithmetic));
 }
 
 std::optional<Explanation> other_cast_placement(const Suspect& suspect) {
@@ -56,7 +49,8 @@ std::optional<Explanation> other_cast_placement(const Suspect& suspect) {
       const Finding finding{
           Cause::cast_placement,
           fmt::format("{} is rounded to {} before the gain", what, name_of(compute))};
-      const auto score = fits_either_way(suspect, suspect.problem, assumptions, suspect.strict);
+      const auto score =
+          suspect.fits_either_way(suspect.whole(suspect.problem), assumptions, suspect.strict);
       // A cast that did not happen only adds scatter, in which a slope could hide.
       if (score && score->rms < suspect.failed.rms) return explained(score, finding);
     }
@@ -65,10 +59,11 @@ std::optional<Explanation> other_cast_placement(const Suspect& suspect) {
     return entry.second.tensor().dtype() != compute;
   });
   if (!mixed) return std::nullopt;
-  return explained(fits_either_way(suspect, suspect.problem, suspect.assumed, unsliced(suspect)),
-                   {Cause::cast_placement,
-                    fmt::format("it is computed in {} whatever it is stored in, as under autocast",
-                                name_of(compute))});
+  return explained(
+      suspect.fits_either_way(suspect.whole(suspect.problem), suspect.assumed, unsliced(suspect)),
+      {Cause::cast_placement,
+       fmt::format("it is computed in {} whatever it is stored in, as under autocast",
+                   name_of(compute))});
 }
 
 std::optional<Explanation> narrow_slices(const Suspect& suspect) {
@@ -77,7 +72,8 @@ std::optional<Explanation> narrow_slices(const Suspect& suspect) {
     return std::nullopt;
   Arithmetic arithmetic = suspect.lenient;
   arithmetic.operand_unit = 0;
-  const auto score = fits_either_way(suspect, suspect.problem, suspect.assumed, arithmetic);
+  const auto score =
+      suspect.fits_either_way(suspect.whole(suspect.problem), suspect.assumed, arithmetic);
   if (!score || !looks_like_rounding(suspect, *score)) return std::nullopt;
   // That many slices leave up to 0.55 sigmas. More, within the same limits, is a narrow
   // accumulator.
@@ -112,7 +108,8 @@ std::optional<Explanation> fp8_accumulator(const Suspect& suspect) {
   // A subnormal is aligned as the smallest normal would be, which costs it up to three bits more.
   arithmetic.accumulator_variance = 0x1p-22;
   arithmetic.underflow = 0x1p-26 / unit_roundoff(arithmetic.partial);
-  const auto score = fits_either_way(suspect, suspect.problem, suspect.assumed, arithmetic);
+  const auto score =
+      suspect.fits_either_way(suspect.whole(suspect.problem), suspect.assumed, arithmetic);
   // Truncation can only shrink a result, and not by a count of ranks.
   const bool miscounted =
       counting_factor(1 + suspect.failed.slope, suspect.side.rank_count, 0.02).has_value();

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <set>
 
+#include "shardiff/diagnose/hypotheses.hpp"
 #include "shardiff/diagnose/suspect.hpp"
 #include "shardiff/numeric/sums.hpp"
 

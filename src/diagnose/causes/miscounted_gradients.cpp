@@ -2,9 +2,9 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cmath>
 #include <set>
 
+#include "shardiff/diagnose/hypotheses.hpp"
 #include "shardiff/diagnose/suspect.hpp"
 
 namespace shardiff {
@@ -26,18 +26,16 @@ Finding counted_too_often(const GradientCounts& counts) {
   Strings names;
   double most = 0;
   for (const auto& [name, count] : counts) {
-    if (names.size() < 3) names.push_back(name);
+    names.push_back(name);
     most = std::max(most, count);
   }
-  const std::string others =
-      counts.size() > names.size() ? fmt::format(" and {} more", counts.size() - names.size()) : "";
+
   if (most == 0)
-    return {Cause::missing_reduction,
-            fmt::format("the norm leaves out {}{}", joined(names, ", "), others)};
+    return {Cause::missing_reduction, fmt::format("the norm leaves out {}", listed(names, 3))};
   return {
       Cause::double_count,
-      fmt::format("the norm counts {}{} once for every copy that the ranks hold (up to {:g} times)",
-                  joined(names, ", "), others, most),
+      fmt::format("the norm counts {} once for every copy that the ranks hold (up to {:g} times)",
+                  listed(names, 3), most),
       {{"times", most}}};
 }
 
@@ -54,7 +52,9 @@ std::vector<GradientCounts> count_candidates(const Suspect& suspect) {
     if (const double copies = copies_held(gradient); copies > 1) {
       every_copy[name] = copies;
       singles.push_back({{name, copies}});
-      if (gradient.layout.kind == Layout::Kind::replica) replicas[name] = copies, none[name] = 0;
+      if (gradient.layout.kind != Layout::Kind::replica) continue;
+      replicas[name] = copies;
+      none[name] = 0;
     }
   }
   std::vector<GradientCounts> candidates{every_copy, replicas, none};
@@ -132,7 +132,7 @@ std::optional<Explanation> miscounted_gradients(const Suspect& suspect) {
                                team)});
       }
     }
-    if (best) return best;
+    if (best || compute == suspect.side.compute_dtype()) return best;
   }
   return std::nullopt;
 }

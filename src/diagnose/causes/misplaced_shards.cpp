@@ -1,3 +1,6 @@
+#include <algorithm>
+
+#include "shardiff/diagnose/hypotheses.hpp"
 #include "shardiff/diagnose/suspect.hpp"
 #include "shardiff/diff/gap.hpp"
 #include "shardiff/diff/shard_match.hpp"

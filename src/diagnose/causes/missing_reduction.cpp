@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "shardiff/diagnose/hypotheses.hpp"
 #include "shardiff/diagnose/suspect.hpp"
 #include "shardiff/numeric/sums.hpp"
 

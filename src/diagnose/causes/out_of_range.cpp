@@ -1,7 +1,6 @@
 #include <fmt/format.h>
 
-#include <algorithm>
-
+#include "shardiff/diagnose/hypotheses.hpp"
 #include "shardiff/diagnose/suspect.hpp"
 
 namespace shardiff {
@@ -32,8 +31,10 @@ std::optional<Explanation> overflow_in(const Suspect& suspect, DType range, bool
     const Index at = score->excused_peak.at;
     const double value = std::abs(
         reference.tile({{at / reference.cols(), 1}, {at % reference.cols(), 1}}).value.front());
-    if (what.empty() || value > format_of(suspect.strict.result).largest)
-      what = "the result itself", size = value;
+    if (what.empty() || value > format_of(suspect.strict.result).largest) {
+      what = "the result itself";
+      size = value;
+    }
     if (!reference.shape.empty()) what += " at " + shape_text(unravel(at, reference.shape));
   }
   const double largest = format_of(range).largest;

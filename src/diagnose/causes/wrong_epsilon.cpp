@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 
+#include "shardiff/diagnose/hypotheses.hpp"
 #include "shardiff/diagnose/suspect.hpp"
 
 namespace shardiff {
@@ -78,17 +79,13 @@ std::optional<Explanation> other_variance(const Suspect& suspect) {
     });
   };
   const auto width = static_cast<double>(suspect.problem.operands.at("input").cols());
-  if (auto found =
-          width > 1
-              ? explained(
-                    fits_with(VarianceForm::unbiased),
-                    {Cause::wrong_scale,
-                     fmt::format(
-                         "the variance is divided by {:g}, not {:g}, as torch.var does by default",
-                         width - 1, width),
-                     {{"factor", std::sqrt(1 - (1 / width))}}})
-              : std::nullopt) {
-    return found;
+  if (const auto score = width > 1 ? fits_with(VarianceForm::unbiased) : std::nullopt) {
+    return explained(
+        score,
+        {Cause::wrong_scale,
+         fmt::format("the variance is divided by {:g}, not {:g}, as torch.var does by default",
+                     width - 1, width),
+         {{"factor", std::sqrt(1 - (1 / width))}}});
   }
   return explained(fits_with(VarianceForm::epsilon_outside),
                    {Cause::wrong_epsilon, "epsilon is added after the square root, not under it"});

@@ -101,6 +101,7 @@ class Matmul {
   MatmulDescriptors descriptors_;
 };
 
+[[nodiscard]] Candidates search_algorithms(const Matmul& matmul, bool exhaustive);
 [[nodiscard]] std::unique_ptr<GemmBench> make_cuda_bench(CublasContext& context, const Gemm& gemm);
 
 }  // namespace shardiff

@@ -1,11 +1,7 @@
-// Reasons for a difference that need no reference: in operands, and in two results that are right.
+// Why an operand differs between the sides, or between replicas. This needs no reference.
 #include <fmt/format.h>
 
-#include <algorithm>
-#include <cmath>
-
-#include "shardiff/diagnose/stage_judge.hpp"
-#include "shardiff/diagnose/suspect.hpp"
+#include "shardiff/diagnose/differences.hpp"
 #include "shardiff/diff/gap.hpp"
 #include "shardiff/diff/shard_match.hpp"
 
@@ -81,9 +77,7 @@ std::optional<Finding> explain_operand(const Evidence& evidence, const Side& sha
   if (equal_after_cast(expected, actual)) {
     if (expected.dtype() == actual.dtype())
       return inherited;  // in the signs of zeros, or NaN payloads
-    return Finding{Cause::cast_placement,
-                   fmt::format("it is {} on one side and {} on the other",
-                               name_of(expected.dtype()), name_of(actual.dtype()))};
+    return stored_in_two_dtypes(expected.dtype(), actual.dtype());
   }
   if (auto finding = changed_operand(evidence, sharded, operand, expected)) return finding;
   const DType dtype = coarser(expected.dtype(), actual.dtype());
@@ -96,47 +90,6 @@ std::optional<Finding> explain_operand(const Evidence& evidence, const Side& sha
                   percent(gap.relative_rms()), gap.max,
                   gap.non_finite > 0 ? ", with NaN or infinity on one side" : ""),
       {{"relative_rms", gap.relative_rms()}}};
-}
-
-Finding explain_rounding(const Evidence& evidence, const Side& sharded, const Role& result,
-                         const TensorJudgement& tensor) {
-  const Split split = sharded.split_of(result);
-  const Formula& formula = *sharded.stage.formula;
-  const std::string_view dtype = name_of(tensor.sharded_dtype);
-  if (tensor.dtype != tensor.sharded_dtype)
-    return {Cause::cast_placement,
-            fmt::format("it is {} on one side and {} on the other", name_of(tensor.dtype), dtype)};
-  if (split.summed)
-    return {Cause::split_sum,
-            fmt::format("{} ranks each round a partial sum, and those are then added",
-                        split.pieces.size())};
-  if (&formula == &kClipFormula)
-    return {Cause::reduction_order,
-            "the norm's terms are grouped and rounded differently, which changes the factor on "
-            "every gradient"};
-
-  // Another order of fp32 sums flips a narrow result only where it lies this near a tie.
-  const Score& score = tensor.sharded.value_or(SideError{}).score;
-  const double share = static_cast<double>(tensor.difference.different) /
-                       static_cast<double>(tensor.difference.elements);
-  const bool too_many_flips = bytes_of(tensor.dtype) < 4 && tensor.difference.different >= 8 &&
-                              share > 0.1 && score.judged > 0;
-  const bool is_gemm = &formula == &kLinearFormula && result.name != "grad_bias";
-  const bool has_other_casts =
-      !is_gemm || (result.name == "output" && sharded.problem().operands.contains("bias"));
-  if (has_other_casts && (too_many_flips || (evidence.bias_differs && is_gemm))) {
-    return {Cause::cast_placement,
-            fmt::format(
-                "one side rounds to {} at a step where the other does not, such as before the {}",
-                dtype, is_gemm ? "bias" : "gain")};
-  }
-  if (is_gemm)
-    return {Cause::gemm_algorithm,
-            "the operands are equal and no sum crosses ranks, so the shard's GEMM added in another "
-            "order"};
-  return {Cause::reduction_order, is_norm(formula) && result.axes.starts_with('T')
-                                      ? "each row's statistics are added up in another order"
-                                      : "its terms are added up in another order"};
 }
 
 }  // namespace shardiff

@@ -1,69 +1,17 @@
-// Folders that shardiff_capture.py writes: rankN.safetensors, with tensors named LAYER/ROLE.
+// Pairs the layers of two captures, or takes one alone, and judges them.
 #include <algorithm>
-#include <filesystem>
-#include <set>
 
-#include "shardiff/config/options.hpp"
+#include "shardiff/config/settings.hpp"
+#include "shardiff/diff/join.hpp"
 #include "shardiff/numeric/error.hpp"
+#include "shardiff/report/findings_json.hpp"
+#include "shardiff/report/report.hpp"
+#include "shardiff/study/capture.hpp"
 #include "shardiff/study/check.hpp"
+#include "shardiff/study/given_files.hpp"
 
 namespace shardiff {
 namespace {
-
-struct Capture {
-  std::vector<TensorMap> ranks;
-  std::vector<Stage> stages;
-  Layouts layouts;
-  Json settings;
-  Strings notes;
-};
-
-Stage stage_from(const Json& layer) {
-  const std::string kind = layer.at("kind");
-  for (const Formula* formula :
-       {&kLinearFormula, &kLayerNormFormula, &kRmsNormFormula, &kClipFormula}) {
-    if (formula->name != kind) continue;
-    const Constants constants{layer.value("eps", 0.0), layer.value("max_norm", 1.0),
-                              parse_word<NormType>(layer.value("norm_type", "2"))};
-    return {.name = layer.at("name"),
-            .prefix = plain_text(layer.at("name")) + '/',
-            .formula = formula,
-            .constants = constants,
-            .autocast = parse_dtype(layer.value("autocast", "fp64"))};
-  }
-  throw InputError("a captured layer is of the unknown kind '{}'. Use a newer shardiff", kind);
-}
-
-Capture read_capture(const Strings& files) {
-  Capture capture;
-  std::set<std::string> seen;
-  for (const auto& path : files) {
-    TensorFile file = read_tensor_file(path);
-    if (!file.metadata.contains("shardiff"))
-      throw InputError(
-          "{} was not written by capture(). For plain tensor files, use check OP FULL RANK...",
-          path);
-    const Json manifest = parse_json(file.metadata["shardiff"], path);
-    if (manifest.at("format") > 1)
-      throw InputError("{} is in a newer capture format. Use a newer shardiff", path);
-    if (manifest.at("world") != files.size()) {
-      throw InputError(
-          "{} is one of {} ranks, and its folder has {}. Did every rank finish, and in an empty "
-          "folder?",
-          path, plain_text(manifest["world"]), files.size());
-    }
-    for (const auto& layer : manifest.at("layers")) {
-      if (seen.insert(layer.at("name")).second) capture.stages.push_back(stage_from(layer));
-    }
-    for (const auto& [name, layout] : manifest.at("layouts").items())
-      capture.layouts[name] = parse_layout(layout);
-    if (capture.ranks.empty())
-      capture.settings = manifest.at("settings"),
-      capture.notes = manifest.value("notes", Strings{});
-    capture.ranks.push_back(std::move(file.tensors));
-  }
-  return capture;
-}
 
 // Without an unsharded run, a tensor's full shape follows from its recorded layout.
 TensorMap joined_alone(Capture& capture) {
@@ -117,6 +65,7 @@ Evidence paired(Capture full, Capture sharded, Strings& notes) {
   Evidence evidence{.full = joined_alone(full),
                     .ranks = std::move(sharded.ranks),
                     .layouts = std::move(sharded.layouts),
+                    .layered = true,
                     .captured = true};
   Strings unpaired;
   for (const auto& stage : full.stages) {
@@ -145,21 +94,6 @@ Evidence paired(Capture full, Capture sharded, Strings& notes) {
 
 }  // namespace
 
-Strings capture_files(const std::string& folder) {
-  if (!std::filesystem::is_directory(folder))
-    throw InputError("'{}' is neither an operator nor a folder.{}", folder,
-                     suggestion(folder, operator_names()));
-  Strings files;
-  for (std::string path; path = fmt::format("{}/rank{}.safetensors", folder, files.size()),
-                         std::filesystem::exists(path);)
-    files.push_back(path);
-  if (files.empty())
-    throw InputError("{} has no rank0.safetensors. Give the folders that capture() wrote", folder);
-  if (std::ssize(files) > kMaxRanks)
-    throw InputError("{} has {} ranks; the limit is {}", folder, files.size(), kMaxRanks);
-  return files;
-}
-
 Json check_captures(const Strings& files, const Json& config) {
   const auto split_at =
       files.begin() + std::min(config.at("unsharded-files").get<Index>(), std::ssize(files));
@@ -179,6 +113,7 @@ Json check_captures(const Strings& files, const Json& config) {
                 .full = joined_alone(first),
                 .layouts = first.layouts,
                 .sharded_alone = first.ranks.size() > 1,
+                .layered = true,
                 .captured = true};
     if (evidence.sharded_alone) evidence.ranks = first.ranks;
   } else {

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "shardiff/config/case.hpp"
+#include "shardiff/numeric/text.hpp"
+
+namespace shardiff {
+
+// This process's place among those that shardiff, mpirun or srun started, if any did.
+struct Launch {
+  Index rank;
+  Index ranks;
+  Index local_rank;
+  std::string meeting_folder;  // set only by shardiff's own launcher
+};
+[[nodiscard]] std::optional<Launch> current_launch();
+
+// Runs this command again as `ranks` processes, and returns rank 0's exit status. If one of
+// them dies, it ends the rest and throws.
+[[nodiscard]] int launch_ranks(const Strings& arguments, Index ranks, bool share_one_gpu);
+
+// The same, for a case whose ranks are processes. Nothing for one that runs them all itself.
+[[nodiscard]] std::optional<Launch> launch_of(const Case& config);
+
+}  // namespace shardiff

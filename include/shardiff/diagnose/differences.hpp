@@ -1,0 +1,22 @@
+#pragma once
+
+#include "shardiff/diagnose/judgement.hpp"
+#include "shardiff/diagnose/side.hpp"
+
+// Causes that are found without a reference.
+namespace shardiff {
+
+// Why an operand is not the same on both sides. Nothing if it is.
+// In a model, activations are allowed to differ: an earlier layer answers for them.
+[[nodiscard]] std::optional<Finding> explain_operand(const Evidence& evidence, const Side& sharded,
+                                                     const Role& operand, const Tensor& expected,
+                                                     bool in_model);
+
+// Why a result's bits differ when both sides are right.
+[[nodiscard]] Finding explain_rounding(const Evidence& evidence, const Side& sharded,
+                                       const Role& result, const TensorJudgement& tensor);
+
+[[nodiscard]] Finding stored_in_two_dtypes(DType unsharded, DType sharded);
+[[nodiscard]] Finding disagreeing_replicas(const Joined& held);
+
+}  // namespace shardiff

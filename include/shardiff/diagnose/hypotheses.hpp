@@ -1,0 +1,55 @@
+#pragma once
+
+#include <optional>
+
+#include "shardiff/diagnose/suspect.hpp"
+
+// Accounts of a result that failed the strict model. Each is tested in a file of causes/.
+namespace shardiff {
+
+// Correct code in other forms.
+std::optional<Explanation> measured_partial_sums(const Suspect& suspect);
+std::optional<Explanation> truncating_tensor_cores(const Suspect& suspect);
+std::optional<Explanation> other_cast_placement(const Suspect& suspect);
+std::optional<Explanation> narrow_slices(const Suspect& suspect);
+std::optional<Explanation> rounded_tensor_norms(const Suspect& suspect);
+std::optional<Explanation> fp8_accumulator(const Suspect& suspect);
+std::optional<Explanation> follows_own_norm(const Suspect& suspect);
+// Faults.
+std::optional<Explanation> out_of_range(const Suspect& suspect);
+std::optional<Explanation> missing_reduction(const Suspect& suspect);
+std::optional<Explanation> one_rank_miscounted(const Suspect& suspect);
+std::optional<Explanation> local_statistics(const Suspect& suspect);
+std::optional<Explanation> miscounted_gradients(const Suspect& suspect);
+std::optional<Explanation> bias_per_rank(const Suspect& suspect);
+std::optional<Explanation> misplaced_shards(const Suspect& suspect);
+std::optional<Explanation> dropped_terms(const Suspect& suspect);
+std::optional<Explanation> other_variance(const Suspect& suspect);
+std::optional<Explanation> customary_epsilon(const Suspect& suspect);
+std::optional<Explanation> fitted_epsilon(const Suspect& suspect);
+std::optional<Explanation> wrong_scale(const Suspect& suspect);
+std::optional<Explanation> rounded_operands(const Suspect& suspect);
+std::optional<Explanation> narrow_reduction(const Suspect& suspect);
+std::optional<Explanation> replayed_accumulator(const Suspect& suspect);
+std::optional<Explanation> narrow_accumulator(const Suspect& suspect);
+std::optional<Explanation> long_running_norm(const Suspect& suspect);
+std::optional<Explanation> noisy_operands(const Suspect& suspect);
+
+// A wide allowance would also cover many defects. Rounding, unlike them, is spread over the whole
+// tensor and is no product of a few rows and columns.
+[[nodiscard]] bool looks_like_rounding(const Suspect& suspect, const Score& score);
+
+// Tries them in order, known causes first. Nothing means that none fits.
+[[nodiscard]] std::optional<Explanation> explain(const Suspect& suspect);
+
+// Two faults can pass the strict model: a rank that is lost in a long 16-bit ring, and a 16-bit
+// accumulator over a short sum. This says whether a pass should be searched for them.
+[[nodiscard]] bool could_hide_fault(const Score& passed, const Arithmetic& strict);
+[[nodiscard]] std::optional<Explanation> hidden_fault(const Suspect& suspect);
+
+// "1/4" or "sqrt(2)" for a factor that counting ranks wrongly would give, within `slack`.
+[[nodiscard]] std::optional<std::pair<double, std::string>> counting_factor(double factor,
+                                                                            Index ranks,
+                                                                            double slack);
+
+}  // namespace shardiff

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <string>
+
+#include "shardiff/config/json.hpp"
+#include "shardiff/numeric/text.hpp"
+
+namespace shardiff {
+
+// Words joined so that a shell reads each as it is.
+[[nodiscard]] std::string shell_command(const Strings& words);
+[[nodiscard]] std::string reproducing_command(const Json& report);
+
+}  // namespace shardiff

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <string>
+
+#include "shardiff/config/json.hpp"
+
+// People post reports in public, so none holds a host name, a user name or a home path.
+namespace shardiff {
+
+// A path without anything that could name its owner: of an absolute one, the last two parts.
+[[nodiscard]] std::string public_path(const std::string& path);
+// A message with each of its paths treated so.
+[[nodiscard]] std::string public_text(const std::string& message);
+
+// Settings, at any depth, with the paths under `inputs` treated so.
+[[nodiscard]] Json with_public_paths(Json json, bool holds_paths = false);
+
+}  // namespace shardiff

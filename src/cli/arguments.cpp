@@ -1,0 +1,58 @@
+// The flags and operands that several commands share.
+
+#include <algorithm>
+#include <filesystem>
+
+#include "shardiff/cli/command.hpp"
+#include "shardiff/config/settings.hpp"
+#include "shardiff/io/text_file.hpp"
+#include "shardiff/numeric/error.hpp"
+#include "shardiff/ops/operator.hpp"
+
+namespace shardiff {
+
+std::vector<Flag> with_report_flags(std::vector<Flag> flags) {
+  flags.push_back(
+      {"json", "FILE", "Write the report; - writes it, and nothing else, to standard output"});
+  flags.push_back(format_flag());
+  return flags;
+}
+
+Flag format_flag() {
+  return {"format", "text|markdown|html|csv", "How the report is printed [text]"};
+}
+
+Flag layout_flag() {
+  return {"layout", "NAME=LAYOUT", "replica, partial, dim:D, fused:A,B,C or flat", true};
+}
+
+Json config_from(const Arguments& arguments, const Strings& lists) {
+  Json config = typed_settings(arguments.settings);
+  for (const auto& flag : lists) {
+    if (arguments.has(flag)) config[flag] = arguments.values(flag);
+  }
+  return config;
+}
+
+Strings all_setting_groups() {
+  return {"Sizes",     "Inputs",    "Sharding", "Formula", "Backend",
+          "Processes", "Judgement", "Study",    "GEMM",    "Kernels"};
+}
+
+Plan plan_from(const Arguments& arguments) {
+  const std::string subject =
+      arguments.positional.empty() ? "column-linear" : arguments.positional.front();
+  const bool is_operator = std::ranges::count(operator_names(), subject) > 0;
+  if (is_operator ||
+      (!std::filesystem::exists(subject) && subject.find_first_of("./") == std::string::npos)) {
+    return {{{"op", find_operator(subject).name}}, arguments.settings};
+  }
+  const Json file = parse_json(read_text(subject), subject);
+  try {
+    return {file, arguments.settings, std::filesystem::path(subject).parent_path()};
+  } catch (const InputError& error) {
+    throw InputError("{}: {}", subject, error.what());
+  }
+}
+
+}  // namespace shardiff

@@ -1,0 +1,103 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "shardiff/diagnose/narrow_arithmetic.hpp"
+#include "shardiff/diagnose/suspect.hpp"
+#include "shardiff/numeric/sums.hpp"
+
+namespace shardiff {
+
+// A short sum in a 16-bit accumulator is no noisier than split-K. Only replaying it tells them
+// apart.
+std::optional<Explanation> replayed_accumulator(const Suspect& suspect) {
+  const Index own_terms =
+      suspect.reference.length / std::max<Index>(1, std::ssize(suspect.assumed.rank_ends));
+  const DType dtype = suspect.side.compute_dtype();
+  // Along the tokens, micro-batches would look the same.
+  const bool along_tokens =
+      !suspect.role.axes.starts_with('T') &&
+      std::ranges::count(suspect.known, Cause::low_precision_accumulation) == 0;
+  if (!suspect.reference.product || along_tokens || !is_16_bit(dtype) ||
+      suspect.failed.independent < 200 || !std::isfinite(suspect.failed.rms))
+    return std::nullopt;
+  Assumptions assumptions = suspect.assumed;
+  assumptions.measured = true;
+  assumptions.accumulator = dtype;
+  const auto rms_on_corner = [&](Index step) {
+    assumptions.accumulator_step = step;
+    const Region corner{{0, std::min<Index>(suspect.reference.rows(), 32)},
+                        {0, std::min<Index>(suspect.reference.cols(), 128)}};
+    return score(suspect.problem.reference(suspect.role.name, assumptions),
+                 {{suspect.held.tensor(), suspect.strict}}, {.only = corner})
+        .front()
+        .rms;
+  };
+  const double plain = rms_on_corner(0);
+  for (const Index step : {16, 8, 4, 1}) {
+    if (own_terms < 4 * step || !(rms_on_corner(step) < 0.8 * plain)) continue;
+    const Finding finding = precision_finding(
+        Cause::low_precision_accumulation,
+        fmt::format("it matches a running sum that is rounded to {} after every {}", name_of(dtype),
+                    counted(step, "term")),
+        dtype);
+    if (auto found = explained(
+            suspect.fits(suspect.whole(suspect.problem)(assumptions), suspect.strict), finding))
+      return found;
+  }
+  return std::nullopt;
+}
+
+std::optional<Explanation> narrow_accumulator(const Suspect& suspect) {
+  const Index own_terms =
+      suspect.reference.length / (suspect.split.summed ? std::ssize(suspect.split.pieces) : 1);
+  for (const DType dtype : {DType::fp16, DType::bf16}) {
+    // A result is no finer than its accumulator, unless ranks' results were added afterwards.
+    const Tensor start = first_elements(suspect.held.tensor(), 1024);
+    const bool on_grid = bitwise_equal(converted(start, DType::fp32), after_cast(start, {dtype}));
+    const bool added_to = suspect.split.summed || (suspect.role.name == "output" &&
+                                                   suspect.problem.operands.contains("bias"));
+    if (own_terms == 0 || (!on_grid && !added_to)) continue;
+    // Rounded once, after every tensor-core step, or after every term.
+    for (const Index steps :
+         {Index{1}, ceil_div(own_terms, 16), ceil_div(own_terms, 4), own_terms}) {
+      Arithmetic arithmetic = suspect.strict;
+      arithmetic.truncation = suspect.lenient.truncation;
+      arithmetic.accumulator_variance =
+          square(unit_roundoff(dtype)) * static_cast<double>(steps) / 4;
+      const auto score = fits_as_noise(
+          suspect, suspect.problem.reference(suspect.role.name, suspect.assumed), arithmetic, 0.1);
+      // Same-sign terms stall a narrow sum, which no fixed number of steps predicts.
+      if (!score || (score->rms > 0.9 && steps < own_terms) ||
+          (steps == 1 && !on_grid && own_terms > 16))
+        continue;
+      return explained(
+          score,
+          precision_finding(Cause::low_precision_accumulation,
+                            fmt::format("its error is that of a running sum rounded to {} about {}",
+                                        name_of(dtype), counted(steps, "time")),
+                            dtype));
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<Explanation> long_running_norm(const Suspect& suspect) {
+  // A running sum of squares loses its small terms, so it can only come out low.
+  const bool low = suspect.role.own_precision ? suspect.failed.slope < 0 : suspect.failed.slope > 0;
+  if (suspect.problem.formula != &kClipFormula || !low) return std::nullopt;
+  Assumptions assumptions = suspect.assumed;
+  assumptions.measured = true;
+  assumptions.longest_run = Index{1} << 60;
+  const auto score = suspect.fits(suspect.whole(suspect.problem)(assumptions), suspect.strict);
+  if (!score || score->rms > 1.2) return std::nullopt;
+  return explained(
+      score,
+      {Cause::low_precision_accumulation,
+       fmt::format("the norm is {} low, as when millions of squares are added into one fp32 number",
+                   percent(std::abs(suspect.failed.slope))),
+       {{"mantissa_bits", 23}}});
+}
+
+}  // namespace shardiff

@@ -1,0 +1,89 @@
+#include "shardiff/io/output_file.hpp"
+
+#include <unistd.h>
+
+#include <array>
+#include <atomic>
+#include <cerrno>
+#include <cstring>
+#include <filesystem>
+
+#include "shardiff/numeric/error.hpp"
+
+namespace shardiff {
+namespace {
+
+std::array<std::atomic<const char*>, 8> open_drafts;
+
+void swap_draft(const char* from, const char* to) {
+  for (auto& slot : open_drafts) {
+    if (const char* expected = from; slot.compare_exchange_strong(expected, to)) return;
+  }
+}
+
+}  // namespace
+
+OutputFile::OutputFile(std::string path) : path_(std::move(path)) {
+  if (path_ == "-") {
+    path_ = "standard output";
+    file_ = FileHandle(stdout, std::fflush);
+    return;
+  }
+  std::error_code error;
+  const auto status = std::filesystem::status(path_, error);
+  if (std::filesystem::exists(status) && !std::filesystem::is_regular_file(status)) {
+    file_.reset(std::fopen(path_.c_str(), "wbe"));
+  } else {
+    // Renaming onto a symbolic link would replace the link, not the file.
+    destination_ =
+        std::filesystem::exists(status) ? std::filesystem::canonical(path_).string() : path_;
+    draft_ = fmt::format("{}.{}.part", destination_, getpid());
+    file_.reset(std::fopen(draft_.c_str(), "wbe"));
+    if (file_) swap_draft(nullptr, draft_.c_str());
+  }
+  if (!file_) fail();
+}
+
+OutputFile::~OutputFile() {
+  if (draft_.empty()) return;
+  unlink(draft_.c_str());
+  swap_draft(draft_.c_str(), nullptr);
+}
+
+void OutputFile::fail() const {
+  throw InputError("cannot write {}: {}{}", path_, std::strerror(errno),
+                   errno == EPIPE ? "" : ". Choose another path");
+}
+
+void OutputFile::write(std::string_view bytes) {
+  if (!bytes.empty() && std::fwrite(bytes.data(), 1, bytes.size(), file_.get()) != bytes.size())
+    fail();
+}
+
+void OutputFile::commit() {
+  if (file_.get_deleter()(file_.release()) != 0) fail();
+  if (!draft_.empty() && std::rename(draft_.c_str(), destination_.c_str()) != 0) fail();
+}
+
+void write_file(const std::string& path, std::string_view text) {
+  OutputFile file(path);
+  file.write(text);
+  file.commit();
+}
+
+void make_folder(const std::string& path) {
+  std::error_code error;
+  std::filesystem::create_directories(path, error);
+  if (error || access(path.c_str(), W_OK) != 0) {
+    throw InputError("cannot write to the folder {}: {}. Choose another path", path,
+                     error ? error.message() : std::strerror(errno));
+  }
+}
+
+void discard_drafts() noexcept {
+  for (const auto& slot : open_drafts) {
+    if (const char* path = slot) unlink(path);
+  }
+}
+
+}  // namespace shardiff

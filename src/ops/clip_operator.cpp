@@ -1,0 +1,115 @@
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+#include "shardiff/numeric/error.hpp"
+#include "shardiff/ops/clip.hpp"
+#include "shardiff/ops/operator.hpp"
+#include "shardiff/ops/parameters.hpp"
+
+namespace shardiff {
+namespace {
+
+// Parameters are dealt to the pipeline stages in turn. A tied one is on the first and the last.
+struct ClipGrid {
+  Index stages;
+  Index width;  // tensor-parallel ranks in a stage
+
+  [[nodiscard]] bool holds(Index rank, const Parameter& parameter, Index position) const {
+    const Index stage = rank / width;
+    return parameter.placement == Placement::tied ? stage == 0 || stage == stages - 1
+                                                  : stage == position % stages;
+  }
+  [[nodiscard]] bool counts(Index rank, Placement placement) const {
+    if (placement == Placement::tied) return rank < width;
+    return placement != Placement::replica || rank % width == 0;
+  }
+};
+
+std::vector<Operand> clip_operands(const Case& c) {
+  const double elements = parameter_elements(c);
+  std::vector<Operand> operands;
+  for (const auto& parameter : model_parameters(c)) {
+    // Small replicated gradients are drawn larger, so that counting them twice shows.
+    const double share = elements / 8 / static_cast<double>(element_count(parameter.shape));
+    const double boost = parameter.placement == Placement::replica && c.parameters.empty()
+                             ? std::sqrt(std::max(share, 1.0))
+                             : 1;
+    operands.push_back({"grad." + parameter.name, parameter.shape, Operand::Kind::activation,
+                        c.dtype, c.scale * boost});
+  }
+  return operands;
+}
+
+Ranks execute_clip(Execution& run, const TensorMap& operands) {
+  const Index stages = run.ranks() == 1 ? 1 : run.config.pipeline;
+  const ClipGrid grid{stages, run.ranks() / stages};
+  const Range hosted = run.group.hosted();
+  Ranks ranks(hosted.size);
+  std::map<std::string, Placement> placements;
+  for (Index position = 0; const auto& parameter : model_parameters(run.config)) {
+    placements[parameter.name] = parameter.placement;
+    Tensor gradient = operands.at("grad." + parameter.name);
+    // An ordinary fp16 number whose square is not one.
+    if (position == 0 && run.config.plants(Cause::out_of_range))
+      gradient = with_element(gradient, 0, 384);
+    const int dim = parameter.placement == Placement::dim1 ? 1 : 0;
+    for (Index rank = hosted.begin; rank < hosted.end(); ++rank) {
+      if (!grid.holds(rank, parameter, position)) continue;
+      const bool whole = parameter.placement == Placement::replica;
+      ranks[rank - hosted.begin]["grad." + parameter.name] =
+          whole ? gradient
+                : slice(gradient, dim, chunk(gradient.extent(dim), grid.width, rank % grid.width));
+    }
+    ++position;
+  }
+  const auto counts = [&](Index rank, const std::string& name) {
+    return grid.counts(rank, placements.at(name));
+  };
+  clip_gradients(run, ranks, run.group.everyone(), counts, run.reduction_dtype(DType::fp32));
+  return ranks;
+}
+
+void validate_clip(const Case& c) {
+  if (c.ranks % c.pipeline != 0)
+    throw InputError("--pipeline {} must divide --ranks {}", c.pipeline, c.ranks);
+  std::set<std::string> names;
+  for (const auto& parameter : c.parameters) {
+    if (!names.insert(parameter.name).second)
+      throw InputError("--parameters names '{}' twice", parameter.name);
+  }
+}
+
+Tensor fit_clip(Case& c, const TensorMap& given) {
+  return fit_to_gradients(c, given, "grad.", false);
+}
+
+std::vector<Stage> clip_stages(const Case& c) {
+  return {{.formula = &kClipFormula, .constants = c.constants}};
+}
+
+Operator::Cost clip_cost(const Case& c) {
+  return {2.5 * parameter_elements(c), 100 * parameter_elements(c)};
+}
+
+}  // namespace
+
+Operator clip_operator() {
+  using enum Cause;
+  return {
+      .name = "clip",
+      .operands = clip_operands,
+      .fit_to_inputs = fit_clip,
+      .execute = execute_clip,
+      .stages = clip_stages,
+      .sizes = [](const Case& c) { return fmt::format("{:.0f} elements", parameter_elements(c)); },
+      .cost = clip_cost,
+      .validate = validate_clip,
+      .remedies = clip_remedies,
+      .faults = {missing_reduction, wrong_scale, double_count, replicas_disagree,
+                 low_precision_reduction, out_of_range},
+      .size_keys = {"elements", "ranks"},
+      .constant_keys = {"max-norm", "norm-type"}};
+}
+
+}  // namespace shardiff

@@ -1,0 +1,54 @@
+#include "shardiff/report/outcome.hpp"
+
+#include <pwd.h>
+
+#include <algorithm>
+
+#include "shardiff/config/vocabulary.hpp"
+
+namespace shardiff {
+namespace {
+
+bool any_tensor(const Json& report, const char* group, const char* count) {
+  return std::ranges::any_of(report.value("tensors", Json::array()), [&](const Json& tensor) {
+    return tensor.contains(group) && tensor[group][count] != 0;
+  });
+}
+
+}  // namespace
+
+int exit_status(const Json& report) {
+  if (report.contains("status")) return report["status"];
+  const auto fail_on = parse_word<FailOn>(report.at("config").value("fail-on", "verdict"));
+  const Json trials = report.value("trials", Json::object());
+  const bool bad_verdict = tone_of(plain_text(report.at("verdict"))) != Tone::good;
+  // One side alone has nothing to differ from.
+  if (fail_on == FailOn::verdict || report.value("one_side", false)) return bad_verdict ? 1 : 0;
+  // Tensors that could not be compared pass no test.
+  const bool unmatched = report.at("command") == "compare" && report.value("unmatched", 0) > 0;
+  const bool bits_differ =
+      any_tensor(report, "bitwise", "different") || trials.value("bits_differ", 0) > 0 ||
+      std::ranges::any_of(report.value("answers", Json::array()),
+                          [](const Json& answer) { return answer["same_class"] == false; });
+  const bool mismatched = any_tensor_fails_tolerance(report) || trials.value("failed", 0) > 0;
+  if (!report.contains("tensors"))
+    return (bits_differ && fail_on == FailOn::bits) || bad_verdict ? 1 : 0;
+  return unmatched || (fail_on == FailOn::bits ? bits_differ : mismatched) ? 1 : 0;
+}
+
+Tone tone_of(std::string_view verdict) {
+  for (const char* good : {"identical", "rounding", "close", "same", "ok"}) {
+    if (verdict == good) return Tone::good;
+  }
+  for (const char* bad :
+       {"precision-loss", "overflow", "defect", "different", "changed", "failed", "error"}) {
+    if (verdict == bad) return Tone::bad;
+  }
+  return Tone::neutral;
+}
+
+bool any_tensor_fails_tolerance(const Json& report) {
+  return any_tensor(report, "tolerance", "mismatched");
+}
+
+}  // namespace shardiff

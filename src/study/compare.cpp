@@ -1,0 +1,30 @@
+#include "shardiff/study/compare.hpp"
+
+#include <fmt/format.h>
+
+#include "shardiff/config/settings.hpp"
+#include "shardiff/report/findings_json.hpp"
+#include "shardiff/report/report.hpp"
+#include "shardiff/study/given_files.hpp"
+
+namespace shardiff {
+
+Json compare_report(const Strings& files, const Json& config) {
+  const CompareOptions options{parse_case(config).judge, config.value("only", Strings{}),
+                               layouts_from(config), config.value("bitwise", false),
+                               config.value("equal-nan", false)};
+  Strings warnings;
+  auto actual = read_all(files, warnings);
+  const TensorFile expected = std::move(actual.front());
+  actual.erase(actual.begin());
+  const Comparison comparison = compare_files(expected, actual, options);
+  Json report = new_report("compare", config, {});
+  report["problem"] =
+      fmt::format("compare  {}{}", counted(std::ssize(comparison.tensors), "tensor"),
+                  actual.size() > 1 ? "  " + counted(std::ssize(actual), "rank") : "");
+  add_comparison(report, comparison);
+  add_notes(report, warnings);
+  return report;
+}
+
+}  // namespace shardiff

@@ -1,0 +1,55 @@
+#include "shardiff/study/source_files.hpp"
+
+#include <algorithm>
+#include <filesystem>
+
+#include "shardiff/io/mapped_file.hpp"
+#include "shardiff/numeric/error.hpp"
+#include "shardiff/numeric/hash.hpp"
+#include "shardiff/numeric/text.hpp"
+#include "shardiff/report/privacy.hpp"
+
+namespace shardiff {
+namespace {
+
+std::string file_hash(const std::string& path) {
+  const Bytes bytes = map_file(path);
+  return hash_of(bytes.as_tensor(DType::uint8, {bytes.size}, path));
+}
+
+}  // namespace
+
+void add_files(Json& report, const Strings& paths) {
+  for (const auto& path : paths)
+    report["files"].push_back({{"path", public_path(path)}, {"hash", file_hash(path)}});
+}
+
+Strings locate_files(const Json& report, const std::string& report_path, const Strings& given) {
+  namespace fs = std::filesystem;
+  Strings found;
+  for (const auto& file : report.value("files", Json::array())) {
+    const fs::path recorded = plain_text(file.at("path"));
+    Strings folders{".", fs::absolute(report_path).parent_path(),
+                    fs::absolute(report_path).parent_path().parent_path()};
+    Strings candidates;
+    for (const auto& path : given) (fs::is_directory(path) ? folders : candidates).push_back(path);
+    for (const fs::path folder : folders)
+      candidates.insert(candidates.end(), {folder / recorded, folder / recorded.filename()});
+    std::erase_if(candidates, [](const auto& path) { return !fs::is_regular_file(path); });
+    if (candidates.empty())
+      throw InputError("the report's file {} is not here. Say where it is with --files",
+                       recorded.string());
+    const auto same = std::ranges::find_if(candidates, [&](const auto& path) {
+      return file_hash(path) == plain_text(file.at("hash"));
+    });
+    if (same == candidates.end())
+      throw InputError(
+          "{} is not the file that the report was made from: its hash differs. Give the original "
+          "with --files",
+          candidates.front());
+    found.push_back(*same);
+  }
+  return found;
+}
+
+}  // namespace shardiff
