@@ -61,7 +61,7 @@ endforeach
 environment.set('SHARDIFF', shardiff.full_path())
 environment.set('PYTHONDONTWRITEBYTECODE', '1')
 foreach suite, names : {
-  'cli': ['run', 'files', 'bad_input', 'studies', 'show', 'cuda', 'mpi', 'shared'],
+  'cli': ['run', 'files', 'bad_input', 'faults', 'studies', 'show', 'cuda', 'mpi', 'shared'],
   'slow': ['docs', 'scenarios'],
   'torch': ['capture'],
 }

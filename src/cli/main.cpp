@@ -1,4 +1,3 @@
-#include <unistd.h>
 
 #include <filesystem>
 
@@ -6,7 +5,6 @@
 #include "shardiff/cli/process.hpp"
 #include "shardiff/io/output_file.hpp"
 #include "shardiff/numeric/error.hpp"
-#include "shardiff/report/render.hpp"
 #include "shardiff/report/report.hpp"
 
 namespace shardiff {
@@ -51,12 +49,6 @@ int dispatch(Strings words) {
                    suggestion(words[0], names));
 }
 
-// Leaves at once: OpenBLAS's exit handler waits for threads that may be starved of memory.
-int fail(int status, const std::string& message) {
-  std::fputs(fmt::format("shardiff: {}\n", printable(message)).c_str(), stderr);
-  _exit(status);
-}
-
 }  // namespace
 }  // namespace shardiff
 
@@ -64,20 +56,19 @@ int main(int argc, char** argv) {
   using shardiff::fail;
   try {
     shardiff::prepare_process();
-    return shardiff::dispatch({argv + 1, argv + argc});
+    return shardiff::finish_process(shardiff::dispatch({argv + 1, argv + argc}));
   } catch (const shardiff::InputError& error) {
-    return fail(2, error.what());
+    fail(2, error.what());
   } catch (const shardiff::BackendError& error) {
-    return fail(3, error.what());
+    fail(3, error.what());
   } catch (const std::bad_alloc&) {
-    return fail(2, "out of memory: use smaller sizes, or raise the limit");
+    fail(2, "out of memory: use smaller sizes, or raise the limit");
   } catch (const shardiff::Json::exception& error) {
-    return fail(2,
-                fmt::format("a report or capture lacks a field, or has one of the wrong type: {}",
-                            error.what()));
+    fail(2, fmt::format("a report or capture lacks a field, or has one of the wrong type: {}",
+                        error.what()));
   } catch (const std::filesystem::filesystem_error& error) {
-    return fail(2, error.what());
+    fail(2, error.what());
   } catch (const std::exception& error) {
-    return fail(3, fmt::format("unexpected failure: {}", error.what()));
+    fail(3, fmt::format("unexpected failure: {}", error.what()));
   }
 }

@@ -108,8 +108,11 @@ class Parser {
     Strings known;
     for (const auto& [name, declared] : declared_) known.push_back("--" + name);
     const std::string flag = word.substr(0, word.find('='));
-    throw InputError("unknown flag '{}'.{} See {} --help", flag, suggestion(flag, known),
-                     app_.get_name());
+    // What training frameworks call the number of ranks.
+    const Strings rank_counts{"--tp", "--dp", "--tp-size", "--world-size", "--gpus", "--nproc"};
+    const bool means_ranks = std::ranges::count(rank_counts, flag) > 0;
+    throw InputError("unknown flag '{}'.{} See {} --help", flag,
+                     suggestion(means_ranks ? "--ranks" : flag, known), app_.get_name());
   }
 
   void collect(const std::string& name, const Declared& declared, Arguments& arguments) const {

@@ -1,23 +1,34 @@
-// How the process starts, and how it ends when it is stopped.
 #include "shardiff/cli/process.hpp"
 
+#include <fcntl.h>
+#include <fmt/format.h>
 #include <malloc.h>
 #include <unistd.h>
 
+#include <cmath>
 #include <csignal>
 
 #include "shardiff/io/output_file.hpp"
+#include "shardiff/numeric/memory.hpp"
+#include "shardiff/report/render.hpp"
 
 namespace shardiff {
 namespace {
 
+void say(std::string_view message) {
+  std::ignore = write(STDERR_FILENO, message.data(), message.size());
+}
+
 void on_signal(int number) {
   discard_drafts();
-  const std::string_view message =
-      number == SIGBUS ? "shardiff: a file shrank or became unreadable while it was being read\n"
-                       : "\nshardiff: interrupted\n";
-  if (number != SIGTERM) std::ignore = write(STDERR_FILENO, message.data(), message.size());
-  if (number == SIGBUS) _exit(2);
+  if (number == SIGBUS || number == SIGXCPU) {
+    say(number == SIGBUS
+            ? "shardiff: a file shrank or became unreadable while it was being read\n"
+            : "shardiff: out of processor time: use smaller sizes, or raise ulimit -t\n");
+    _exit(2);
+  }
+  // SIGTERM is also how one failed rank ends the others, and that one has said why.
+  if (number != SIGTERM) say("\nshardiff: interrupted\n");
   std::signal(number, SIG_DFL);
   std::raise(number);
 }
@@ -25,16 +36,31 @@ void on_signal(int number) {
 }  // namespace
 
 void prepare_process() {
-  for (const int number : {SIGINT, SIGTERM, SIGHUP, SIGBUS}) {
+  for (const int number : {SIGINT, SIGTERM, SIGHUP, SIGBUS, SIGXCPU}) {
     // nohup, and a shell's background jobs, ask for some of these to be ignored.
     if (std::signal(number, on_signal) == SIG_IGN) std::signal(number, SIG_IGN);
   }
   // These become failed writes, which have messages.
   for (const int number : {SIGPIPE, SIGXFSZ}) std::signal(number, SIG_IGN);
+  // A report would otherwise take a closed stream's number, and messages would go into it.
+  for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (fcntl(stream, F_GETFD) < 0) open("/dev/null", O_RDONLY);
+  }
   // Tiles are allocated and freed all the time. Handing them back to the kernel would double the
   // work.
   mallopt(M_MMAP_THRESHOLD, 16 << 20);
   mallopt(M_TRIM_THRESHOLD, 64 << 20);
+}
+
+int finish_process(int status) {
+  // OpenBLAS's exit handler waits for its threads, and under a cap they may never get their memory.
+  if (std::isfinite(address_space_left())) _exit(status);
+  return status;
+}
+
+void fail(int status, const std::string& message) {
+  std::fputs(fmt::format("shardiff: {}\n", printable(message)).c_str(), stderr);
+  _exit(status);
 }
 
 }  // namespace shardiff

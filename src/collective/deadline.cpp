@@ -18,10 +18,11 @@ Deadline::Deadline(double seconds, std::string waiting_for)
         std::condition_variable_any().wait_for(lock, stop, std::chrono::duration<double>(seconds),
                                                [] { return false; });
         if (stop.stop_requested()) return;
-        fmt::print(stderr,
-                   "shardiff: waited {} s for {}: a rank has died or hangs. If it is only slow, "
-                   "raise --timeout\n",
-                   seconds, waiting_for);
+        std::fputs(fmt::format("shardiff: waited {} s for {}: a rank has died or hangs. If it is "
+                               "only slow, raise --timeout\n",
+                               seconds, waiting_for)
+                       .c_str(),
+                   stderr);
         discard_drafts();
         _exit(3);
       }) {}

@@ -9,15 +9,17 @@
 #include <csignal>
 #include <cstdlib>
 #include <cstring>
-#include <filesystem>
 #include <map>
 
+#include "shardiff/collective/deadline.hpp"
+#include "shardiff/collective/process_group.hpp"
 #include "shardiff/numeric/error.hpp"
 
 namespace shardiff {
 namespace {
 
-constexpr const char* kMeetingVariable = "SHARDIFF_MEETING_FOLDER";
+// The two ends of a pipe that the ranks inherit. Unlike a file, it cannot be left behind.
+constexpr std::array kPipeVariables{"SHARDIFF_PIPE_READ", "SHARDIFF_PIPE_WRITE"};
 
 // The variables for the rank, the number of ranks and the rank within a node.
 constexpr std::array<std::array<const char*, 3>, 4> kLaunchers{{
@@ -60,9 +62,8 @@ pid_t start_rank(Strings arguments) {
   _exit(3);
 }
 
-// Ends the ranks that are left, and removes their meeting folder.
+// Ends the ranks that are left.
 struct RunningRanks {
-  std::string folder = (std::filesystem::temp_directory_path() / "shardiff-XXXXXX").string();
   std::map<pid_t, Index> ranks;
   ~RunningRanks() {
     for (const auto& [child, rank] : ranks) {
@@ -70,8 +71,6 @@ struct RunningRanks {
       kill(child, SIGCONT);
       waitpid(child, nullptr, 0);
     }
-    std::error_code ignored;
-    std::filesystem::remove_all(folder, ignored);
   }
 };
 
@@ -82,19 +81,20 @@ std::optional<Launch> current_launch() {
     const auto rank = integer_variable(rank_name);
     const auto ranks = integer_variable(ranks_name);
     if (!rank || !ranks) continue;
-    const char* folder = std::getenv(kMeetingVariable);
+
     const Index local =
         integer_variable(local_name).value_or(integer_variable("SLURM_LOCALID").value_or(*rank));
-    return Launch{*rank, *ranks, local, folder != nullptr ? folder : ""};
+    return Launch{*rank, *ranks, local};
   }
   return std::nullopt;
 }
 
 int launch_ranks(const Strings& arguments, Index ranks, bool share_one_gpu) {
   RunningRanks running;
-  if (mkdtemp(running.folder.data()) == nullptr)
-    throw BackendError("cannot make a temporary folder: {}", std::strerror(errno));
-  setenv(kMeetingVariable, running.folder.c_str(), 1);
+  std::array<int, 2> ends{};
+  if (pipe(ends.data()) != 0) throw BackendError("cannot make a pipe: {}", std::strerror(errno));
+  for (const std::size_t end : {0U, 1U})
+    setenv(kPipeVariables[end], std::to_string(ends[end]).c_str(), 1);
   setenv("SHARDIFF_RANKS", std::to_string(ranks).c_str(), 1);
   for (Index rank = 0; rank < ranks; ++rank) {
     setenv("SHARDIFF_RANK", std::to_string(rank).c_str(), 1);
@@ -116,6 +116,19 @@ int launch_ranks(const Strings& arguments, Index ranks, bool share_one_gpu) {
 
 std::optional<Launch> launch_of(const Case& config) {
   return config.collective == Collective::in_process ? std::nullopt : current_launch();
+}
+
+void share_from_first(const Launch& launch, std::span<std::byte> bytes, double timeout) {
+  const auto end = integer_variable(kPipeVariables[launch.rank == 0 ? 1 : 0]);
+  if (!end) return mpi_broadcast(bytes.data(), std::ssize(bytes), timeout);
+  const Deadline deadline(timeout, "rank 0 to start");
+  // A pipe keeps each short write together, so every other rank reads one whole copy.
+  for (Index copy = 0; copy < (launch.rank == 0 ? launch.ranks - 1 : 1); ++copy) {
+    const auto moved = launch.rank == 0 ? write(static_cast<int>(*end), bytes.data(), bytes.size())
+                                        : read(static_cast<int>(*end), bytes.data(), bytes.size());
+    if (moved != std::ssize(bytes))
+      throw BackendError("rank {} cannot reach the others: {}", launch.rank, std::strerror(errno));
+  }
 }
 
 }  // namespace shardiff

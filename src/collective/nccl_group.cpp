@@ -1,15 +1,11 @@
 #include <nccl.h>
 
-#include <chrono>
-#include <filesystem>
 #include <map>
 
 #include "shardiff/backend/cuda/device.hpp"
 #include "shardiff/collective/deadline.hpp"
 #include "shardiff/collective/launcher.hpp"
 #include "shardiff/collective/process_group.hpp"
-#include "shardiff/io/output_file.hpp"
-#include "shardiff/io/text_file.hpp"
 #include "shardiff/numeric/error.hpp"
 
 namespace shardiff {
@@ -55,10 +51,8 @@ class NcclGroup : public ProcessGroup {
         nccl_{open_nccl(config.libraries)} {
     ncclUniqueId id{};
     if (launch.rank == 0) nccl_.check(nccl_.ncclGetUniqueId(&id), "make an id");
-    if (launch.meeting_folder.empty())
-      mpi_broadcast(reinterpret_cast<std::byte*>(&id), sizeof(id), timeout());
+    share_from_first(launch, std::as_writable_bytes(std::span(&id, 1)), timeout());
     const Deadline deadline(timeout(), "NCCL to connect the ranks");
-    if (!launch.meeting_folder.empty()) share_through_file(id, launch.meeting_folder + "/nccl-id");
     nccl_.check(nccl_.ncclCommInitRank(&world_, static_cast<int>(launch.ranks), id,
                                        static_cast<int>(launch.rank)),
                 "connect the ranks");
@@ -85,13 +79,6 @@ class NcclGroup : public ProcessGroup {
   }
 
  private:
-  void share_through_file(ncclUniqueId& id, const std::string& path) const {
-    if (own_rank() == 0) return write_file(path, {id.internal, sizeof(id)});
-    while (!std::filesystem::exists(path))
-      std::this_thread::sleep_for(std::chrono::milliseconds(5));
-    read_text(path).copy(id.internal, sizeof(id));
-  }
-
   ncclComm_t communicator(Teams teams) {
     if (teams == everyone()) return world_;
     if (!teams_.contains(teams)) {

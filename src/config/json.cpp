@@ -1,5 +1,6 @@
 #include "shardiff/config/json.hpp"
 
+#include <algorithm>
 #include <cmath>
 #include <set>
 #include <vector>
@@ -30,29 +31,83 @@ std::string without_trailing_commas(std::string_view source) {
   return text;
 }
 
-}  // namespace
+// Receives the parser's events. The library's own builder takes quadratic time over many keys or
+// cases, and keeps the last of two equal keys without a word.
+class JsonBuilder {
+ public:
+  explicit JsonBuilder(std::string_view source) : source_(source) {}
 
-Json parse_json(std::string_view text, std::string_view source) {
-  std::vector<std::set<std::string>> open_objects;
-  const auto watch = [&](int depth, Json::parse_event_t event, const Json& parsed) {
-    if (depth > kMaxNesting)
-      throw InputError("{} is nested deeper than {} levels", source, kMaxNesting);
-    if (event == Json::parse_event_t::object_start) open_objects.emplace_back();
-    if (event == Json::parse_event_t::object_end) open_objects.pop_back();
-    if (event == Json::parse_event_t::key &&
-        !open_objects.back().insert(parsed.get<std::string>()).second) {
-      throw InputError("{} has the key {} twice: remove one", source, json_text(parsed));
-    }
+  Json root;
+
+  bool null() { return add(nullptr); }
+  bool boolean(bool value) { return add(value); }
+  bool number_integer(std::int64_t value) { return add(value); }
+  bool number_unsigned(std::uint64_t value) { return add(value); }
+  bool number_float(double value, const std::string& /*text*/) { return add(value); }
+  bool string(std::string& value) { return add(std::move(value)); }
+  bool binary(Json::binary_t& value) { return add(std::move(value)); }
+  bool start_object(std::size_t /*size*/) { return open(Json::object()); }
+  bool start_array(std::size_t /*size*/) { return open(Json::array()); }
+  bool end_object() { return close(); }
+  bool end_array() { return close(); }
+
+  bool key(std::string& name) {
+    Container& object = open_.back();
+    if (!object.keys.insert(name).second)
+      throw InputError("{} has the key {} twice: remove one", source_, json_text(name));
+    object.value.get_ref<Json::object_t&>().emplace_back(std::move(name), nullptr);
     return true;
-  };
-  try {
-    return Json::parse(without_trailing_commas(text), watch, true, true);
-  } catch (const Json::exception& error) {
+  }
+
+  [[noreturn]] bool parse_error(std::size_t /*at*/, const std::string& /*token*/,
+                                const Json::exception& error) const {
     // The library ends by quoting what it last read, which may not be text at all.
     std::string_view reason = error.what();
     reason = reason.substr(0, reason.find("; last read"));
-    throw InputError("{} is not valid UTF-8 JSON: {}", source, reason.substr(reason.find(']') + 2));
+    throw InputError("{} is not valid UTF-8 JSON: {}", source_,
+                     reason.substr(reason.find(']') + 2));
   }
+
+ private:
+  struct Container {
+    Json value;
+    std::set<std::string> keys;
+  };
+
+  bool add(Json value) {
+    if (open_.empty()) {
+      root = std::move(value);
+    } else if (Json& parent = open_.back().value; parent.is_array()) {
+      parent.push_back(std::move(value));
+    } else {
+      parent.back() = std::move(value);
+    }
+    return true;
+  }
+
+  bool open(Json container) {
+    if (open_.size() > kMaxNesting)
+      throw InputError("{} is nested deeper than {} levels", source_, kMaxNesting);
+    open_.push_back({std::move(container), {}});
+    return true;
+  }
+
+  bool close() {
+    Json value = std::move(open_.back().value);
+    open_.pop_back();
+    return add(std::move(value));
+  }
+
+  std::string_view source_;
+  std::vector<Container> open_;
+};
+
+}  // namespace
+
+Json parse_json(std::string_view text, std::string_view source) {
+  JsonBuilder builder(source);
+  Json::sax_parse(without_trailing_commas(text), &builder, Json::input_format_t::json, true, true);
+  return std::move(builder.root);
 }
 
 std::string json_text(const Json& json, int indent) {

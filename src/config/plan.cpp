@@ -1,5 +1,6 @@
 #include "shardiff/config/plan.hpp"
 
+#include <algorithm>
 #include <filesystem>
 
 #include "shardiff/config/models.hpp"
@@ -13,12 +14,12 @@ namespace {
 constexpr const char* kModelKey = "model";
 
 // As normalise_settings, but lets the name of a model through.
-Json plan_settings(Json object) {
-  const bool has_model = object.contains(kModelKey);
-  const Json model = has_model ? object[kModelKey] : Json();
-  if (has_model) object.erase(kModelKey);
-  Json settings = normalise_settings(object);
-  if (has_model) settings[kModelKey] = model;
+Json plan_settings(const Json& object, Strings other_keys = {}) {
+  other_keys.emplace_back(kModelKey);
+  Json settings = normalise_settings(object, other_keys);
+  // A sweep's folder records these keys in order, with the model last.
+  if (const Json model = settings.value(kModelKey, Json()); settings.erase(kModelKey) > 0)
+    settings[kModelKey] = model;
   // Configs are passed around, and running one should not run or load what it names.
   for (const char* key : kLibraryKeys) {
     if (settings.contains(key))
@@ -76,20 +77,22 @@ Plan::Plan(const Json& file, Json flags, std::string folder)
     : folder_(std::move(folder)), flags_(std::move(flags)) {
   if (!file.is_object())
     throw InputError("a config must be a JSON object, not {}", file.type_name());
-  const Json cases = file.value("cases", Json::array({Json::object()}));
-  const Json axes = file.value("axes", Json::object());
+  const Strings own_keys{"cases", "axes", "description", "$schema"};
+  base_ = plan_settings(file, own_keys);
+  const Json cases = base_.value("cases", Json::array({Json::object()}));
+  const Json axes = base_.value("axes", Json::object());
   if (!cases.is_array() || cases.empty())
     throw InputError("'cases' must be a list of one or more objects");
   if (!axes.is_object())
     throw InputError("'axes' must be an object, such as {{\"ranks\": [2, 4]}}");
-  Json rest = file;
-  for (const char* key : {"cases", "axes", "description", "$schema"}) rest.erase(key);
-  base_ = plan_settings(rest);
+  for (const auto& key : own_keys) base_.erase(key);
   for (const auto& entry : cases) cases_.push_back(plan_settings(entry));
   auto total = static_cast<double>(cases_.size());
   for (const auto& [key, spec] : axes.items()) {
     Axis axis = parse_axis(key, spec);
     if (flags_.contains(axis.key)) continue;
+    if (std::ranges::count(axes_, axis.key, &Axis::key) > 0)
+      throw InputError("the axis '{}' is given twice: remove one", axis.key);
     total *= static_cast<double>(axis.count);
     axes_.push_back(std::move(axis));
   }

@@ -37,19 +37,22 @@ Strings list_keys() {
   return keys;
 }
 
-void add_setting(Json& settings, const std::string& typed_key, const Json& value) {
+void add_setting(Json& settings, const std::string& typed_key, const Json& value,
+                 const Strings& other_keys) {
   static const Strings known = list_keys();
   std::string key = lower_case(trimmed(typed_key));
   std::ranges::replace(key, '_', '-');
   if (key.starts_with("--")) key.erase(0, 2);
   if (value.is_object() && (key == "unsharded" || key == "sharded")) {
     for (const auto& [inner, item] : value.items())
-      add_setting(settings, fmt::format("{}.{}", key, inner), item);
+      add_setting(settings, fmt::format("{}.{}", key, inner), item, {});
     return;
   }
-  if (std::ranges::find(known, key) == known.end()) {
+  if (std::ranges::count(known, key) + std::ranges::count(other_keys, key) == 0) {
+    Strings all = other_keys;
+    all.insert(all.end(), known.begin(), known.end());
     throw InputError("unknown key '{}'.{} shardiff run --help lists the keys", typed_key,
-                     suggestion(key, known));
+                     suggestion(key, all));
   }
   if (settings.contains(key)) throw InputError("the key '{}' is given twice: remove one", key);
   settings[key] = value;
@@ -57,11 +60,11 @@ void add_setting(Json& settings, const std::string& typed_key, const Json& value
 
 }  // namespace
 
-Json normalise_settings(const Json& object) {
+Json normalise_settings(const Json& object, const Strings& other_keys) {
   if (!object.is_object())
     throw InputError("settings must be a JSON object, not {}", object.type_name());
   Json settings = Json::object();
-  for (const auto& [key, value] : object.items()) add_setting(settings, key, value);
+  for (const auto& [key, value] : object.items()) add_setting(settings, key, value, other_keys);
   return settings;
 }
 

@@ -5,6 +5,7 @@
 #include "shardiff/backend/schedule.hpp"
 #include "shardiff/backend/sim/sim_backend.hpp"
 #include "shardiff/backend/sim/tensor_core.hpp"
+#include "shardiff/diagnose/judgement.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/numeric/hash.hpp"
 
@@ -28,6 +29,7 @@ void judge_class(const Gemm& gemm, const Tensor& result, AlgorithmClass& group) 
   const Judgement judgement = judge(evidence, options, false);
   const SideError error = judgement.tensors.front().unsharded.value_or(SideError{});
   group.rms_sigmas = error.score.rms;
+  group.unjudged = error.score.unjudged;
   group.verdict = std::max(judgement.verdict, Verdict::rounding);
   if (!is_fault(group.verdict)) return;
   group.problems.push_back(judgement.causes.empty() ? "its result is wrong in " +

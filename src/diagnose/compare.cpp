@@ -10,6 +10,7 @@
 #include "shardiff/diff/gap.hpp"
 #include "shardiff/diff/shard_match.hpp"
 #include "shardiff/numeric/error.hpp"
+#include "shardiff/numeric/hash.hpp"
 
 namespace shardiff {
 namespace {
@@ -92,7 +93,9 @@ ComparedTensor compare_tensor(const std::string& name, const Tensor& expected,
   Tolerance tolerance = tolerance_in_force(options.judge, tensor.dtype, tensor.sharded_dtype);
   tolerance.equal_nan = options.equal_nan;
   tensor.layout = layout_text(held->layout);
-  tensor.difference = difference(expected, held->tensor(), tolerance);
+  tensor.difference = furthest_difference(expected, *held, tolerance);
+  // The hash stays the first rank's, which is what replay and diff line up.
+  if (!held->replicas_agree()) tensor.difference.actual_hash = hash_of(held->tensor());
   if (held->replicas_agree() && tensor.difference.different == 0 &&
       tensor.dtype == tensor.sharded_dtype) {
     result.verdict = Closeness::identical;
@@ -146,18 +149,16 @@ void note_aliases(const TensorFile& expected, const TensorFile& actual, Comparis
   }
 }
 
+bool holds_one_tensor(const TensorFile& file) {
+  return file.tensors.size() == 1 && file.unsupported.empty();
+}
+
 }  // namespace
 
 Comparison compare_files(const TensorFile& expected, const std::vector<TensorFile>& actual,
                          const CompareOptions& options) {
-  const auto wanted = [&](const std::string& name) {
-    return options.only.empty() || std::ranges::any_of(options.only, [&](const auto& pattern) {
-             return name_matches(pattern, name);
-           });
-  };
-  const bool lone =
-      expected.tensors.size() == 1 &&
-      std::ranges::all_of(actual, [](const auto& file) { return file.tensors.size() == 1; });
+  const auto wanted = [&](const std::string& name) { return is_selected(options.only, name); };
+  const bool lone = holds_one_tensor(expected) && std::ranges::all_of(actual, holds_one_tensor);
   std::vector<TensorMap> ranks;
   std::set<std::string> unmatched;
   for (const auto& file : actual) {

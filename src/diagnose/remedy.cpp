@@ -11,6 +11,9 @@ std::string_view remedy_for(Cause cause) {
     case Cause::low_precision_accumulation:
       return "Accumulate in fp32: leave allow_fp16_accumulation off, and widen before PyTorch's "
              "CPU layer_norm, and before a long sum, as in x.float().square().sum().";
+    case Cause::low_precision_reduction:
+      return "Sum across ranks in the result's dtype or a wider one. Check the communication "
+             "dtype, such as FSDP's reduce_dtype, and any hook that compresses gradients.";
     case Cause::out_of_range:
       return "Compute that step in fp32 or bf16, or scale its operands down. A loss scale may be "
              "too high, or an epsilon too small.";

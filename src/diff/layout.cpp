@@ -1,7 +1,6 @@
 #include "shardiff/diff/layout.hpp"
 
 #include <fmt/ranges.h>
-#include <fnmatch.h>
 
 #include <algorithm>
 
@@ -44,10 +43,6 @@ std::string layout_text(const Layout& layout) {
     default:
       return "replica";
   }
-}
-
-bool name_matches(const std::string& pattern, const std::string& name) {
-  return pattern == name || fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
 }
 
 std::optional<Layout> layout_for(const Layouts& layouts, const std::string& name) {

@@ -58,7 +58,7 @@ DType numpy_dtype(std::string_view descr, Strings& warnings) {
   }
   if (code.find_first_of("OUS") == 0)
     throw NotNumeric("it holds strings or Python objects, not numbers");
-  throw InputError("it has the unsupported dtype {:.40}", descr);
+  throw UnsupportedTensor("it has the unsupported dtype {:.40}", descr);
 }
 
 }  // namespace
@@ -101,6 +101,8 @@ TensorFile parse_npz(const Archive& archive) {
       file.tensors[name] = tensor;
     } catch (const NotNumeric& reason) {
       file.warnings.push_back(fmt::format("skipped '{}': {}", name, reason.what()));
+    } catch (const UnsupportedTensor& reason) {
+      file.unsupported[name] = reason.what();
     } catch (const InputError& error) {
       throw InputError("'{}': {}", name, error.what());
     }

@@ -13,7 +13,7 @@
 namespace shardiff {
 namespace {
 
-std::array<std::atomic<const char*>, 8> open_drafts;
+std::array<std::atomic<const char*>, 2048> open_drafts;  // room for a file for every rank
 
 void swap_draft(const char* from, const char* to) {
   for (auto& slot : open_drafts) {
@@ -24,6 +24,7 @@ void swap_draft(const char* from, const char* to) {
 }  // namespace
 
 OutputFile::OutputFile(std::string path) : path_(std::move(path)) {
+  if (path_.empty()) throw InputError("cannot write to a file with an empty name");
   if (path_ == "-") {
     path_ = "standard output";
     file_ = FileHandle(stdout, std::fflush);
@@ -33,19 +34,32 @@ OutputFile::OutputFile(std::string path) : path_(std::move(path)) {
   const auto status = std::filesystem::status(path_, error);
   if (std::filesystem::exists(status) && !std::filesystem::is_regular_file(status)) {
     file_.reset(std::fopen(path_.c_str(), "wbe"));
-  } else {
-    // Renaming onto a symbolic link would replace the link, not the file.
-    destination_ =
-        std::filesystem::exists(status) ? std::filesystem::canonical(path_).string() : path_;
-    draft_ = fmt::format("{}.{}.part", destination_, getpid());
-    file_.reset(std::fopen(draft_.c_str(), "wbe"));
-    if (file_) swap_draft(nullptr, draft_.c_str());
+    if (!file_) fail();
+    return;
   }
-  if (!file_) fail();
+  // Renaming onto a symbolic link would replace the link, not the file.
+  destination_ =
+      std::filesystem::exists(status) ? std::filesystem::canonical(path_).string() : path_;
+  draft_ = fmt::format("{}.{}.part", destination_, getpid());
+  // The draft is made again for the first write, so that even a SIGKILL before then leaves nothing.
+  open_draft();
+  remove_draft();
 }
 
 OutputFile::~OutputFile() {
-  if (draft_.empty()) return;
+  if (!draft_.empty()) remove_draft();
+}
+
+void OutputFile::open_draft() {
+  swap_draft(nullptr, draft_.c_str());
+  file_.reset(std::fopen(draft_.c_str(), "wbe"));
+  if (file_) return;
+  swap_draft(draft_.c_str(), nullptr);
+  fail();
+}
+
+void OutputFile::remove_draft() {
+  file_.reset();
   unlink(draft_.c_str());
   swap_draft(draft_.c_str(), nullptr);
 }
@@ -56,12 +70,19 @@ void OutputFile::fail() const {
 }
 
 void OutputFile::write(std::string_view bytes) {
+  if (!file_) open_draft();
   if (!bytes.empty() && std::fwrite(bytes.data(), 1, bytes.size(), file_.get()) != bytes.size())
     fail();
 }
 
-void OutputFile::commit() {
+void OutputFile::close() {
+  if (std::exchange(closed_, true)) return;
+  if (!file_) open_draft();
   if (file_.get_deleter()(file_.release()) != 0) fail();
+}
+
+void OutputFile::commit() {
+  close();
   if (!draft_.empty() && std::rename(draft_.c_str(), destination_.c_str()) != 0) fail();
 }
 

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <list>
 
 #include "shardiff/config/json.hpp"
 #include "shardiff/io/output_file.hpp"
@@ -24,11 +25,14 @@ Shape whole_numbers(const nlohmann::json& list, const std::string& name) {
   return list.get<Shape>();
 }
 
-Tensor safetensors_entry(const std::string& name, const nlohmann::json& entry, const Bytes& data) {
+void add_entry(const std::string& name, const nlohmann::json& entry, const Bytes& data,
+               TensorFile& file) {
   const auto type = entry.at("dtype").get<std::string>();
   const auto* known = std::ranges::find(kSafetensorsTypes, type);
-  if (known == kSafetensorsTypes.end())
-    throw InputError("'{}' has the unsupported dtype {}", name, type);
+  if (known == kSafetensorsTypes.end()) {
+    file.unsupported[name] = "it has the unsupported dtype " + type;
+    return;
+  }
   const auto dtype = static_cast<DType>(known - kSafetensorsTypes.begin());
   const Shape shape = whole_numbers(entry.at("shape"), name);
   const Shape offsets = whole_numbers(entry.at("data_offsets"), name);
@@ -38,7 +42,7 @@ Tensor safetensors_entry(const std::string& name, const nlohmann::json& entry, c
     throw InputError("the offsets of '{}' do not fit its shape {}", name, shape_text(shape));
   }
   const auto what = fmt::format("'{}'", name);
-  return data.part(offsets[0], length, what).as_tensor(dtype, shape, what);
+  file.tensors[name] = data.part(offsets[0], length, what).as_tensor(dtype, shape, what);
 }
 
 }  // namespace
@@ -55,7 +59,7 @@ TensorFile parse_safetensors(const Bytes& bytes) {
     const auto entries = nlohmann::json::parse(header.text());
     for (const auto& [name, entry] : entries.items()) {
       if (name != "__metadata__") {
-        file.tensors[name] = safetensors_entry(name, entry, data);
+        add_entry(name, entry, data, file);
       } else if (!entry.is_null()) {
         entry.get_to(file.metadata);
       }
@@ -93,10 +97,14 @@ void encode_safetensors(const TensorFile& file,
   }
 }
 
-void write_safetensors(const std::string& path, const TensorFile& file) {
-  OutputFile out(path);
-  encode_safetensors(file, [&](std::string_view bytes) { out.write(bytes); });
-  out.commit();
+void write_safetensors(const std::map<std::string, TensorFile>& files) {
+  std::list<OutputFile> drafts;
+  for (const auto& [path, file] : files) {
+    OutputFile& out = drafts.emplace_back(path);
+    encode_safetensors(file, [&](std::string_view bytes) { out.write(bytes); });
+    out.close();
+  }
+  for (auto& draft : drafts) draft.commit();
 }
 
 }  // namespace shardiff

@@ -33,10 +33,14 @@ TensorFile parse_tensor_file(const Bytes& bytes) {
   throw InputError("it is not a safetensors, .npy, .npz or torch.save file");
 }
 
-TensorFile read_tensor_file(const std::string& path) {
+TensorFile read_tensor_file(const std::string& path, const Strings& only) {
   const Bytes bytes = map_file(path);
   try {
     TensorFile file = parse_tensor_file(bytes);
+    for (const auto& [name, reason] : file.unsupported) {
+      if (is_selected(only, name))
+        throw InputError("tensor '{}': {}. compare --only can leave it out", name, reason);
+    }
     for (auto& warning : file.warnings)
       warning = fmt::format("{}: {}", path.substr(path.rfind('/') + 1), warning);
     return file;

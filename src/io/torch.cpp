@@ -50,7 +50,7 @@ DType torch_dtype(const std::string& name) {
   try {
     return parse_dtype(name);
   } catch (const InputError&) {
-    throw InputError("its dtype, {}, is not supported", name);
+    throw UnsupportedTensor("its dtype, {}, is not supported", name);
   }
 }
 
@@ -129,6 +129,8 @@ class TensorFinder {
         throw InputError("two tensors have this name once nested keys are joined");
       const Tensor tensor = rebuild(function, arguments, name);
       file_.tensors[name] = big_endian_ ? byte_swapped(tensor) : tensor;
+    } catch (const UnsupportedTensor& reason) {
+      file_.unsupported[name] = reason.what();
     } catch (const InputError& error) {
       throw InputError("tensor '{}': {}", name, error.what());
     }
@@ -138,7 +140,7 @@ class TensorFinder {
   Tensor rebuild(const std::string& function, const Node* arguments, const std::string& name) {
     const bool untyped = function == "torch._utils._rebuild_tensor_v3";
     if (!untyped && function != "torch._utils._rebuild_tensor_v2") {
-      throw InputError(
+      throw UnsupportedTensor(
           "{} is not a plain dense tensor. Save its to_local(), to_dense() or dequantize()",
           function);
     }
@@ -158,7 +160,7 @@ class TensorFinder {
     }
     if (const std::size_t flags = untyped ? 7 : 6;
         arguments->items.size() > flags && !arguments->items[flags]->items.empty()) {
-      throw InputError("it is a lazily negated view. Save its resolve_neg()");
+      throw UnsupportedTensor("it is a lazily negated view. Save its resolve_neg()");
     }
     file_.storage[name] = fmt::format("{}+{}", key, offset);
     return strided(storage, shape, integers_of(item_of(arguments, 3)), offset);

@@ -41,12 +41,17 @@ double available_memory() {
 }  // namespace
 
 double address_space_left() {
-  rlimit limit{};
-  if (getrlimit(RLIMIT_AS, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY)
-    return std::numeric_limits<double>::infinity();
-  double pages = 0;
-  std::ifstream("/proc/self/statm") >> pages;
-  return std::max(0.0, static_cast<double>(limit.rlim_cur) - (pages * getpagesize()));
+  double left = std::numeric_limits<double>::infinity();
+  // With each limit, the field of /proc/self/statm that counts the pages under it.
+  for (const auto& [resource, field] : {std::pair{RLIMIT_AS, 0}, {RLIMIT_DATA, 5}}) {
+    rlimit limit{};
+    if (getrlimit(resource, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) continue;
+    std::ifstream usage("/proc/self/statm");
+    double pages = 0;
+    for (int i = 0; i <= field; ++i) usage >> pages;
+    left = std::min(left, static_cast<double>(limit.rlim_cur) - (pages * getpagesize()));
+  }
+  return std::max(0.0, left);
 }
 
 void require_memory(double bytes, std::string_view what) {

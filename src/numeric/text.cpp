@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <fnmatch.h>
 
 #include <algorithm>
 #include <cctype>
@@ -86,6 +87,7 @@ std::string suggestion(std::string_view word, const Strings& known) {
   std::size_t best = (word.size() / 3) + 2;
   std::string result;
   for (const auto& candidate : known) {
+    if (word.size() >= candidate.size() + best) continue;  // too long to be near, and slow to try
     if (const auto distance = edit_distance(word, candidate); distance < best) {
       best = distance;
       result = fmt::format(" Did you mean '{}'?", candidate);
@@ -115,6 +117,16 @@ std::string listed(const Strings& names, std::size_t most) {
   return fmt::format("{} and {} more",
                      joined({names.begin(), names.begin() + static_cast<Index>(most)}, ", "),
                      names.size() - most);
+}
+
+bool name_matches(const std::string& pattern, const std::string& name) {
+  return pattern == name || fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
+}
+
+bool is_selected(const Strings& patterns, const std::string& name) {
+  return patterns.empty() || std::ranges::any_of(patterns, [&](const auto& pattern) {
+           return name_matches(pattern, name);
+         });
 }
 
 }  // namespace shardiff

@@ -1,6 +1,7 @@
 
 #include <algorithm>
 
+#include "shardiff/numeric/error.hpp"
 #include "shardiff/report/document.hpp"
 #include "shardiff/report/render.hpp"
 
@@ -20,6 +21,7 @@ std::string csv_cell(const std::string& raw) {
 }  // namespace
 
 std::string render_csv(const Document& document) {
+  if (document.tables.empty()) throw InputError("this report has no table to print as CSV");
   std::string text;
   const auto add = [&](Strings cells) {
     std::ranges::transform(cells, cells.begin(), csv_cell);

@@ -29,18 +29,18 @@ void add_classes(const Json& gemm, Table& summary, Table& all, Document& documen
     if (lists(group, gemm.at("heuristic"))) marks.emplace_back("heuristic");
     if (group.at("narrow_partials") == true) marks.emplace_back("16-bit partials");
     if (group.contains("schedule"))
-      marks.push_back("simulated by " + plain_text(group["schedule"]));
+      marks.push_back("simulated by " + plain_text(group.at("schedule")));
     all.rows.push_back({name, plain_text(group.at("hash")).substr(0, 8),
                         short_number(group.at("rms_sigmas"), 2), short_number(group.at("best_us")),
-                        listed(strings_of(group["algorithms"]), 1), joined(marks, ", ")});
+                        listed(strings_of(group.at("algorithms")), 1), joined(marks, ", ")});
     if (!group.at("problems").empty() && document.statements.size() < 4) {
       document.statements.push_back(
-          {"Wrong", fmt::format("{}, {}: {}.", name, listed(strings_of(group["algorithms"]), 1),
-                                joined(strings_of(group["problems"]), "; "))});
+          {"Wrong", fmt::format("{}, {}: {}.", name, listed(strings_of(group.at("algorithms")), 1),
+                                joined(strings_of(group.at("problems")), "; "))});
     }
   }
   summary.rows.push_back(
-      {name, gemm_shape(gemm), std::to_string(count), std::to_string(gemm["classes"].size()),
+      {name, gemm_shape(gemm), std::to_string(count), std::to_string(gemm.at("classes").size()),
        chosen.is_null() ? "-" : short_number(chosen.at("rms_sigmas"), 2),
        chosen.is_null() ? "-" : short_number(chosen.at("best_us")), gemm.at("chosen")});
 }

@@ -32,19 +32,19 @@ void add_tensor_table(const Json& report, Document& document) {
     row.push_back(tensor.value("inherited", false) ? "inherited" : tensor.at("verdict"));
     table.rows.push_back(std::move(row));
   }
-  if (!report.contains("layers")) return add_screenful(document, table, report["tensors"]);
+  if (!report.contains("layers")) return add_screenful(document, table, report.at("tensors"));
   Table layers{
       "All layers", {"layer", "kind", "inputs differ", "outputs differ", "verdict"}, {}, true};
   const auto size = [](const Json& value) {
     return number_from(value) == 0 ? "0" : fmt::format("{:.1e}", number_from(value));
   };
-  for (const auto& layer : report["layers"]) {
+  for (const auto& layer : report.at("layers")) {
     layers.rows.push_back(
         {layer.at("name"), layer.at("kind"), size(layer.at("input_difference")),
          size(layer.at("output_difference")),
          layer.at("inherited") == true && !is_bad(layer) ? "inherited" : layer.at("verdict")});
   }
-  add_screenful(document, layers, report["layers"]);
+  add_screenful(document, layers, report.at("layers"));
   document.tables.push_back(std::move(table));
 }
 
@@ -66,7 +66,7 @@ void add_locations(const Json& report, Document& document) {
           {"Where",
            fmt::format(
                "{} ({}), {}.{}{}", plain_text(tensor.at("name")), side,
-               plain_text(error["location"].at("text")),
+               plain_text(error.at("location").at("text")),
                error.at("proven") == true ? " Proven: beyond the worst-case rounding error." : "",
                has_cause(report, tensor) ? "" : " No known cause fits.")});
     }
@@ -76,17 +76,17 @@ void add_locations(const Json& report, Document& document) {
 void add_layer_statements(const Json& report, Document& document) {
   if (!report.value("first_different", Json()).is_null())
     document.statements.push_back(
-        {"First", fmt::format("Bits part at {}.", plain_text(report["first_different"]))});
+        {"First", fmt::format("Bits part at {}.", plain_text(report.at("first_different")))});
   if (!report.value("first_faulty", Json()).is_null())
     document.statements.push_back({"First", fmt::format("The first faulty layer is {}.",
-                                                        plain_text(report["first_faulty"]))});
+                                                        plain_text(report.at("first_faulty")))});
   if (!report.contains("jump")) return;
-  const Json& jump = report["jump"];
+  const Json& jump = report.at("jump");
   document.statements.push_back(
       {"Where",
        fmt::format("Between {} and {}, in the {} pass, the difference jumps from {} to {}. The "
                    "fault is in code that was not captured, such as attention.",
-                   jump.at("after").is_null() ? "the model's input" : plain_text(jump["after"]),
+                   jump.at("after").is_null() ? "the model's input" : plain_text(jump.at("after")),
                    plain_text(jump.at("before")), plain_text(jump.at("pass")),
                    short_number(jump.at("from"), 2), short_number(jump.at("to"), 2))});
 }
@@ -138,10 +138,10 @@ void add_trials(const Json& trials, Document& document) {
       plain_text(trials.at("failed_by_rounding")), plain_text(trials.at("count")),
       percent(trials.at("rate")), percent(interval.at(0)), percent(interval.at(1)));
   if (!trials.at("failing_seed").is_null())
-    text += fmt::format(" One is --seed {}.", plain_text(trials["failing_seed"]));
+    text += fmt::format(" One is --seed {}.", plain_text(trials.at("failing_seed")));
   if (trials.at("faulty") != 0)
     text += fmt::format(" {} show a fault; this report is of --seed {}.",
-                        plain_text(trials["faulty"]), plain_text(trials.at("reported_seed")));
+                        plain_text(trials.at("faulty")), plain_text(trials.at("reported_seed")));
   document.statements.push_back({"Trials", text});
 }
 
@@ -169,9 +169,9 @@ void describe_judgement(const Json& report, Document& document) {
   add_causes(report, document);
   add_locations(report, document);
   if (tone_of(document.verdict) == Tone::good) add_advice(report, document);
-  if (report.contains("trials")) add_trials(report["trials"], document);
+  if (report.contains("trials")) add_trials(report.at("trials"), document);
   if (report.contains("shrunk"))
-    document.statements.push_back({"Smallest", report["shrunk"].at("command"), true});
+    document.statements.push_back({"Smallest", report.at("shrunk").at("command"), true});
   Table gemms{"GEMMs", {"layer", "pass", "side", "m x n x k", "algorithm"}, {}, true};
   for (const auto& gemm : report.value("gemms", Json::array())) {
     gemms.rows.push_back({gemm.value("layer", "-"), gemm.at("pass"), gemm.at("side"),

@@ -27,17 +27,17 @@ void describe_sweep(const Json& report, Document& document) {
   }
   document.summary =
       fmt::format("{}: {}.", counted(report.at("cases"), "case"), joined(totals, ", "));
-  const bool all_listed = report.at("listed").size() == report["cases"];
+  const bool all_listed = report.at("listed").size() == report.at("cases");
   for (const auto& row : report.at("by_axis")) {
     if (all_listed && row.at("axis") == "case") continue;
     Strings& cells =
         by_axis.rows.emplace_back(Strings{row.at("axis"), plain_text(row.at("value"))});
-    for (const auto& verdict : report["counts"].items())
+    for (const auto& verdict : report.at("counts").items())
       cells.push_back(plain_text(row.at("counts").value(verdict.key(), Json(0))));
   }
   Table cases{all_listed ? "" : "First cases that fail or did not run",
               {"case", "verdict", "cause", "tolerance fails"}};
-  for (const auto& entry : report["listed"]) {
+  for (const auto& entry : report.at("listed")) {
     cases.rows.push_back({pairs_text(entry.at("point")), entry.at("verdict"), entry.at("cause"),
                           entry.at("tolerance")});
   }
@@ -91,8 +91,9 @@ void describe_replay(const Json& report, Document& document) {
   for (const auto& [key, values] : report.at("environments").items())
     environments.rows.push_back({key, plain_text(values.at(0)), plain_text(values.at(1))});
   document.tables = {results, environments};
-  if (report.at("verdicts").at(0) != report["verdicts"].at(1))
-    document.statements.push_back({"Verdict", joined(strings_of(report["verdicts"]), " became ")});
+  if (report.at("verdicts").at(0) != report.at("verdicts").at(1))
+    document.statements.push_back(
+        {"Verdict", joined(strings_of(report.at("verdicts")), " became ")});
 }
 
 void describe_doctor(const Json& report, Document& document) {

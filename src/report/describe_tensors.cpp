@@ -25,8 +25,8 @@ std::string share_of(const Json& count, const Json& tensor) {
 Strings difference_cells(const Json& tensor) {
   if (!tensor.contains("bitwise")) return {tensor.at("name"), "-", "-", "-"};
   const Json& mismatched = tensor.at("tolerance").at("mismatched");
-  return {tensor.at("name"), share_of(tensor["bitwise"].at("different"), tensor),
-          short_number(tensor["bitwise"].at("max_abs")),
+  return {tensor.at("name"), share_of(tensor.at("bitwise").at("different"), tensor),
+          short_number(tensor.at("bitwise").at("max_abs")),
           mismatched == 0 ? "passes" : fmt::format("fails ({})", share_of(mismatched, tensor))};
 }
 
@@ -68,8 +68,8 @@ void add_causes(const Json& report, Document& document) {
                             cause.value("allowed", false) ? " (allowed)" : "",
                             plain_text(cause.at("evidence")))});
     if (faulty && cause.contains("remedy") &&
-        std::ranges::count(remedies, plain_text(cause["remedy"])) == 0)
-      remedies.push_back(cause["remedy"]);
+        std::ranges::count(remedies, plain_text(cause.at("remedy"))) == 0)
+      remedies.push_back(cause.at("remedy"));
   }
   if (shown > 4)
     document.statements.push_back({"Why", fmt::format("The JSON report has {} more.", shown - 4)});

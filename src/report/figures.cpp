@@ -118,18 +118,19 @@ std::string error_against_time(const Json& gemm) {
   double slowest = 0;
   double worst = 1;
   for (const auto& group : gemm.at("classes")) {
-    if (!group.at("best_us").is_null()) slowest = std::max(slowest, number_from(group["best_us"]));
+    if (!group.at("best_us").is_null())
+      slowest = std::max(slowest, number_from(group.at("best_us")));
     worst = std::max(worst, std::min(number_from(group.at("rms_sigmas")), 10.0));
   }
   Chart chart;
   chart.box(0, 0, 1, 1, "panel");
-  for (double place = 0; const auto& group : gemm["classes"]) {
-    const double x = slowest > 0 ? 0.97 * number_from(group["best_us"]) / slowest
-                                 : ++place / static_cast<double>(gemm["classes"].size() + 1);
-    const double y = 1 - (0.95 * std::min(number_from(group["rms_sigmas"]), worst) / worst);
+  for (double place = 0; const auto& group : gemm.at("classes")) {
+    const double x = slowest > 0 ? 0.97 * number_from(group.at("best_us")) / slowest
+                                 : ++place / static_cast<double>(gemm.at("classes").size() + 1);
+    const double y = 1 - (0.95 * std::min(number_from(group.at("rms_sigmas")), worst) / worst);
     chart.dot(x, y, 3.5, group.at("problems").empty() ? "mark" : "bad",
               listed(strings_of(group.at("algorithms")), 3));
-    if (std::ranges::count(group["algorithms"], gemm.at("chosen")) > 0)
+    if (std::ranges::count(group.at("algorithms"), gemm.at("chosen")) > 0)
       chart.dot(x, y, 7, "ring", "the default");
   }
   chart.beside(0.05, fmt::format("{:.2g} sigma", worst));
@@ -150,7 +151,7 @@ std::string sweep_grid(const Json& grid) {
     text += fmt::format("<th>{}</th>", html_escaped(column));
   for (const auto& [row, cells] : grid.at("cells").items()) {
     text += fmt::format("</tr>\n<tr><th>{}</th>", html_escaped(row));
-    for (const auto& column : strings_of(grid["columns"])) {
+    for (const auto& column : strings_of(grid.at("columns"))) {
       const std::string verdict = cells.value(column, "");
       const std::string_view style = tone_of(verdict) == Tone::bad ? "bad" : "good";
       text +=
@@ -165,7 +166,7 @@ std::string sweep_grid(const Json& grid) {
 
 std::string html_figures(const Json& report) {
   constexpr int kMostTensors = 24;
-  std::string text = report.contains("grid") ? sweep_grid(report["grid"]) : "";
+  std::string text = report.contains("grid") ? sweep_grid(report.at("grid")) : "";
   int shown = 0;
   for (const Tone tone : {Tone::bad, Tone::good}) {
     for (const auto& tensor : report.value("tensors", Json::array())) {

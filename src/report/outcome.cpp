@@ -11,14 +11,14 @@ namespace {
 
 bool any_tensor(const Json& report, const char* group, const char* count) {
   return std::ranges::any_of(report.value("tensors", Json::array()), [&](const Json& tensor) {
-    return tensor.contains(group) && tensor[group][count] != 0;
+    return tensor.contains(group) && tensor.at(group).at(count) != 0;
   });
 }
 
 }  // namespace
 
 int exit_status(const Json& report) {
-  if (report.contains("status")) return report["status"];
+  if (report.contains("status")) return report.at("status");
   const auto fail_on = parse_word<FailOn>(report.at("config").value("fail-on", "verdict"));
   const Json trials = report.value("trials", Json::object());
   const bool bad_verdict = tone_of(plain_text(report.at("verdict"))) != Tone::good;
@@ -29,7 +29,7 @@ int exit_status(const Json& report) {
   const bool bits_differ =
       any_tensor(report, "bitwise", "different") || trials.value("bits_differ", 0) > 0 ||
       std::ranges::any_of(report.value("answers", Json::array()),
-                          [](const Json& answer) { return answer["same_class"] == false; });
+                          [](const Json& answer) { return answer.at("same_class") == false; });
   const bool mismatched = any_tensor_fails_tolerance(report) || trials.value("failed", 0) > 0;
   if (!report.contains("tensors"))
     return (bits_differ && fail_on == FailOn::bits) || bad_verdict ? 1 : 0;

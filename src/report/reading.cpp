@@ -2,9 +2,7 @@
 
 #include <algorithm>
 #include <filesystem>
-#include <fstream>
 
-#include "shardiff/io/mapped_file.hpp"
 #include "shardiff/io/text_file.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/report/report.hpp"
@@ -25,22 +23,24 @@ Json checked_report(Json report, const std::string& source) {
   return report;
 }
 
-// A sweep that was killed may have left its last line unfinished.
-void read_lines(const std::string& path, bool from_sweep,
-                const std::function<void(const Json&)>& use) {
-  std::ifstream file(path);
+// Reads in one pass, so that pipes work. The first line shows whether each holds a report.
+void read_reports(const std::string& path, bool from_sweep,
+                  const std::function<void(const Json&)>& use) {
+  bool one_a_line = from_sweep;
+  std::string whole;
   Index number = 0;
-  for (std::string line; std::getline(file, line) && !(from_sweep && file.eof());) {
-    const auto source = fmt::format("{}, line {},", path, ++number);
-    if (!trimmed(line).empty()) use(checked_report(parse_json(line, source), source));
-  }
-}
-
-bool has_one_report_a_line(const std::string& path) {
-  if (!std::filesystem::is_regular_file(path)) return false;
-  const Bytes bytes = map_file(path);
-  const std::string_view first = trimmed(bytes.text().substr(0, bytes.text().find('\n')));
-  return first.ends_with('}') && Json::accept(first);
+  for_each_line(path, [&](std::string_view line) {
+    if (++number == 1 && trimmed(line).ends_with('}') && Json::accept(line)) one_a_line = true;
+    if (number == 1 && line.find('\0') != std::string_view::npos)
+      throw InputError(
+          "{} is not UTF-8 text, so it is no report. For tensor files, use shardiff compare", path);
+    if (!one_a_line) return append_within_limit(whole, line, path);
+    // A sweep that was killed may have left its last line unfinished.
+    if (trimmed(line).empty() || (from_sweep && !line.ends_with('\n'))) return;
+    const auto source = fmt::format("{}, line {},", path, number);
+    use(checked_report(parse_json(line, source), source));
+  });
+  if (!one_a_line) use(checked_report(parse_json(whole, path), path));
 }
 
 }  // namespace
@@ -56,16 +56,10 @@ Strings result_files(const std::string& folder) {
 }
 
 void for_each_report(const std::string& path, const std::function<void(const Json&)>& use) {
-  if (std::filesystem::is_directory(path)) {
-    const Strings files = result_files(path);
-    if (files.empty())
-      throw InputError("{} is not a sweep's folder: it has no results.jsonl", path);
-    for (const auto& file : files) read_lines(file, true, use);
-  } else if (has_one_report_a_line(path)) {
-    read_lines(path, false, use);
-  } else {
-    use(checked_report(parse_json(read_text(path), path), path));
-  }
+  if (!std::filesystem::is_directory(path)) return read_reports(path, false, use);
+  const Strings files = result_files(path);
+  if (files.empty()) throw InputError("{} is not a sweep's folder: it has no results.jsonl", path);
+  for (const auto& file : files) read_reports(file, true, use);
 }
 
 Json read_one_report(const std::string& path) {

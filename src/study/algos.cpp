@@ -171,6 +171,27 @@ PassAnswer answer_for(const Experiment& experiment, const PassShapes& shapes,
   return answer;
 }
 
+void sum_up_classes(AlgorithmStudy& study) {
+  Index unjudged = 0;
+  for (const auto& gemm : study.gemms) {
+    for (const auto& group : gemm.classes) {
+      if (is_fault(group.verdict)) study.verdict = std::max(study.verdict, group.verdict);
+      unjudged = std::max(unjudged, group.unjudged);
+    }
+    const AlgorithmClass* chosen = gemm.chosen_class();
+    if (chosen != nullptr && std::ranges::any_of(chosen->algorithms, &Algorithm::narrow_partials)) {
+      study.notes.push_back(
+          fmt::format("By default the {} {} GEMM uses split-K with 16-bit partial sums.", gemm.side,
+                      word_for(gemm.pass)));
+    }
+  }
+  if (unjudged > 0) {
+    study.notes.push_back(
+        fmt::format("Up to {} of a result could not be judged: the operands hold NaN or infinity.",
+                    counted(unjudged, "element")));
+  }
+}
+
 }  // namespace
 
 Json algos_report(const Json& settings, bool exhaustive) {
@@ -206,17 +227,7 @@ Json algos_report(const Json& settings, bool exhaustive) {
     if (!study.answers.back().same_class)
       study.verdict = std::max(study.verdict, Verdict::rounding);
   }
-  for (const auto& gemm : study.gemms) {
-    for (const auto& group : gemm.classes)
-      study.verdict =
-          is_fault(group.verdict) ? std::max(study.verdict, group.verdict) : study.verdict;
-    const AlgorithmClass* chosen = gemm.chosen_class();
-    if (chosen != nullptr && std::ranges::any_of(chosen->algorithms, &Algorithm::narrow_partials)) {
-      study.notes.push_back(
-          fmt::format("By default the {} {} GEMM uses split-K with 16-bit partial sums.", gemm.side,
-                      word_for(gemm.pass)));
-    }
-  }
+  sum_up_classes(study);
   Json report = experiment.start_report("algos");
   report["exhaustive"] = exhaustive;
   if (report["simulated"] == true)

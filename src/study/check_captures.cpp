@@ -95,8 +95,8 @@ Evidence paired(Capture full, Capture sharded, Strings& notes) {
 }  // namespace
 
 Json check_captures(const Strings& files, const Json& config) {
-  const auto split_at =
-      files.begin() + std::min(config.at("unsharded-files").get<Index>(), std::ssize(files));
+  const auto split_at = files.begin() + std::clamp(config.at("unsharded-files").get<Index>(),
+                                                   Index{1}, std::ssize(files));
   Capture first = read_capture({files.begin(), split_at});
   Environment facts;
   const auto add_settings = [&](const Capture& capture, std::string_view prefix) {

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <filesystem>
+
 #include "shardiff/config/settings.hpp"
 #include "shardiff/report/findings_json.hpp"
 #include "shardiff/report/report.hpp"
@@ -10,11 +12,16 @@
 namespace shardiff {
 
 Json compare_report(const Strings& files, const Json& config) {
+  if (std::filesystem::is_directory(files.front()))
+    throw InputError(
+        "{} is a folder, and compare takes files. For captures use shardiff check, and for sweeps "
+        "shardiff diff",
+        files.front());
   const CompareOptions options{parse_case(config).judge, config.value("only", Strings{}),
                                layouts_from(config), config.value("bitwise", false),
                                config.value("equal-nan", false)};
   Strings warnings;
-  auto actual = read_all(files, warnings);
+  auto actual = read_all(files, warnings, options.only);
   const TensorFile expected = std::move(actual.front());
   actual.erase(actual.begin());
   const Comparison comparison = compare_files(expected, actual, options);

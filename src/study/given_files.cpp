@@ -9,12 +9,12 @@
 
 namespace shardiff {
 
-std::vector<TensorFile> read_all(const Strings& files, Strings& warnings) {
+std::vector<TensorFile> read_all(const Strings& files, Strings& warnings, const Strings& only) {
   if (std::ssize(files) > kMaxRanks + 1)
     throw InputError("{} ranks were given; the limit is {}", files.size() - 1, kMaxRanks);
   std::vector<TensorFile> read;
   for (const auto& path : files) {
-    read.push_back(read_tensor_file(path));
+    read.push_back(read_tensor_file(path, only));
     warnings.insert(warnings.end(), read.back().warnings.begin(), read.back().warnings.end());
   }
   return read;

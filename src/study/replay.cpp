@@ -37,7 +37,7 @@ void pin_recorded_algorithms(const Json& report, const std::string& gpu, Json& s
     const bool tf32 = config.dtype == DType::fp32 &&
                       (side == "sharded" ? config.sharded : config.unsharded).gemm.tf32;
     if (known_schedule(algo, gpu, tf32 ? DType::tf32 : config.dtype, gemm.at("k"))) {
-      pins[side].push_back(gemm_key(pass, gemm.at("m"), gemm.at("n"), gemm["k"]) + '@' + algo);
+      pins[side].push_back(gemm_key(pass, gemm.at("m"), gemm.at("n"), gemm.at("k")) + '@' + algo);
       continue;
     }
     const std::string tensor =
@@ -96,7 +96,10 @@ Json rerun(const Json& report, const Json& overrides, const Strings& files,
   if ((command != "run" && command != "algos") || report.contains("logs"))
     throw InputError("this {} report holds no results to replay", command);
   Json settings = settings_for_replay(report, overrides, substitution);
-  if (settings.contains("inputs")) settings["inputs"] = files.at(0);
+  if (settings.contains("inputs") && files.empty())
+    throw InputError(
+        "this report does not list the file of its --inputs, so it cannot be replayed");
+  if (settings.contains("inputs")) settings["inputs"] = files.front();
   return command == "run" ? run_case(settings, {.brief = true}) : algos_report(settings, false);
 }
 

@@ -14,9 +14,11 @@ namespace shardiff {
 namespace {
 
 void save_tensors(const std::string& folder, const Evidence& evidence) {
-  write_safetensors(folder + "/full.safetensors", {.tensors = evidence.full});
+  std::map<std::string, TensorFile> files{
+      {folder + "/full.safetensors", {.tensors = evidence.full}}};
   for (Index rank = 0; rank < std::ssize(evidence.ranks); ++rank)
-    write_safetensors(rank_file(folder, rank), {.tensors = evidence.ranks[rank]});
+    files[rank_file(folder, rank)].tensors = evidence.ranks[rank];
+  write_safetensors(files);
 }
 
 // Files of further ranks, from an earlier run, would be taken for this one's by rank*.safetensors.

@@ -10,6 +10,7 @@
 #include <cstring>
 #include <filesystem>
 
+#include "shardiff/backend/cpu/openblas.hpp"
 #include "shardiff/config/settings.hpp"
 #include "shardiff/io/output_file.hpp"
 #include "shardiff/io/text_file.hpp"
@@ -17,6 +18,7 @@
 #include "shardiff/numeric/progress.hpp"
 #include "shardiff/report/privacy.hpp"
 #include "shardiff/report/reading.hpp"
+#include "shardiff/report/render.hpp"
 #include "shardiff/report/report.hpp"
 #include "shardiff/study/planned_case.hpp"
 #include "shardiff/study/summary.hpp"
@@ -29,33 +31,39 @@ class ResultLog {
  public:
   explicit ResultLog(std::string path)
       : path_(std::move(path)), file_(std::fopen(path_.c_str(), "a+be"), std::fclose) {
-    if (!file_) fail();
+    if (!file_) fail(errno);
     // Some cluster file systems have no locks. That is no reason to stop.
     if (flock(fileno(file_.get()), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
       throw InputError("another sweep is writing {}", path_);
     const Bytes bytes = map_descriptor(fileno(file_.get()), path_);
     // A kill may have left the last line unfinished.
-    if (ftruncate(fileno(file_.get()), static_cast<Index>(bytes.text().rfind('\n') + 1)) != 0)
-      fail();
+    size_ = static_cast<Index>(bytes.text().rfind('\n') + 1);
+    if (ftruncate(fileno(file_.get()), size_) != 0) fail(errno);
   }
 
   void append(const Json& report) {
     const std::string line = json_text(report) + '\n';
     for (std::string_view rest = line; !rest.empty();) {
       const auto written = write(fileno(file_.get()), rest.data(), rest.size());
-      if (written < 0) fail();
+      if (written < 0) {
+        const int reason = errno;
+        std::ignore = ftruncate(fileno(file_.get()), size_);
+        fail(reason);
+      }
       rest.remove_prefix(static_cast<std::size_t>(written));
     }
+    size_ += std::ssize(line);
   }
 
  private:
-  [[noreturn]] void fail() const {
+  [[noreturn]] void fail(int reason) const {
     throw InputError("cannot write {}: {}. Run the same command again to resume", path_,
-                     std::strerror(errno));
+                     std::strerror(reason));
   }
 
   std::string path_;
   FileHandle file_;
+  Index size_ = 0;  // of its whole lines
 };
 
 void claim_folder(const Plan& plan, const std::string& folder) {
@@ -70,12 +78,22 @@ void claim_folder(const Plan& plan, const std::string& folder) {
     throw InputError("{} holds another sweep, with other settings. Give another --dir", folder);
 }
 
+// Otherwise a missing backend would be recorded for every case, and a resumed sweep skip them.
+void require_backend(const Plan& plan, const Json& overrides) {
+  std::ignore = make_backend(parse_case(overlaid(plan.settings(0), overrides)));
+}
+
 void run_share(const Plan& plan, const std::string& folder, const std::string& file,
                SweepPart share, const Json& overrides) {
   ResultLog log(folder + '/' + file);
   std::vector<bool> done(plan.size());
-  for_each_report(
-      folder, [&](const Json& report) { done.at(report.at("case").get<std::size_t>()) = true; });
+  for_each_report(folder, [&](const Json& report) {
+    const Json number = report.value("case", Json());
+    if (!number.is_number_unsigned() || number >= plan.size())
+      throw InputError("{} holds a report that is no case of this sweep. Give another --dir",
+                       folder);
+    done[number.get<std::size_t>()] = true;
+  });
   const Progress progress;
   const Index total = ceil_div(std::max<Index>(plan.size() - share.index, 0), share.count);
   for (Index number = share.index; number < plan.size(); number += share.count) {
@@ -87,6 +105,7 @@ void run_share(const Plan& plan, const std::string& folder, const std::string& f
 // Forks before CUDA is started, which a child could not inherit.
 void run_on_devices(const Plan& plan, const std::string& folder, const std::string& stem,
                     SweepPart part, const std::vector<Index>& devices) {
+  require_room_for_blas();
   for (Index i = 0; i < std::ssize(devices); ++i) {
     const pid_t child = fork();
     if (child < 0)
@@ -96,11 +115,14 @@ void run_on_devices(const Plan& plan, const std::string& folder, const std::stri
     prctl(PR_SET_PDEATHSIG, SIGTERM);
     if (i > 0) silence_progress();
     try {
+      const Json device = {{"device", devices[i]}};
+      require_backend(plan, device);
       run_share(plan, folder, fmt::format("{}-worker{}.jsonl", stem, i),
-                {part.index + (i * part.count), part.count * std::ssize(devices)},
-                {{"device", devices[i]}});
+                {part.index + (i * part.count), part.count * std::ssize(devices)}, device);
     } catch (const std::exception& error) {
-      fmt::print(stderr, "shardiff: device {}: {}\n", devices[i], error.what());
+      std::fputs(
+          fmt::format("shardiff: device {}: {}\n", devices[i], printable(error.what())).c_str(),
+          stderr);
       _exit(3);
     }
     _exit(0);
@@ -117,8 +139,7 @@ void run_on_devices(const Plan& plan, const std::string& folder, const std::stri
 Json sweep(const Plan& plan, const std::string& folder, SweepPart part,
            const std::vector<Index>& devices) {
   validate_plan(plan);
-  // Otherwise a missing backend would be recorded for every case, and a resumed sweep skip them.
-  if (devices.empty()) std::ignore = make_backend(parse_case(plan.settings(0)));
+  if (devices.empty()) require_backend(plan, Json::object());
   claim_folder(plan, folder);
   const std::string stem =
       part.count == 1 ? "results" : fmt::format("results-{}-of-{}", part.index + 1, part.count);

@@ -88,7 +88,7 @@ Index record_vectors(const Case& config, const std::string& folder) {
   const std::string gpu = simulated_gpu_for_capability(facts.at("compute_capability"));
   make_folder(folder);
   constexpr Index kCases = 256;
-  Index written = 0;
+  std::map<std::string, TensorFile> files;
   for (const auto& [input, output] : {std::pair{DType::fp16, DType::fp32},
                                       {DType::fp16, DType::fp16},
                                       {DType::bf16, DType::fp32},
@@ -107,13 +107,12 @@ Index record_vectors(const Case& config, const std::string& folder) {
       if (input == DType::tf32) file.metadata["block"] = "4";
       file.tensors["d"] = tensor_core_dots_on_gpu(config, input, file.tensors["a"],
                                                   file.tensors["b"], file.tensors["c"]);
-      write_safetensors(fmt::format("{}/{}-{}-{}-k{}.safetensors", folder, gpu, name_of(input),
-                                    name_of(output), k),
-                        file);
-      ++written;
+      files[fmt::format("{}/{}-{}-{}-k{}.safetensors", folder, gpu, name_of(input), name_of(output),
+                        k)] = file;
     }
   }
-  return written;
+  write_safetensors(files);
+  return std::ssize(files);
 }
 
 }  // namespace shardiff

@@ -27,9 +27,9 @@ def words(arguments):
     return [w for a in arguments for w in (a.split() if isinstance(a, str) else [str(a)])]
 
 
-def save(path, tensors):
+def save(path, tensors, metadata=None):
     """Writes fp32 safetensors from {name: (shape, values)}."""
-    header, data = {}, b""
+    header, data = {"__metadata__": metadata} if metadata else {}, b""
     for name, (shape, values) in tensors.items():
         packed = struct.pack(f"<{len(values)}f", *values)
         header[name] = {
@@ -41,6 +41,34 @@ def save(path, tensors):
     text = json.dumps(header).encode()
     Path(path).write_bytes(struct.pack("<Q", len(text)) + text + data)
     return Path(path)
+
+
+def trace(rows, algo):
+    """One line of a cuBLASLt log."""
+    matrix = f"[type=R_16BF rows=256 cols={rows} ld=256]"
+    return (
+        f"[2026-01-01 00:00:00][cublasLt][1][Trace][cublasLtTSTMatmul] Adesc={matrix} "
+        f"Ddesc=[type=R_16BF rows={rows} cols=8 ld={rows}] "
+        "computeDesc=[computeType=COMPUTE_32F transa=OP_T] "
+        f"algo=[algoId={algo} stages=MATMUL_STAGES_64xAUTO]\r\n"
+    )
+
+
+def save_capture(folder, changes=None):
+    """Writes a capture of one linear layer on one rank."""
+    layer = {"input": ([1, 2], [1, 2]), "weight": ([1, 2], [3, 4]), "output": ([1, 1], [11])}
+    manifest = {
+        "format": 1,
+        "world": 1,
+        "layers": [{"name": "fc", "kind": "linear"}],
+        "layouts": {},
+        "settings": {},
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    tensors = {f"fc/{role}": value for role, value in layer.items()}
+    return save(
+        folder / "rank0.safetensors", tensors, {"shardiff": json.dumps(manifest | (changes or {}))}
+    )
 
 
 def faults(report):

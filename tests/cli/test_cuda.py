@@ -228,6 +228,11 @@ class Nccl(StandIn):
             self.assertIn(reason, done.stderr)
             self.assertEqual(list(self.dir.glob("r.json*")), [])
 
+    def test_a_sweep_on_a_device_that_is_missing_records_nothing(self):
+        done = self.shardiff("sweep clip --backend cuda --dir out --devices 9", status=3)
+        self.assertIn("there is no --device 9", done.stderr)
+        self.assertEqual(list((self.dir / "out").glob("results*")), [])
+
 
 if __name__ == "__main__":
     main()

@@ -3,19 +3,9 @@
 import json
 import math
 
-from harness import FILES, Case, faults, main, save, tensor
+from harness import FILES, Case, faults, main, save, tensor, trace
 
 VALUES = [math.sin(7 * i * i + 1) for i in range(48)]
-
-
-def trace(rows, algo):
-    matrix = f"[type=R_16BF rows=256 cols={rows} ld=256]"
-    return (
-        f"[2026-01-01 00:00:00][cublasLt][1][Trace][cublasLtTSTMatmul] Adesc={matrix} "
-        f"Ddesc=[type=R_16BF rows={rows} cols=8 ld={rows}] "
-        "computeDesc=[computeType=COMPUTE_32F transa=OP_T] "
-        f"algo=[algoId={algo} stages=MATMUL_STAGES_64xAUTO]\r\n"
-    )
 
 
 class Compare(Case):
@@ -58,6 +48,19 @@ class Compare(Case):
             self.assertEqual(
                 faults(self.report("compare", self.full(), *self.ranks(*shards), status=1)), [cause]
             )
+
+    def test_a_later_rank_that_disagrees_fails_every_test(self):
+        ranks = self.ranks(VALUES, [0] + VALUES[1:])
+        for test in ("verdict", "tolerance", "bits"):
+            report = self.report("compare --fail-on", test, self.full(), *ranks, status=1)
+            self.assertEqual(tensor(report, "w")["tolerance"]["mismatched"], 1)
+
+    def test_only_gets_past_a_complex_tensor(self):
+        path = save(self.dir / "a", {"freqs": ([2], [1, 2]), "w": ([1], [3])})
+        path.write_bytes(path.read_bytes().replace(b'"F32", "shape": [2]', b'"C64", "shape": [1]'))
+        self.refuses("tensor 'freqs': it has the unsupported dtype C64", "compare a a")
+        self.refuses("tensor 'freqs'", "compare a a --only f*")
+        self.assertEqual(self.report("compare a a --only w")["verdict"], "identical")
 
     def test_partial_sums_match_when_declared(self):
         ranks = self.ranks([v / 2 for v in VALUES], [v / 2 for v in VALUES])

@@ -1,5 +1,4 @@
 #include "../support.hpp"
-#include "shardiff/config/options.hpp"
 #include "shardiff/config/plan.hpp"
 #include "shardiff/config/settings.hpp"
 
@@ -23,9 +22,25 @@ TEST_CASE("a config as people type it equals a clean one") {
   CHECK(settings_of(parse_case(typed.settings(0))) == settings_of(parse_case(clean.settings(0))));
 }
 
+TEST_CASE("a plan's own keys are taken in either case too") {
+  CHECK(
+      plan_of(R"({"Model": "gpt2", "CASES": [{}, {}], "Axes": {"Ranks": [2, 4]}})").description() ==
+      plan_of(R"({"model": "gpt2", "cases": [{}, {}], "axes": {"ranks": [2, 4]}})").description());
+}
+
+TEST_CASE("JSON is read as the library would read it") {
+  const std::string text =
+      R"({"z": [1, -2, 0.5, [], {}, [{"k": null}]], "a": {"z": true, "": "\u00e9"}})";
+  CHECK(parse_json(text, "it").dump() == Json::parse(text).dump());
+  CHECK(refuses([] { std::ignore = parse_json("{} {}", "it"); }, "it is not valid"));
+}
+
 TEST_CASE("mistakes in a config are named") {
   CHECK(refuses([] { plan_of(R"({"tokns": 1})"); }, "Did you mean 'tokens'?"));
+  CHECK(refuses([] { plan_of(R"({"axis": {}})"); }, "Did you mean 'axes'?"));
+  CHECK(refuses([] { plan_of(R"({"modle": "gpt2"})"); }, "Did you mean 'model'?"));
   CHECK(refuses([] { plan_of(R"({"ranks": 2, "ranks": 4})"); }, "twice"));
+  CHECK(refuses([] { plan_of(R"({"axes": {"ranks": [2], "Ranks": [4]}})"); }, "twice"));
   CHECK(refuses([] { plan_of(R"({"from-python": "sh"})"); }, "on the command line"));
   CHECK(refuses([] { plan_of(std::string(100, '[')); }, "deeper than 64"));
   CHECK(

@@ -1,7 +1,6 @@
 #pragma once
 
 #include "../support.hpp"
-#include "shardiff/config/options.hpp"
 #include "shardiff/config/settings.hpp"
 #include "shardiff/study/run.hpp"
 
@@ -26,7 +25,11 @@ inline Evidence evidence_of(const std::string& text, const TensorMap& operands =
     Execution run(config, sharded, *backend, *group);
     return op.execute(run, all);
   };
-  return {op.stages(config), side(false).front(), side(true), op.layouts(config)};
+  return {.stages = op.stages(config),
+          .full = side(false).front(),
+          .ranks = side(true),
+          .layouts = op.layouts(config),
+          .layered = op.layered};
 }
 
 // "rounding" for either passing verdict; otherwise the verdict and the causes of the fault.

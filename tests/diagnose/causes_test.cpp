@@ -1,4 +1,5 @@
 #include "cases.hpp"
+#include "shardiff/diagnose/remedy.hpp"
 
 namespace shardiff {
 namespace {
@@ -31,6 +32,14 @@ TEST_CASE("every fault that --inject plants is named, and nothing else") {
         CHECK(outcome_of(evidence_of(settings)) == expected_outcome(cause));
       }
     }
+  }
+}
+
+TEST_CASE("every fault has a remedy, and no kind of rounding does") {
+  for (const auto& word : spellings<Cause>()) {
+    const auto cause = parse_word<Cause>(word);
+    INFO(word);
+    CHECK(remedy_for(cause).empty() != is_fault(verdict_of(cause)));
   }
 }
 

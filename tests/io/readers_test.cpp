@@ -77,9 +77,10 @@ TEST_CASE("a call in a pickle is skipped by name, and not made") {
   CHECK(file.warnings == Strings{"skipped 'hook', a builtins.print object"});
 }
 
-TEST_CASE("a tensor that cannot be read is an error") {
-  CHECK(refuses([] { torch_file("\x80\x02}U\x01wctorch._utils\n_rebuild_sparse_tensor\n)Rs."); },
-                "tensor 'w'"));
+TEST_CASE("a sparse tensor is set aside by name") {
+  const TensorFile file = torch_file("\x80\x02}U\x01wctorch._utils\n_rebuild_sparse_tensor\n)Rs.");
+  CHECK(file.tensors.empty());
+  CHECK(file.unsupported.at("w").find("to_dense()") != std::string::npos);
 }
 
 TEST_CASE("pickles that are cyclic, deep or exponential end quickly") {

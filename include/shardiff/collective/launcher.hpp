@@ -1,7 +1,6 @@
 #pragma once
 
 #include <optional>
-#include <string>
 
 #include "shardiff/config/case.hpp"
 #include "shardiff/numeric/text.hpp"
@@ -13,7 +12,6 @@ struct Launch {
   Index rank;
   Index ranks;
   Index local_rank;
-  std::string meeting_folder;  // set only by shardiff's own launcher
 };
 [[nodiscard]] std::optional<Launch> current_launch();
 
@@ -23,5 +21,8 @@ struct Launch {
 
 // The same, for a case whose ranks are processes. Nothing for one that runs them all itself.
 [[nodiscard]] std::optional<Launch> launch_of(const Case& config);
+
+// Gives every rank the first one's bytes, of which there may be up to 512.
+void share_from_first(const Launch& launch, std::span<std::byte> bytes, double timeout);
 
 }  // namespace shardiff

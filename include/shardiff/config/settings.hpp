@@ -12,8 +12,8 @@ namespace shardiff {
 inline constexpr std::array kLibraryKeys{"cublas", "nccl", "from-python"};
 
 // Lower-cases keys, turns _ into - and {"sharded": {"k": v}} into "sharded.k", and refuses keys
-// that no option has.
-[[nodiscard]] Json normalise_settings(const Json& object);
+// that neither an option nor `other_keys` has.
+[[nodiscard]] Json normalise_settings(const Json& object, const Strings& other_keys = {});
 
 // `overrides` laid over `settings`. A plain kernel key also replaces the one-sided ones below it.
 [[nodiscard]] Json overlaid(Json settings, const Json& overrides);

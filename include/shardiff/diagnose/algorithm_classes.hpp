@@ -1,7 +1,7 @@
 #pragma once
 
 #include "shardiff/backend/backend.hpp"
-#include "shardiff/diagnose/judgement.hpp"
+#include "shardiff/ops/reference.hpp"
 
 namespace shardiff {
 
@@ -12,6 +12,7 @@ struct AlgorithmClass {
   std::optional<double> best_us;
   Verdict verdict = Verdict::rounding;
   double rms_sigmas = 0;
+  Index unjudged = 0;  // elements whose operands are not finite
   Strings problems;
   std::string simulated_as;              // the simulator's schedule with the same bits, for a GPU
   std::vector<std::string> part_hashes;  // of the parts of the result that other shapes compute too

@@ -21,7 +21,6 @@ using Layouts = std::map<std::string, Layout>;  // by name, or by a pattern with
 
 [[nodiscard]] Layout parse_layout(const std::string& text);
 [[nodiscard]] std::string layout_text(const Layout& layout);
-[[nodiscard]] bool name_matches(const std::string& pattern, const std::string& name);
 [[nodiscard]] std::optional<Layout> layout_for(const Layouts& layouts, const std::string& name);
 
 }  // namespace shardiff

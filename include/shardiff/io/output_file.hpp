@@ -17,15 +17,20 @@ class OutputFile {
   OutputFile& operator=(const OutputFile&) = delete;
 
   void write(std::string_view bytes);
+  // Finishes the draft without putting it in place, so that several files can appear together.
+  void close();
   void commit();
 
  private:
+  void open_draft();
+  void remove_draft();
   [[noreturn]] void fail() const;
 
   std::string path_;
   std::string destination_;
-  std::string draft_;
+  std::string draft_;  // empty for a file that is written in place
   FileHandle file_{nullptr, std::fclose};
+  bool closed_ = false;
 };
 
 void write_file(const std::string& path, std::string_view text);

@@ -6,7 +6,7 @@
 // How much memory this process may still use.
 namespace shardiff {
 
-// What `ulimit -v` still leaves. Infinite without such a limit.
+// What `ulimit -v` and `ulimit -d` still leave. Infinite without such a limit.
 [[nodiscard]] double address_space_left();
 
 // Refuses work that needs more than the machine, the cgroup or that limit leaves.

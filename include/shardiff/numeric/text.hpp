@@ -36,4 +36,8 @@ using Strings = std::vector<std::string>;
 // "a, b and 3 more".
 [[nodiscard]] std::string listed(const Strings& names, std::size_t most);
 
+// A pattern may hold * and ?. With no patterns at all, every name is selected.
+[[nodiscard]] bool name_matches(const std::string& pattern, const std::string& name);
+[[nodiscard]] bool is_selected(const Strings& patterns, const std::string& name);
+
 }  // namespace shardiff

@@ -33,25 +33,12 @@ void apply_blas_setting(const BlasSetting& setting) {
   openblas_set_num_threads(static_cast<int>(setting.threads));
 }
 
-// OpenBLAS maps a buffer of 128 MiB for each thread that calls it, and retries forever if it
-// cannot.
-void require_room_for_buffers() {
-  const double needed =
-      140e6 * static_cast<double>(std::max<Index>(worker_count(), openblas_get_num_threads()));
-  if (address_space_left() < needed) {
-    throw InputError(
-        "OpenBLAS needs {} of memory beyond the tensors: raise ulimit -v, or lower "
-        "SHARDIFF_THREADS and OPENBLAS_NUM_THREADS",
-        byte_size(needed));
-  }
-}
-
 template <class Real, class Routine>
 void call_blas(Routine routine, const BlasProduct& p, const Real* a, const Real* b, Real* c) {
   if (std::max({p.m, p.n, p.k}) > std::numeric_limits<blasint>::max()) {
     throw Unsupported("OpenBLAS takes sizes up to {}", std::numeric_limits<blasint>::max());
   }
-  require_room_for_buffers();
+  require_room_for_blas();
   const auto m = static_cast<blasint>(p.m);
   const auto n = static_cast<blasint>(p.n);
   const auto k = static_cast<blasint>(p.k);
@@ -106,6 +93,17 @@ void blas_multiply(const BlasProduct& product, const float* a, const float* b, f
 
 void blas_multiply(const BlasProduct& product, const double* a, const double* b, double* c) {
   call_blas(cblas_dgemm, product, a, b, c);
+}
+
+void require_room_for_blas() {
+  const double needed =
+      140e6 * static_cast<double>(std::max<Index>(worker_count(), openblas_get_num_threads()));
+  if (address_space_left() < needed) {
+    throw InputError(
+        "OpenBLAS needs {} of memory beyond the tensors: raise ulimit -v or -d, or lower "
+        "SHARDIFF_THREADS and OPENBLAS_NUM_THREADS",
+        byte_size(needed));
+  }
 }
 
 }  // namespace shardiff

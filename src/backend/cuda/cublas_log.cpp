@@ -1,11 +1,9 @@
 #include "shardiff/backend/cuda/cublas_log.hpp"
 
-#include <cerrno>
-#include <cstring>
-#include <fstream>
 #include <map>
 
 #include "shardiff/backend/cuda/algo_config.hpp"
+#include "shardiff/io/text_file.hpp"
 #include "shardiff/numeric/error.hpp"
 
 namespace shardiff {
@@ -96,20 +94,18 @@ std::optional<LoggedGemm> parse_trace_message(std::string_view function, std::st
 }
 
 CublasLog read_cublas_log(const std::string& path) {
-  std::ifstream file(path);
-  if (!file) throw InputError("cannot read {}: {}", path, std::strerror(errno));
   CublasLog log;
   std::map<std::string, std::size_t> seen;
   constexpr std::string_view kLevel = "][Trace][";
-  for (std::string line; std::getline(file, line);) {
+  for_each_line(path, [&](std::string_view line) {
     const auto level = line.find(kLevel);
-    if (level == std::string::npos || line.find("[cublasLt]") == std::string::npos) continue;
-    const std::string_view rest = std::string_view(line).substr(level + kLevel.size());
+    if (level == std::string::npos || line.find("[cublasLt]") == std::string::npos) return;
+    const std::string_view rest = trimmed(line.substr(level + kLevel.size()));
     const auto function = rest.substr(0, rest.find(']'));
     const auto gemm = parse_trace_message(function, rest.substr(function.size()));
     if (!gemm) {
       log.damaged_lines += is_matmul(function) ? 1 : 0;
-      continue;
+      return;
     }
     const auto [entry, is_new] =
         seen.try_emplace(gemm->problem() + algo_text(gemm->algo), log.gemms.size());
@@ -118,7 +114,7 @@ CublasLog read_cublas_log(const std::string& path) {
     } else {
       ++log.gemms[entry->second].calls;
     }
-  }
+  });
   if (log.gemms.empty())
     throw InputError(
         "{} has no cuBLASLt matmul in it. Run the program with CUBLASLT_LOG_MASK=2 "
