@@ -66,6 +66,7 @@ computing = files(
   'diagnose/causes/misplaced_shards.cpp',
   'diagnose/causes/missing_reduction.cpp',
   'diagnose/causes/out_of_range.cpp',
+  'diagnose/causes/row_factors.cpp',
   'diagnose/causes/wrong_epsilon.cpp',
   'diagnose/causes/wrong_scale.cpp',
   'diagnose/compare.cpp',

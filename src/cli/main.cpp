@@ -57,10 +57,10 @@ int main(int argc, char** argv) {
   try {
     shardiff::prepare_process();
     return shardiff::finish_process(shardiff::dispatch({argv + 1, argv + argc}));
-  } catch (const shardiff::InputError& error) {
-    fail(2, error.what());
   } catch (const shardiff::BackendError& error) {
     fail(3, error.what());
+  } catch (const shardiff::Error& error) {
+    fail(2, error.what());
   } catch (const std::bad_alloc&) {
     fail(2, "out of memory: use smaller sizes, or raise the limit");
   } catch (const shardiff::Json::exception& error) {

@@ -26,7 +26,7 @@ constexpr std::array<Hypothesis, 5> kFirstHypotheses{measured_partial_sums, trun
 
 // The order matters: a hypothesis that predicts each value comes before one with a free parameter
 // or a wide allowance, which could fit by accident.
-constexpr std::array<TableEntry, 20> kHypotheses{{
+constexpr std::array<TableEntry, 22> kHypotheses{{
     {out_of_range, Cause::out_of_range, Predicts::noise},
     {missing_reduction, Cause::missing_reduction, Predicts::values},
     {local_statistics, Cause::local_statistics, Predicts::values},
@@ -35,6 +35,7 @@ constexpr std::array<TableEntry, 20> kHypotheses{{
     {bias_per_rank, Cause::bias_per_rank, Predicts::values},
     {misplaced_shards, Cause::shard_order, Predicts::values},
     {rounded_operands, Cause::low_precision_operands, Predicts::operands},
+    {rounded_statistic, Cause::low_precision_accumulation, Predicts::values},
     {dropped_terms, {}, Predicts::values},
     {other_variance, {}, Predicts::values},
     {customary_epsilon, Cause::wrong_epsilon, Predicts::values},
@@ -44,6 +45,7 @@ constexpr std::array<TableEntry, 20> kHypotheses{{
     {wrong_scale, Cause::wrong_scale, Predicts::values},
     {fitted_epsilon, Cause::wrong_epsilon, Predicts::values},
 
+    {row_factors, {}, Predicts::values},
     {narrow_reduction, Cause::low_precision_reduction, Predicts::noise},
     {narrow_accumulator, Cause::low_precision_accumulation, Predicts::noise},
     {noisy_operands, Cause::low_precision_operands, Predicts::noise},

@@ -17,6 +17,14 @@ bool same_shard(const Tensor& expected, const Tensor& actual, const SameValues& 
   return same(first_elements(expected, 256), first_elements(actual, 256)) && same(expected, actual);
 }
 
+// The last flat shard is short, and in another rank's place its padding of zeros shows.
+bool holds_padded_shard(const Tensor& held, const Tensor& last, const SameValues& same) {
+  const Range padding{last.size(), held.size() - last.size()};
+  return last.size() > 0 && padding.size > 0 &&
+         same_shard(last, slice(held, 0, {0, last.size()}), same) &&
+         bitwise_equal(slice(held, 0, padding), filled(held.dtype(), {padding.size}, 0));
+}
+
 std::string describe_match(const ShardMatch& match, const std::vector<Index>& numbers) {
   Strings order;
   for (const Index number : numbers) order.push_back(number < 0 ? "?" : std::to_string(number));
@@ -46,10 +54,18 @@ std::optional<ShardMatch> match_along(const Tensor& expected, const Tensor& actu
     const auto found = std::ranges::find_if(sources, [&](Range source) {
       return same_shard(shard_of(expected, dim, source), shard_of(actual, dim, place), same);
     });
-    if (found == sources.end()) return std::nullopt;
-    match.source.push_back(*found);
-    numbers.push_back(found == sources.begin() ? static_cast<Index>(i)
-                                               : found - sources.begin() - 1);
+    if (found != sources.end()) {
+      match.source.push_back(*found);
+      numbers.push_back(found == sources.begin() ? static_cast<Index>(i)
+                                                 : found - sources.begin() - 1);
+    } else if (dim < 0 && holds_padded_shard(shard_of(actual, dim, place),
+                                             shard_of(expected, dim, proper.back()), same)) {
+      match.place[i].size = proper.back().size;
+      match.source.push_back(proper.back());
+      numbers.push_back(std::ssize(proper) - 1);
+    } else {
+      return std::nullopt;
+    }
   }
   if (match.source == match.place) return std::nullopt;
   if (std::set(numbers.begin(), numbers.end()).size() < numbers.size())

@@ -58,8 +58,8 @@ void require_memory(double bytes, std::string_view what) {
   constexpr double kAlwaysThere = 64e6;  // spares a sweep of small cases from reading /proc
   if (bytes < kAlwaysThere) return;
   if (const double available = available_memory(); bytes > available) {
-    throw InputError("{} needs about {} of memory and {} is available: use smaller sizes", what,
-                     byte_size(bytes), byte_size(available));
+    throw MemoryError("{} needs about {} of memory and {} is available: use smaller sizes", what,
+                      byte_size(bytes), byte_size(available));
   }
 }
 

@@ -103,7 +103,7 @@ class NormModel {
     Terms terms{.value = std::vector<double>(region.size()),
                 .wide = std::vector<double>(region.size()),
                 .narrow = std::vector<double>(region.size()),
-                .peak = peaks(region)};
+                .peak = peaks(region, assumptions_.compute == DType::fp16)};
     std::vector<double> unit(width_);
     std::vector<double> h(width_);
     const auto n = static_cast<double>(width_);
@@ -123,6 +123,11 @@ class NormModel {
       // Kernels that expand the centred terms lose this much to cancellation in narrow rows.
       const double expansion =
           centred_ ? square(2 * kFp32Unit * s.mean_square * std::pow(s.rstd, 3)) * h_power : 0;
+      // Autograd rounds the gradient of a narrow statistic too.
+      const double rounded_along =
+          assumptions_.narrow_statistic
+              ? square(2 * unit_roundoff(assumptions_.narrow_statistic->dtype) * s.rstd * along)
+              : 0;
       const Index offset = (i * region.cols.size) - region.cols.begin;
 #pragma GCC ivdep
       for (Index j = region.cols.begin; j < region.cols.end(); ++j) {
@@ -134,7 +139,7 @@ class NormModel {
         terms.wide[offset + j] =
             (square(s.rstd) *
              ((s.rstd_drift * size) + (s.mean_drift * (leverage + (unit2 * square(shift)))))) +
-            expansion;
+            expansion + (rounded_along * unit2);
         terms.narrow[offset + j] =
             (square(s.rstd) *
              (size + (square(s.mean * s.rstd) * (square(along) + (unit2 * square(shift)))))) +
@@ -200,13 +205,36 @@ class NormModel {
     // A one-pass variance subtracts two sums that are this much larger than it.
     if (assumptions_.measured) s.rstd_drift += std::min(s.mean_drift * conditioning, 1e-4);
     s.rstd_drift += s.mean_drift / n;  // Welford's running mean enters every squared deviation
+    if (const auto& narrow = assumptions_.narrow_statistic) round_statistic(*narrow, m2, s);
     return s;
   }
 
-  [[nodiscard]] std::vector<double> peaks(const Region& region) const {
+  void round_statistic(NarrowStatistic narrow, double m2, RowStatistics& s) const {
+    using enum NarrowStatistic::Kind;
+    const auto n = static_cast<double>(width_);
+    const auto scale_with = [&](double nudge) -> double {
+      const double sum_or_variance = narrow.kind == sum_of_squares ? m2 : m2 / n;
+      const double rounded =
+          round_to(static_cast<float>(nudge * (narrow.kind == scale ? s.rstd : sum_or_variance)),
+                   narrow.dtype);
+      if (narrow.kind == scale) return rounded;
+      return 1 / std::sqrt((narrow.kind == variance ? rounded : rounded / n) + eps_);
+    };
+    // Near a tie, the fp32 statistic may have rounded either way.
+    const double reach = 6 * std::sqrt(s.rstd_drift);
+    const double step = scale_with(1 + reach) - scale_with(1 - reach);
+    s.rstd = scale_with(1);
+    if (step != 0) s.rstd_drift += square(step / s.rstd);
+  }
+
+  // Autograd differentiates an fp16 rsqrt through its cube, which small variances take out of
+  // range.
+  [[nodiscard]] std::vector<double> peaks(const Region& region, bool with_cube) const {
     std::vector<double> peak;
     for (Index row = region.rows.begin; assumptions_.overflow && row < region.rows.end(); ++row) {
-      peak.insert(peak.end(), region.cols.size, rows_[row].overflowed);
+      const RowStatistics& s = rows_[row];
+      peak.insert(peak.end(), region.cols.size,
+                  std::max(s.overflowed, with_cube ? std::pow(s.rstd, 3) : 0));
     }
     return peak;
   }
@@ -215,7 +243,7 @@ class NormModel {
     Terms terms{.value = read_region(x_, region),
                 .wide = std::vector<double>(region.size()),
                 .narrow = std::vector<double>(region.size()),
-                .peak = peaks(region)};
+                .peak = peaks(region, false)};
     for (Index i = 0; i < region.rows.size; ++i) {
       const RowStatistics s = rows_[region.rows.begin + i];
 #pragma GCC ivdep
@@ -285,6 +313,7 @@ Reference norm_reference(const Problem& problem, const std::string& result,
       return forward ? model->output(region) : model->grad_input(region);
     });
     reference.row_statistic = true;
+    if (!forward) reference.intermediate = "(variance + eps)^-1.5, in the backward formula,";
   }
   reference.shared_roundings = model->has_few_statistics() ? 2 : 0;
   reference.overflowed_size = model->overflowed_size();

@@ -36,7 +36,7 @@ Json run_planned_case(const Plan& plan, Index number, const Json& overrides) {
     report = failure_report(settings, "unsupported", 0, error.what());
   } catch (const BackendError& error) {
     report = failure_report(settings, "error", 3, error.what());
-  } catch (const InputError& error) {
+  } catch (const Error& error) {
     report = failure_report(settings, "error", 2, error.what());
   } catch (const std::bad_alloc&) {
     report = failure_report(settings, "error", 2, "out of memory");

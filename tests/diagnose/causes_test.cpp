@@ -134,6 +134,54 @@ TEST_CASE("an unbiased variance is found in every dtype") {
   }
 }
 
+TEST_CASE(
+    "a 16-bit statistic in an fp32 norm is a loss of precision, and other row scales are not") {
+  constexpr Index kWidth = 96;
+  const auto outcome = [](const std::function<float(float)>& scale_from_squares) {
+    // Enough rows that some statistics lie at a tie.
+    Evidence evidence = evidence_of("op=rmsnorm dtype=fp32 ranks=1 tokens=8192 hidden=96");
+    const Floats x = evidence.full.at("input").floats();
+    const Floats gain = evidence.full.at("weight").floats();
+    Floats squares(x.size() / kWidth);
+    for (std::size_t at = 0; at < x.size(); ++at) squares[at / kWidth] += x[at] * x[at];
+    change_on_ranks(evidence, "output", [&](Index, Index at, float) {
+      return x[at] * scale_from_squares(squares[at / kWidth]) * gain[at % kWidth];
+    });
+    return outcome_of(evidence);
+  };
+  const auto scale = [](float variance) { return 1 / std::sqrt(variance + 1e-5F); };
+  const std::string loss = expected_outcome(Cause::low_precision_accumulation);
+
+  CHECK(outcome([&](float sum) { return scale(sum / kWidth); }) == "rounding");
+  CHECK(outcome([&](float sum) { return scale(Bf16::round(sum / kWidth)); }) == loss);
+  CHECK(outcome([&](float sum) { return scale(Fp16::round(sum) / kWidth); }) == loss);
+  CHECK(outcome([&](float sum) { return Bf16::round(scale(sum / kWidth)); }) == loss);
+  CHECK(outcome([&](float sum) { return scale(sum / kWidth) * (sum > 110 ? 1.001F : 1); }) ==
+        "defect");
+}
+
+TEST_CASE("NaN in an fp16 norm's gradient is an overflow only where the variance is small") {
+  const auto outcome = [](const std::string& flags) {
+    Evidence evidence = evidence_of("op=rmsnorm ranks=1 tokens=4 " + flags);
+    change_on_ranks(evidence, "grad_input", [](Index, Index, float) { return NAN; });
+    return outcome_of(evidence);
+  };
+  // (0.02^2)^-1.5 is 125,000.
+  CHECK(outcome("dtype=fp16 scale=0.02") == "overflow out-of-range");
+  CHECK(outcome("dtype=fp16 scale=0.05") == "defect");
+  CHECK(outcome("dtype=bf16 scale=0.02") == "defect");
+}
+
+TEST_CASE("a rotation of flat shards is named though it moves the padding") {
+  Evidence evidence = evidence_of("op=grad-sync dtype=fp32 parameters=w:7x33:dim0");
+  const auto ranks = evidence.ranks;
+  for (std::size_t rank = 0; rank < ranks.size(); ++rank)
+    evidence.ranks[rank]["grad.w"] = ranks[(rank + 1) % ranks.size()].at("grad.w");
+  const Finding first = judge(evidence, {}, false).causes.front().finding;
+  CHECK(first.cause == Cause::shard_order);
+  CHECK(first.evidence == "the flat shards are 1, 2, 3, 0, in place of 0 to 3");
+}
+
 TEST_CASE("a result beyond its dtype is an overflow even if both sides agree") {
   CHECK(
       outcome_of(evidence_of("op=column-linear dtype=fp16 ranks=1 scale=1000 weight-scale=100")) ==

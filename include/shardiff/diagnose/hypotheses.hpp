@@ -27,11 +27,13 @@ std::optional<Explanation> dropped_terms(const Suspect& suspect);
 std::optional<Explanation> other_variance(const Suspect& suspect);
 std::optional<Explanation> customary_epsilon(const Suspect& suspect);
 std::optional<Explanation> fitted_epsilon(const Suspect& suspect);
+std::optional<Explanation> row_factors(const Suspect& suspect);
 std::optional<Explanation> wrong_scale(const Suspect& suspect);
 std::optional<Explanation> rounded_operands(const Suspect& suspect);
 std::optional<Explanation> narrow_reduction(const Suspect& suspect);
 std::optional<Explanation> replayed_accumulator(const Suspect& suspect);
 std::optional<Explanation> narrow_accumulator(const Suspect& suspect);
+std::optional<Explanation> rounded_statistic(const Suspect& suspect);
 std::optional<Explanation> long_running_norm(const Suspect& suspect);
 std::optional<Explanation> noisy_operands(const Suspect& suspect);
 

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <stdexcept>
-#include <utility>
 
 namespace shardiff {
 
@@ -17,6 +16,12 @@ class Error : public std::runtime_error {
 
 // Bad usage or input: exit status 2.
 class InputError : public Error {
+ public:
+  using Error::Error;
+};
+
+// Too little memory: exit status 2. It says nothing about a case, so no search may pass over it.
+class MemoryError : public Error {
  public:
   using Error::Error;
 };

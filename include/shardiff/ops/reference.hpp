@@ -39,6 +39,13 @@ enum class ExtraCast : std::uint8_t { none, normalised, statistic };
 
 enum class VarianceForm : std::uint8_t { usual, unbiased, epsilon_outside };
 
+// A statistic of each row that a norm keeps in a narrower type than the layer's.
+struct NarrowStatistic {
+  enum class Kind : std::uint8_t { variance, sum_of_squares, scale };
+  Kind kind;
+  DType dtype;
+};
+
 // What a reference is asked to take into account.
 struct Assumptions {
   DType compute = DType::fp32;           // the type of intermediate casts
@@ -52,6 +59,7 @@ struct Assumptions {
       Index{1} << 19;  // terms that a correct gradient norm adds into one fp32 number
   ExtraCast cast = ExtraCast::none;
   VarianceForm variance = VarianceForm::usual;
+  std::optional<NarrowStatistic> narrow_statistic{};
   std::optional<DType> overflow{};  // intermediates have this type's range; fills `peak`
   bool overflow_in_sums = false;    // a norm's sum of squares has it too, not only each square
   bool bound = false;               // fills `bound`, where one is known

@@ -99,7 +99,7 @@ void require_room_for_blas() {
   const double needed =
       140e6 * static_cast<double>(std::max<Index>(worker_count(), openblas_get_num_threads()));
   if (address_space_left() < needed) {
-    throw InputError(
+    throw MemoryError(
         "OpenBLAS needs {} of memory beyond the tensors: raise ulimit -v or -d, or lower "
         "SHARDIFF_THREADS and OPENBLAS_NUM_THREADS",
         byte_size(needed));

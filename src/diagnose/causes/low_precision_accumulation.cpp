@@ -83,6 +83,33 @@ std::optional<Explanation> narrow_accumulator(const Suspect& suspect) {
   return std::nullopt;
 }
 
+std::optional<Explanation> rounded_statistic(const Suspect& suspect) {
+  if (!is_norm(*suspect.problem.formula) || suspect.role.name == "grad_bias") return std::nullopt;
+  // The allowance at ties could cover a small scale error among 16-bit noise, or in a few rows.
+  if (suspect.side.compute_dtype() != DType::fp32 || suspect.reference.shared_roundings > 0)
+    return std::nullopt;
+  // In grad_input the allowance for autograd could fit alone, so the output must have shown it.
+  if (suspect.role.name == "grad_input" &&
+      std::ranges::count(suspect.known, Cause::low_precision_accumulation) == 0)
+    return std::nullopt;
+  using enum NarrowStatistic::Kind;
+  for (const DType dtype : {DType::fp16, DType::bf16}) {
+    for (const auto& [kind, what] :
+         {std::pair{variance, "variance"}, {sum_of_squares, "sum of squares"}, {scale, "scale"}}) {
+      Assumptions assumptions = suspect.assumed;
+      assumptions.narrow_statistic = {kind, dtype};
+      const auto score = suspect.fits(suspect.whole(suspect.problem)(assumptions), suspect.strict);
+      if (!score) continue;
+      return explained(
+          score,
+          precision_finding(
+              Cause::low_precision_accumulation,
+              fmt::format("it matches each row's {} rounded to {}", what, name_of(dtype)), dtype));
+    }
+  }
+  return std::nullopt;
+}
+
 std::optional<Explanation> long_running_norm(const Suspect& suspect) {
   // A running sum of squares loses its small terms, so it can only come out low.
   const bool low = suspect.role.own_precision ? suspect.failed.slope < 0 : suspect.failed.slope > 0;
