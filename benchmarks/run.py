@@ -1,6 +1,6 @@
 """Times shardiff beside what a user would otherwise run, and prints the ratios.
 
-    python benchmarks/run.py build/shardiff [linear norm clip compare small scaling sweep]
+    python benchmarks/run.py build/shardiff [linear norm clip compare small scaling sample sweep]
 
 Needs PyTorch and safetensors, about 8 GB of memory and 1 GB of temporary files.
 """
@@ -17,6 +17,7 @@ from pathlib import Path
 
 BASELINE = [sys.executable, str(Path(__file__).resolve().with_name("baseline.py"))]
 SHARDIFF = str(Path(sys.argv[1]).resolve())
+DOWN_PROJECTION = "row-linear --tokens 512 --in 14336 --out 4096"
 
 
 @dataclass
@@ -90,6 +91,11 @@ def scaling() -> None:
         versus(f"{op}, ten times the tokens", large, little)
 
 
+def sample() -> None:
+    flags = f"run {DOWN_PROJECTION} --ranks 8 --dtype bf16 --backend cpu"
+    versus("--sample 10000 / every element", shardiff(f"{flags} --sample 10000"), shardiff(flags))
+
+
 def sweep() -> None:
     costs = []
     for seeds in (1000, 100):
@@ -105,12 +111,13 @@ def sweep() -> None:
 
 
 BENCHMARKS = {
-    "linear": lambda: operator("row-linear --tokens 512 --in 14336 --out 4096", "row_linear"),
+    "linear": lambda: operator(DOWN_PROJECTION, "row_linear"),
     "norm": lambda: operator("layernorm --tokens 8192 --hidden 4096", "layernorm"),
     "clip": lambda: operator("clip --elements 256000000", "clip"),
     "compare": compare,
     "small": small,
     "scaling": scaling,
+    "sample": sample,
     "sweep": sweep,
 }
 

@@ -140,9 +140,8 @@ class Capture(TorchFunctionMode):
         self.layer_names: set[str] = set()
         self.calls: Counter[str] = Counter()
         self.running: list[tuple[str, Call | None]] = []
-        self.vectors: list[
-            tuple[str, str, Tensor]
-        ] = []  # layer, role and one-dimensional parameter
+        # Each one-dimensional parameter, with its layer and role.
+        self.vectors: list[tuple[str, str, Tensor]] = []
         self.leaf_gradients: dict[int, list[Tensor]] = {}
         self.cleanup = ExitStack()
 
@@ -189,9 +188,8 @@ class Capture(TorchFunctionMode):
             own = getattr(module, role, None)
             if isinstance(own, Tensor) and role not in call.operands and not own.is_meta:
                 self.take(call, role, own)
-        if getattr(
-            module, "skip_bias_add", False
-        ):  # Megatron returns the bias for its caller to add
+        # Megatron returns the bias for its caller to add.
+        if getattr(module, "skip_bias_add", False):
             call.operands.pop("bias", None)
             self.tensors.pop(f"{call.name}/bias", None)
         if call.kind != "linear":
@@ -415,8 +413,11 @@ class Capture(TorchFunctionMode):
             "notes": self.notes,
         }
         draft = folder / f"rank{rank}.part"
-        save_file(self.tensors, draft, {"shardiff": json.dumps(manifest)})
-        draft.replace(draft.with_suffix(".safetensors"))
+        try:
+            save_file(self.tensors, draft, {"shardiff": json.dumps(manifest)})
+            draft.replace(draft.with_suffix(".safetensors"))
+        finally:
+            draft.unlink(missing_ok=True)
 
 
 @contextmanager

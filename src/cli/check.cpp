@@ -13,8 +13,6 @@
 namespace shardiff {
 namespace {
 
-bool is_capture_folder(const std::string& word) { return std::filesystem::is_directory(word); }
-
 // `words` are the folders of one capture or two.
 Strings files_of_captures(const Strings& words, Json& config) {
   if (words.size() > 2) throw InputError("usage: shardiff check FULL_DIR SHARDED_DIR");
@@ -24,7 +22,7 @@ Strings files_of_captures(const Strings& words, Json& config) {
   return files;
 }
 
-// The first word is an operator or a folder. One that is both is a folder if the next is too.
+// The first word is an operator or a folder. A name that is both is a folder if the next is too.
 bool names_captures(const Strings& words) {
   if (std::filesystem::is_regular_file(words.front()) &&
       words.front().find('.') != std::string::npos) {
@@ -32,8 +30,10 @@ bool names_captures(const Strings& words) {
         "check takes an operator before its files, such as check row-linear FULL RANK... For any "
         "two files, use compare");
   }
+  if (words.front().find('/') != std::string::npos) return true;
   const bool names_operator = std::ranges::count(operator_names(), words.front()) > 0;
-  return is_capture_folder(words.front()) && (!names_operator || is_capture_folder(words.back()));
+  return std::filesystem::is_directory(words.front()) &&
+         (!names_operator || std::filesystem::is_directory(words.back()));
 }
 
 int check(const Arguments& arguments) {

@@ -1,6 +1,8 @@
 import json
 import os
 import pty
+import re
+import shlex
 import socket
 import unittest
 from pathlib import Path
@@ -125,22 +127,19 @@ class Run(Case):
             self.assertEqual(b"\033" in os.read(reader, 4096), coloured)
             os.close(reader), os.close(terminal)
 
-    def test_every_command_has_help_with_an_example(self):
-        for command in (
-            "run",
-            "check",
-            "compare",
-            "algos",
-            "sweep",
-            "diff",
-            "replay",
-            "show",
-            "doctor",
-            "capture-script",
-        ):
-            self.assertIn(
-                f"Examples:\n  shardiff {command}", self.shardiff(command, "--help").stdout
-            )
+    def test_every_command_has_help_with_examples_that_it_accepts(self):
+        commands = re.findall(r"^  ([a-z-]+)  ", self.shardiff("--help").stdout, re.MULTILINE)
+        self.assertEqual(len(commands), 10)
+        for command in commands:
+            text = self.shardiff(command, "--help").stdout
+            examples = re.findall(rf"^  shardiff ({command}\b[^>\n]*)", text, re.MULTILINE)
+            self.assertTrue(examples, command)
+            for example in examples:
+                # The files that examples name are not here, and nor is a GPU.
+                arguments = shlex.split(example.replace("node*", "node1 node2"))
+                done = self.shardiff(*map(Path, arguments), status=None)
+                if done.returncode == 2:
+                    self.assertRegex(done.stderr, "No such file|is not a folder")
 
     def test_doctor_checks_every_backend(self):
         checks = {check["name"]: check["status"] for check in self.report("doctor")["checks"]}
