@@ -105,6 +105,7 @@ class JsonBuilder {
 }  // namespace
 
 Json parse_json(std::string_view text, std::string_view source) {
+  if (trimmed(text).empty()) throw InputError("{} is empty", source);
   JsonBuilder builder(source);
   Json::sax_parse(without_trailing_commas(text), &builder, Json::input_format_t::json, true, true);
   return std::move(builder.root);

@@ -35,10 +35,15 @@ std::string random_settings(Dice& dice) {
   return text + dice.one_of({"", "", " main-grad=fp32", " reduce-dtype=fp32"});
 }
 
-const Tensor& sharded_result(const Evidence& evidence, const std::string& name, Joined& held) {
-  held = join(name, evidence.full.at(name).shape(), pieces_of(evidence.ranks, name),
-              layout_for(evidence.layouts, name));
-  return held.tensor();
+Tensor sharded_result(const Evidence& evidence, const std::string& name) {
+  return join(name, evidence.full.at(name).shape(), pieces_of(evidence.ranks, name),
+              layout_for(evidence.layouts, name))
+      .tensor();
+}
+
+// Whether assert_close fails at this share of the suggested tolerance.
+bool fails(const Tensor& expected, const Tensor& actual, const Suggestion& advice, double share) {
+  return difference(expected, actual, {share * advice.rtol, share * advice.atol}).mismatched > 0;
 }
 
 // On how many of 1,000 other seeds each suggested tolerance, and a quarter of it, fails.
@@ -50,34 +55,26 @@ void check_suggestions(const std::string& settings) {
     return !tensor.suggested || tensor.difference.different == 0;
   });
   std::map<std::string, std::array<Index, 2>> failures;
-  Joined held;
+
   Case variant = experiment.config();
   for (variant.seed = 1; variant.seed <= 1000 && !tensors.empty(); ++variant.seed) {
     const Evidence evidence = experiment.execute(variant).evidence;
     for (const auto& tensor : tensors) {
       const Suggestion advice = tensor.suggested.value_or(Suggestion{});
-      const Tensor& actual = sharded_result(evidence, tensor.name, held);
-      failures[tensor.name][0] +=
-          difference(evidence.full.at(tensor.name), actual, {advice.rtol, advice.atol}).mismatched >
-                  0
-              ? 1
-              : 0;
-      failures[tensor.name][1] +=
-          difference(evidence.full.at(tensor.name), actual, {advice.rtol / 4, advice.atol / 4})
-                      .mismatched > 0
-              ? 1
-              : 0;
+      const Tensor& expected = evidence.full.at(tensor.name);
+      const Tensor actual = sharded_result(evidence, tensor.name);
+      failures[tensor.name][0] += fails(expected, actual, advice, 1) ? 1 : 0;
+      failures[tensor.name][1] += fails(expected, actual, advice, 0.25) ? 1 : 0;
     }
   }
   for (const auto& tensor : tensors) {
     INFO(settings << ' ' << tensor.name);
     const Suggestion advice = tensor.suggested.value_or(Suggestion{});
-    const Tensor faulty = scaled(sharded_result(first, tensor.name, held),
+    const Tensor faulty = scaled(sharded_result(first, tensor.name),
                                  static_cast<float>(1 + advice.catches), tensor.sharded_dtype);
     CHECK(failures[tensor.name][0] <= 1);
     CHECK(failures[tensor.name][1] >= 1);
-    CHECK(difference(first.full.at(tensor.name), faulty, {advice.rtol, advice.atol}).mismatched >
-          0);
+    CHECK(fails(first.full.at(tensor.name), faulty, advice, 1));
   }
 }
 
