@@ -20,7 +20,7 @@ void say(std::string_view message) {
 }
 
 void on_signal(int number) {
-  discard_drafts();
+  settle_drafts();
   if (number == SIGBUS || number == SIGXCPU) {
     say(number == SIGBUS
             ? "shardiff: a file shrank or became unreadable while it was being read\n"

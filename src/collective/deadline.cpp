@@ -23,7 +23,7 @@ Deadline::Deadline(double seconds, std::string waiting_for)
                                seconds, waiting_for)
                        .c_str(),
                    stderr);
-        discard_drafts();
+        settle_drafts();
         _exit(3);
       }) {}
 

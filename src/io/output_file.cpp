@@ -13,11 +13,12 @@
 namespace shardiff {
 namespace {
 
-std::array<std::atomic<const char*>, 2048> open_drafts;  // room for a file for every rank
+std::array<std::atomic<const OutputFile*>, 2048> open_drafts;  // room for a file for every rank
+std::atomic<bool> committing_together = false;
 
-void swap_draft(const char* from, const char* to) {
+void swap_draft(const OutputFile* from, const OutputFile* to) {
   for (auto& slot : open_drafts) {
-    if (const char* expected = from; slot.compare_exchange_strong(expected, to)) return;
+    if (const OutputFile* expected = from; slot.compare_exchange_strong(expected, to)) return;
   }
 }
 
@@ -51,17 +52,17 @@ OutputFile::~OutputFile() {
 }
 
 void OutputFile::open_draft() {
-  swap_draft(nullptr, draft_.c_str());
+  swap_draft(nullptr, this);
   file_.reset(std::fopen(draft_.c_str(), "wbe"));
   if (file_) return;
-  swap_draft(draft_.c_str(), nullptr);
+  swap_draft(this, nullptr);
   fail();
 }
 
 void OutputFile::remove_draft() {
   file_.reset();
   unlink(draft_.c_str());
-  swap_draft(draft_.c_str(), nullptr);
+  swap_draft(this, nullptr);
 }
 
 void OutputFile::fail() const {
@@ -101,9 +102,20 @@ void make_folder(const std::string& path) {
   }
 }
 
-void discard_drafts() noexcept {
+void commit_together(std::list<OutputFile>& files) {
+  for (auto& file : files) file.close();
+  committing_together = true;
+  for (auto& file : files) file.commit();
+  committing_together = false;
+}
+
+void settle_drafts() noexcept {
   for (const auto& slot : open_drafts) {
-    if (const char* path = slot) unlink(path);
+    const OutputFile* file = slot;
+    if (file == nullptr) continue;
+    if (committing_together && file->closed_)
+      std::rename(file->draft_.c_str(), file->destination_.c_str());
+    unlink(file->draft_.c_str());
   }
 }
 

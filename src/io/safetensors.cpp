@@ -104,7 +104,7 @@ void write_safetensors(const std::map<std::string, TensorFile>& files) {
     encode_safetensors(file, [&](std::string_view bytes) { out.write(bytes); });
     out.close();
   }
-  for (auto& draft : drafts) draft.commit();
+  commit_together(drafts);
 }
 
 }  // namespace shardiff

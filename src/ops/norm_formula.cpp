@@ -77,6 +77,12 @@ class NormModel {
   // With few different rows, the rounding of their statistics does not average out.
   [[nodiscard]] bool has_few_statistics() const { return distinct_rows_.size() < kEnoughRows; }
 
+  [[nodiscard]] Index distinct_statistics() const { return std::ssize(distinct_rows_); }
+
+  [[nodiscard]] double largest_cube() const {
+    return rows_.empty() ? 0 : std::pow(std::ranges::max(rows_, {}, &RowStatistics::rstd).rstd, 3);
+  }
+
   [[nodiscard]] double overflowed_size() const {
     return rows_.empty() ? 0 : std::ranges::max(rows_, {}, &RowStatistics::overflowed).overflowed;
   }
@@ -103,7 +109,7 @@ class NormModel {
     Terms terms{.value = std::vector<double>(region.size()),
                 .wide = std::vector<double>(region.size()),
                 .narrow = std::vector<double>(region.size()),
-                .peak = peaks(region, assumptions_.compute == DType::fp16)};
+                .peak = peaks(region)};
     std::vector<double> unit(width_);
     std::vector<double> h(width_);
     const auto n = static_cast<double>(width_);
@@ -146,6 +152,7 @@ class NormModel {
             (square(value) / 2);
       }
     }
+    if (assumptions_.overflow_at == OverflowAt::cube) spoil_overflowed_rows(region, terms);
     return terms;
   }
 
@@ -187,7 +194,7 @@ class NormModel {
     if (assumptions_.cast == ExtraCast::statistic)
       s.rstd = round_to(static_cast<float>(s.rstd), assumptions_.compute);
     if (assumptions_.overflow) {
-      double size = assumptions_.overflow_in_sums ? m2 : 0;
+      double size = assumptions_.overflow_at == OverflowAt::sums ? m2 : 0;
       for (Index i = 0; i < width_; ++i) size = std::max(size, square(x[i] - mean));
       if (size > format_of(*assumptions_.overflow).largest *
                      (1 + (unit_roundoff(*assumptions_.overflow) / 2))) {
@@ -227,14 +234,22 @@ class NormModel {
     if (step != 0) s.rstd_drift += square(step / s.rstd);
   }
 
-  // Autograd differentiates an fp16 rsqrt through its cube, which small variances take out of
-  // range.
-  [[nodiscard]] std::vector<double> peaks(const Region& region, bool with_cube) const {
+  // Autograd differentiates rsqrt through its cube. Where that overflows, the whole row is lost.
+  void spoil_overflowed_rows(const Region& region, Terms& terms) const {
+    for (Index i = 0; i < region.rows.size; ++i) {
+      const double excess =
+          std::pow(rows_[region.rows.begin + i].rstd, 3) / format_of(assumptions_.compute).largest;
+      const bool borderline = std::abs(excess - 1) < 16 * unit_roundoff(assumptions_.compute);
+      if (excess < 1 && !borderline) continue;
+      auto& field = borderline ? terms.wide : terms.value;
+      std::fill_n(&field[i * region.cols.size], region.cols.size, HUGE_VAL);
+    }
+  }
+
+  [[nodiscard]] std::vector<double> peaks(const Region& region) const {
     std::vector<double> peak;
     for (Index row = region.rows.begin; assumptions_.overflow && row < region.rows.end(); ++row) {
-      const RowStatistics& s = rows_[row];
-      peak.insert(peak.end(), region.cols.size,
-                  std::max(s.overflowed, with_cube ? std::pow(s.rstd, 3) : 0));
+      peak.insert(peak.end(), region.cols.size, rows_[row].overflowed);
     }
     return peak;
   }
@@ -243,7 +258,7 @@ class NormModel {
     Terms terms{.value = read_region(x_, region),
                 .wide = std::vector<double>(region.size()),
                 .narrow = std::vector<double>(region.size()),
-                .peak = peaks(region, false)};
+                .peak = peaks(region)};
     for (Index i = 0; i < region.rows.size; ++i) {
       const RowStatistics s = rows_[region.rows.begin + i];
 #pragma GCC ivdep
@@ -313,13 +328,18 @@ Reference norm_reference(const Problem& problem, const std::string& result,
       return forward ? model->output(region) : model->grad_input(region);
     });
     reference.row_statistic = true;
-    if (!forward) reference.intermediate = "(variance + eps)^-1.5, in the backward formula,";
   }
   reference.shared_roundings = model->has_few_statistics() ? 2 : 0;
+  reference.distinct_statistics = model->distinct_statistics();
   reference.overflowed_size = model->overflowed_size();
   if (reference.overflowed_size > 0)
-    reference.intermediate =
-        assumptions.overflow_in_sums ? "a row's sum of squares" : "the square of an input";
+    reference.intermediate = assumptions.overflow_at == OverflowAt::sums ? "a row's sum of squares"
+                                                                         : "the square of an input";
+  if (assumptions.overflow_at == OverflowAt::cube &&
+      model->largest_cube() > format_of(assumptions.compute).largest) {
+    reference.overflowed_size = model->largest_cube();
+    reference.intermediate = "(variance + eps)^-1.5, in the backward formula,";
+  }
   return reference;
 }
 

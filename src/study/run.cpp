@@ -8,6 +8,7 @@
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/numeric/progress.hpp"
 #include "shardiff/report/findings_json.hpp"
+#include "shardiff/report/report.hpp"
 #include "shardiff/study/trials.hpp"
 
 namespace shardiff {
@@ -70,6 +71,20 @@ bool wants_remedies(const Experiment& experiment, const Judgement& judgement,
          (!request.brief && experiment.op().cost(config).work <= kMostWork);
 }
 
+// The verdict is already known, and is not lost to an optional search.
+void add_remedies(Json& report, const Experiment& experiment, const Case& config,
+                  const Judgement& judgement) {
+  const Strings skipped{"Settings that might make the bits equal were not tried: memory ran out."};
+  try {
+    Json remedies = find_remedies(experiment, config, judgement);
+    report["remedies"] = std::move(remedies);
+  } catch (const MemoryError&) {
+    add_notes(report, skipped);
+  } catch (const std::bad_alloc&) {
+    add_notes(report, skipped);
+  }
+}
+
 }  // namespace
 
 Json run_case(const Json& settings, const RunRequest& request) {
@@ -103,8 +118,7 @@ Json run_case(const Json& settings, const RunRequest& request) {
   note_backend(config, worst);
   add_judgement(report, worst, experiment.op().layered);
   if (config.trials > 1) report["trials"] = trials.json(reported.seed);
-  if (wants_remedies(experiment, worst, request))
-    report["remedies"] = find_remedies(experiment, reported, worst);
+  if (wants_remedies(experiment, worst, request)) add_remedies(report, experiment, reported, worst);
   return report;
 }
 

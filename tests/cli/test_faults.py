@@ -116,6 +116,18 @@ class Faults(Case):
         self.refuses("No space left", "run rmsnorm --ranks 3 --save saved")
         self.assertEqual(self.files(), before)
 
+    def test_a_save_that_is_stopped_is_all_old_or_all_new(self):
+        command = "run rmsnorm --tokens 2 --hidden 8 --ranks 1024 --remedies never --save many"
+        self.shardiff(command)
+        first = self.dir / "many" / "full.safetensors"
+        old = {path: path.stat().st_ino for path in first.parent.iterdir()}
+        with self.start(command, "--seed 1") as process:
+            while process.poll() is None and first.stat().st_ino == old[first]:
+                pass
+            process.terminate()
+        self.assertEqual([path for path in old if path.stat().st_ino == old[path]], [])
+        self.assert_nothing_is_half_written()
+
     def test_a_sweep_that_fills_the_disk_resumes(self):
         whole = (self.dir / "swept" / "results.jsonl").read_text()
         command = "sweep cases.json --dir again"
@@ -165,7 +177,9 @@ class Faults(Case):
                         command, status=None, preexec_fn=limited(which, megabytes << 20)
                     )
                     with self.subTest(command=command, which=which, megabytes=megabytes):
-                        if done.returncode == 0:
+                        if "were not tried: memory ran out" in done.stdout:
+                            self.assertEqual(done.stdout.split("Why")[0], expected.split("Why")[0])
+                        elif done.returncode == 0:
                             self.assertEqual(done.stdout, expected)
                         else:
                             self.assertEqual(done.returncode, 2, done.stderr)

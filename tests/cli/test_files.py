@@ -62,6 +62,11 @@ class Compare(Case):
         self.refuses("tensor 'freqs'", "compare a a --only f*")
         self.assertEqual(self.report("compare a a --only w")["verdict"], "identical")
 
+    def test_a_lost_flat_shard_is_not_taken_for_a_blank_one(self):
+        full = save(self.dir / "full", {"w": ([46], VALUES[:36] + [0] * 10)})
+        ranks = self.ranks(VALUES[:12], [0] * 12, VALUES[24:36], [0] * 12)
+        self.assertEqual(faults(self.report("compare --layout w=flat", full, *ranks, status=1)), [])
+
     def test_partial_sums_match_when_declared(self):
         ranks = self.ranks([v / 2 for v in VALUES], [v / 2 for v in VALUES])
         self.shardiff("compare --layout w=partial", self.full(), *ranks)

@@ -156,20 +156,40 @@ TEST_CASE(
   CHECK(outcome([&](float sum) { return scale(Bf16::round(sum / kWidth)); }) == loss);
   CHECK(outcome([&](float sum) { return scale(Fp16::round(sum) / kWidth); }) == loss);
   CHECK(outcome([&](float sum) { return Bf16::round(scale(sum / kWidth)); }) == loss);
+  CHECK(outcome([&](float sum) {
+          return scale((Fp16::round(sum / 3) + Fp16::round(2 * sum / 3)) / kWidth);
+        }) == loss);
   CHECK(outcome([&](float sum) { return scale(sum / kWidth) * (sum > 110 ? 1.001F : 1); }) ==
         "defect");
 }
 
-TEST_CASE("NaN in an fp16 norm's gradient is an overflow only where the variance is small") {
-  const auto outcome = [](const std::string& flags) {
-    Evidence evidence = evidence_of("op=rmsnorm ranks=1 tokens=4 " + flags);
-    change_on_ranks(evidence, "grad_input", [](Index, Index, float) { return NAN; });
+TEST_CASE("a norm that is skipped on nearly normalised rows is no rounded statistic") {
+  const Tensor unit = evidence_of("op=rmsnorm dtype=fp32 unit-gain=true").full.at("output");
+  const Tensor input = by_position(DType::fp32, unit.shape(), [&](Index at) {
+    const Index row = at / unit.cols();
+    return static_cast<float>(unit.at(at)) * (1 + (1e-5F * static_cast<float>(row)));
+  });
+  Evidence evidence =
+      evidence_of("op=rmsnorm dtype=fp32 ranks=1",
+                  {{"input", input}, {"weight", filled(DType::fp32, {unit.cols()}, 1)}});
+  evidence.ranks[0]["output"] = input;
+  CHECK(outcome_of(evidence) == "defect");
+}
+
+TEST_CASE(
+    "NaN in an fp16 norm's gradient is an overflow only if it fills the rows of small variance") {
+  const auto outcome = [](const std::string& flags, Index spoilt) {
+    Evidence evidence = evidence_of("op=rmsnorm ranks=1 tokens=4 hidden=512 " + flags);
+    change_on_ranks(evidence, "grad_input",
+                    [&](Index, Index at, float value) { return at < spoilt ? NAN : value; });
     return outcome_of(evidence);
   };
   // (0.02^2)^-1.5 is 125,000.
-  CHECK(outcome("dtype=fp16 scale=0.02") == "overflow out-of-range");
-  CHECK(outcome("dtype=fp16 scale=0.05") == "defect");
-  CHECK(outcome("dtype=bf16 scale=0.02") == "defect");
+  CHECK(outcome("dtype=fp16 scale=0.02", 2048) == "overflow out-of-range");
+  CHECK(outcome("dtype=fp16 scale=0.02", 1024) == "defect");
+  CHECK(outcome("dtype=fp16 scale=0.02", 1) == "defect");
+  CHECK(outcome("dtype=fp16 scale=0.05", 2048) == "defect");
+  CHECK(outcome("dtype=bf16 scale=0.02", 2048) == "defect");
 }
 
 TEST_CASE("a rotation of flat shards is named though it moves the padding") {

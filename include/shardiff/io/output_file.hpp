@@ -1,5 +1,6 @@
 #pragma once
 
+#include <list>
 #include <string>
 #include <string_view>
 
@@ -22,6 +23,7 @@ class OutputFile {
   void commit();
 
  private:
+  friend void settle_drafts() noexcept;
   void open_draft();
   void remove_draft();
   [[noreturn]] void fail() const;
@@ -36,7 +38,10 @@ class OutputFile {
 void write_file(const std::string& path, std::string_view text);
 void make_folder(const std::string& path);
 
-// Removes the drafts of open OutputFiles. Safe in a signal handler.
-void discard_drafts() noexcept;
+// Not even a signal leaves some of them old and some new.
+void commit_together(std::list<OutputFile>& files);
+
+// Removes the drafts of open OutputFiles, or finishes commit_together. Safe in a signal handler.
+void settle_drafts() noexcept;
 
 }  // namespace shardiff

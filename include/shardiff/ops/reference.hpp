@@ -39,6 +39,9 @@ enum class ExtraCast : std::uint8_t { none, normalised, statistic };
 
 enum class VarianceForm : std::uint8_t { usual, unbiased, epsilon_outside };
 
+// Where a norm overflows: in each square, in their sum too, or in the cube that its backward takes.
+enum class OverflowAt : std::uint8_t { terms, sums, cube };
+
 // A statistic of each row that a norm keeps in a narrower type than the layer's.
 struct NarrowStatistic {
   enum class Kind : std::uint8_t { variance, sum_of_squares, scale };
@@ -61,8 +64,8 @@ struct Assumptions {
   VarianceForm variance = VarianceForm::usual;
   std::optional<NarrowStatistic> narrow_statistic{};
   std::optional<DType> overflow{};  // intermediates have this type's range; fills `peak`
-  bool overflow_in_sums = false;    // a norm's sum of squares has it too, not only each square
-  bool bound = false;               // fills `bound`, where one is known
+  OverflowAt overflow_at = OverflowAt::terms;
+  bool bound = false;  // fills `bound`, where one is known
 };
 
 struct Reference {
@@ -70,14 +73,15 @@ struct Reference {
   std::function<Terms(const Region&)> tile;
   Index tile_rows = 1;
   Index tile_cols = 1;
-  Index length = 0;             // terms in each sum; 0 if the result is no sum
-  bool product = false;         // a GEMM, which tensor cores may compute
-  bool integral = false;        // every term is an integer
-  bool exact = false;           // nothing is rounded
-  bool row_statistic = false;   // a row's elements share one statistic
-  double shared_roundings = 0;  // roundings of one factor that every element shares
-  std::string intermediate{};   // what `peak` measures
-  double overflowed_size = 0;   // of an intermediate whose overflow changed `value`
+  Index length = 0;               // terms in each sum; 0 if the result is no sum
+  bool product = false;           // a GEMM, which tensor cores may compute
+  bool integral = false;          // every term is an integer
+  bool exact = false;             // nothing is rounded
+  bool row_statistic = false;     // a row's elements share one statistic
+  Index distinct_statistics = 0;  // among a norm's rows, counted up to 16
+  double shared_roundings = 0;    // roundings of one factor that every element shares
+  std::string intermediate{};     // what `peak` measures
+  double overflowed_size = 0;     // of an intermediate whose overflow changed `value`
 
   [[nodiscard]] Index cols() const { return shape.empty() ? 1 : shape.back(); }
   [[nodiscard]] Index rows() const { return cols() == 0 ? 0 : element_count(shape) / cols(); }

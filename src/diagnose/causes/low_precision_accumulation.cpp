@@ -86,7 +86,7 @@ std::optional<Explanation> narrow_accumulator(const Suspect& suspect) {
 std::optional<Explanation> rounded_statistic(const Suspect& suspect) {
   if (!is_norm(*suspect.problem.formula) || suspect.role.name == "grad_bias") return std::nullopt;
   // The allowance at ties could cover a small scale error among 16-bit noise, or in a few rows.
-  if (suspect.side.compute_dtype() != DType::fp32 || suspect.reference.shared_roundings > 0)
+  if (suspect.side.compute_dtype() != DType::fp32 || suspect.reference.distinct_statistics < 16)
     return std::nullopt;
   // In grad_input the allowance for autograd could fit alone, so the output must have shown it.
   if (suspect.role.name == "grad_input" &&
@@ -98,7 +98,10 @@ std::optional<Explanation> rounded_statistic(const Suspect& suspect) {
          {std::pair{variance, "variance"}, {sum_of_squares, "sum of squares"}, {scale, "scale"}}) {
       Assumptions assumptions = suspect.assumed;
       assumptions.narrow_statistic = {kind, dtype};
-      const auto score = suspect.fits(suspect.whole(suspect.problem)(assumptions), suspect.strict);
+      const Reference rounded = suspect.problem.reference(suspect.role.name, assumptions);
+      // If every row rounds to one value, a constant in its place would fit too.
+      if (rounded.distinct_statistics < 3) continue;
+      const auto score = suspect.fits(suspect.whole(rounded), suspect.strict);
       if (!score) continue;
       return explained(
           score,

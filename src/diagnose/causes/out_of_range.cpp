@@ -6,11 +6,11 @@
 namespace shardiff {
 namespace {
 
-std::optional<Explanation> overflow_in(const Suspect& suspect, DType range, bool in_sums) {
+std::optional<Explanation> overflow_in(const Suspect& suspect, DType range, OverflowAt where) {
   Assumptions assumptions = suspect.assumed;
   assumptions.measured = true;
   assumptions.overflow = range;
-  assumptions.overflow_in_sums = in_sums;
+  assumptions.overflow_at = where;
   Arithmetic arithmetic = suspect.lenient;
   arithmetic.partial = coarser(arithmetic.partial, range);
   arithmetic.compute = coarser(arithmetic.compute, range);
@@ -49,13 +49,15 @@ std::optional<Explanation> overflow_in(const Suspect& suspect, DType range, bool
 std::optional<Explanation> out_of_range(const Suspect& suspect) {
   std::vector<DType> ranges{suspect.strict.result};
   if (suspect.strict.result != DType::fp16) ranges.push_back(DType::fp16);
+  const bool norm = is_norm(*suspect.problem.formula);
   for (const DType range : ranges) {
-    if (auto found = overflow_in(suspect, range, false)) return found;
-    if (auto found =
-            is_norm(*suspect.problem.formula) ? overflow_in(suspect, range, true) : std::nullopt)
-      return found;
+    auto found = overflow_in(suspect, range, OverflowAt::terms);
+    if (!found && norm) found = overflow_in(suspect, range, OverflowAt::sums);
+    if (found) return found;
   }
-  return std::nullopt;
+  const bool takes_cube =
+      norm && suspect.role.name == "grad_input" && suspect.side.compute_dtype() == DType::fp16;
+  return takes_cube ? overflow_in(suspect, DType::fp16, OverflowAt::cube) : std::nullopt;
 }
 
 }  // namespace shardiff

@@ -1,21 +1,22 @@
 // A norm with wrong statistics has errors that pass for noise, but they are one number in each row.
+#include <fmt/format.h>
+
 #include <algorithm>
 
 #include "shardiff/diagnose/hypotheses.hpp"
+#include "shardiff/diagnose/narrow_arithmetic.hpp"
 #include "shardiff/numeric/sums.hpp"
 
 namespace shardiff {
+namespace {
 
-std::optional<Explanation> row_factors(const Suspect& suspect) {
+// Each row's relative error, from the worst row on. Nothing unless those account for the error.
+std::vector<double> fit_row_errors(const Suspect& suspect) {
   const Reference& reference = suspect.reference;
   const Index cols = reference.cols();
-  if (!reference.row_statistic || suspect.role.name != "output" || cols < 16 ||
-      suspect.failed.max.at < 0)
-    return std::nullopt;
-
-  // From the row with the worst error on.
-  const Index first = suspect.failed.max.at / cols;
-  const Region region{{first, std::min<Index>(reference.rows() - first, 16)}, {0, cols}};
+  const Index rows = std::min<Index>(reference.rows(), 64);
+  const Region region{{std::min(suspect.failed.max.at / cols, reference.rows() - rows), rows},
+                      {0, cols}};
   auto value = reference.tile(region).value;
   auto error = read_region(suspect.held.tensor(), region);
   const auto bias = suspect.problem.find("bias");
@@ -25,10 +26,54 @@ std::optional<Explanation> row_factors(const Suspect& suspect) {
     value[i] -= offsets[i % cols];
   }
 
-  double fitted = 0;  // the part of the squared error that lies along each row's values
-  for (Index at = 0; at < region.size(); at += cols)
-    fitted += square(dot(&error[at], &value[at], cols)) / dot(&value[at], &value[at], cols);
-  if (!(fitted > 0.99 * dot(error.data(), error.data(), region.size()))) return std::nullopt;
+  std::vector<double> slopes;
+  double fitted = 0;
+  for (Index at = 0; at < region.size(); at += cols) {
+    const double power = dot(&value[at], &value[at], cols);
+    if (power == 0) continue;  // padding
+    slopes.push_back(dot(&error[at], &value[at], cols) / power);
+    fitted += square(slopes.back()) * power;
+  }
+  return fitted > 0.99 * dot(error.data(), error.data(), region.size()) ? slopes
+                                                                        : std::vector<double>{};
+}
+
+// Roundings of a statistic err either way, in every row, by a small share of one unit.
+bool scatter_as_roundings(const std::vector<double>& slopes, DType dtype) {
+  const Index rows = std::ssize(slopes);
+  const double rms = std::sqrt(dot(slopes.data(), slopes.data(), rows) / static_cast<double>(rows));
+  const Index above = std::ranges::count_if(slopes, [&](double slope) { return slope > rms / 4; });
+  const Index below = std::ranges::count_if(slopes, [&](double slope) { return slope < -rms / 4; });
+  return rows >= 16 && 8 * std::min(above, below) >= rows &&
+         largest_magnitude(slopes.data(), rows) < 4 * rms && rms > unit_roundoff(dtype) / 10 &&
+         rms < 0.6 * unit_roundoff(dtype);
+}
+
+}  // namespace
+
+std::optional<Explanation> row_factors(const Suspect& suspect) {
+  if (!suspect.reference.row_statistic || suspect.role.name != "output" ||
+      suspect.reference.cols() < 16 || suspect.failed.max.at < 0)
+    return std::nullopt;
+  const auto slopes = fit_row_errors(suspect);
+  if (slopes.empty()) return std::nullopt;
+
+  for (const DType dtype : {DType::fp16, DType::bf16}) {
+    if (suspect.side.compute_dtype() != DType::fp32 || !scatter_as_roundings(slopes, dtype))
+      continue;
+    Arithmetic arithmetic = suspect.lenient;
+    arithmetic.operand_unit = unit_roundoff(dtype);
+    const Cause cause = suspect.split.axis == 'H' ? Cause::low_precision_reduction
+                                                  : Cause::low_precision_accumulation;
+    const Finding finding = precision_finding(
+        cause,
+        fmt::format(
+            "each row is off by a small factor of its own, as when its statistics are summed in {}",
+            name_of(dtype)),
+        dtype);
+    if (auto found = explained(suspect.fits(suspect.whole(suspect.reference), arithmetic), finding))
+      return found;
+  }
   return Explanation{std::nullopt, suspect.failed,
                      "rows are right up to a factor each, so look at their statistics"};
 }
