@@ -143,6 +143,7 @@ class Capture(TorchFunctionMode):
         # Each one-dimensional parameter, with its layer and role.
         self.vectors: list[tuple[str, str, Tensor]] = []
         self.leaf_gradients: dict[int, list[Tensor]] = {}
+        self.parameters: list[tuple[Call, str, Tensor]] = []
         self.cleanup = ExitStack()
 
     def watch(self) -> None:
@@ -321,9 +322,12 @@ class Capture(TorchFunctionMode):
                     node.register_hook(partial(self.note_exits, call, exits)).remove
                 )
         for role in ("weight", "bias"):
-            vector = call.operands.get(role)
-            if vector is not None and vector.dim() == 1 and vector.is_leaf and role in call.edges:
-                self.watch_final_gradient(call, role, vector)
+            parameter = call.operands.get(role)
+            if parameter is None or not parameter.is_leaf or role not in call.edges:
+                continue
+            self.parameters.append((call, role, parameter))
+            if parameter.dim() == 1:
+                self.watch_final_gradient(call, role, parameter)
 
     @staticmethod
     def role_at(roles: dict[Edge, str], node: Any, position: int) -> str | None:
@@ -371,6 +375,27 @@ class Capture(TorchFunctionMode):
             if only_use and parameter.grad is not None:
                 self.keep(Call(layer, "", None), f"settled_{role}", parameter.grad)
         self.vectors.clear()
+        self.note_changed_gradients()
+
+    def note_changed_gradients(self) -> None:
+        """A layer is judged on the gradient that it computed, which .grad need not be."""
+        uses = Counter(id(parameter) for _, _, parameter in self.parameters)
+        changed = []
+        for call, role, parameter in self.parameters:
+            own = self.tensors.get(f"{call.name}/grad_{role}")
+            if own is None or parameter.grad is None or uses[id(parameter)] > 1:
+                continue
+            final = local_copy(parameter.grad)
+            own = own.T if call.transposed and role == "weight" else own
+            if not torch.equal(own.flatten().nan_to_num(), final.flatten().nan_to_num()):
+                changed.append(f"{call.name}.{role}")
+        self.parameters.clear()
+        if changed:
+            others = f" and {len(changed) - 1} more" if len(changed) > 1 else ""
+            self.notes.append(
+                f"The final .grad of {changed[0]}{others} is not what its layer computed. A hook, "
+                "a reduction, a tied weight or an earlier step changed it, and that is not judged."
+            )
 
     def clip(
         self, clip_gradients: Callable[[], Any], max_norm: float, norm_type: float = 2.0

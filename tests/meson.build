@@ -15,6 +15,7 @@ unit_sources = files(
   'config/config_test.cpp',
   'diagnose/causes_test.cpp',
   'diagnose/correct_code_test.cpp',
+  'diagnose/jump_test.cpp',
   'diff/difference_test.cpp',
   'diff/join_test.cpp',
   'io/readers_test.cpp',

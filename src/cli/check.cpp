@@ -48,7 +48,9 @@ int check(const Arguments& arguments) {
       throw InputError("usage: shardiff check clip --norms EXPECTED ACTUAL --ranks P --dtype D");
     return output.finish(check_norms(words[1], words[2], config));
   }
-  for (const char* key : {"ranks", "dtype", "elements"}) {
+  if (captures && config.contains("dtype"))
+    throw InputError("a capture says its own dtypes: leave out --dtype");
+  for (const char* key : {"ranks", "elements"}) {
     if (config.contains(key))
       throw InputError("--{} goes with --norms. Otherwise the files say it", key);
   }
@@ -64,27 +66,30 @@ int check(const Arguments& arguments) {
 }  // namespace
 
 Command check_command() {
-  return {.name = "check",
-          .summary = "Judge tensors, or a captured model, from your own code",
-          .operands = "OP FULL RANK... | FULL_DIR [SHARDED_DIR]",
-          .examples =
-              "  shardiff check row-linear full.safetensors rank*.safetensors\n"
-              "  shardiff check rmsnorm full.pt rank0.pt rank1.pt --eps 1e-6 --name "
-              "input=hidden_states\n"
-              "  shardiff check captures/full captures/sharded\n"
-              "  shardiff check clip --norms 1.8731 2.6490 --ranks 2 --dtype fp32\n\n"
-              "Tensors are named input, weight, bias, grad_output, output, grad_input, grad_weight "
-              "and\n"
-              "grad_bias; for clip and grad-sync, grad.NAME, clipped.NAME and total_norm.",
-          .fewest_operands = 1,
-          .most_operands = kAnyNumber,
-          .settings = {"Formula", "Judgement", "ranks", "dtype", "elements", "shard-size",
-                       "block-norm", "post-norm"},
-          .flags = with_report_flags(
-              {{"name", "ROLE=NAME", "The files call this tensor NAME", true},
-               layout_flag(),
-               {"norms", "", "Judge two logged gradient norms, given --ranks and --dtype"}}),
-          .run = check};
+  return {
+      .name = "check",
+      .summary = "Judge tensors, or a captured model, from your own code",
+      .operands = "OP FULL RANK... | FULL_DIR [SHARDED_DIR]",
+      .examples =
+          "  shardiff check row-linear full.safetensors rank*.safetensors\n"
+          "  shardiff check rmsnorm full.pt rank0.pt rank1.pt --eps 1e-6 --name "
+          "input=hidden_states\n"
+          "  shardiff check captures/full captures/sharded\n"
+          "  shardiff check clip --norms 1.8731 2.6490 --ranks 2 --dtype fp32\n\n"
+          "Tensors are named input, weight, bias, grad_output, output, grad_input, grad_weight "
+          "and\n"
+          "grad_bias; for clip and grad-sync, grad.NAME, clipped.NAME and total_norm.\n"
+          "For tensors that were saved with .float(), --dtype says what they were computed in.\n"
+          "--ranks and --elements go with --norms.",
+      .fewest_operands = 1,
+      .most_operands = kAnyNumber,
+      .settings = {"Formula", "Judgement", "ranks", "dtype", "elements", "shard-size", "block-norm",
+                   "post-norm"},
+      .flags = with_report_flags(
+          {{"name", "ROLE=NAME", "The files call this tensor NAME", true},
+           layout_flag(),
+           {"norms", "", "Judge two logged gradient norms, given --ranks and --dtype"}}),
+      .run = check};
 }
 
 }  // namespace shardiff

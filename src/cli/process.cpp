@@ -5,6 +5,7 @@
 #include <malloc.h>
 #include <unistd.h>
 
+#include <cerrno>
 #include <cmath>
 #include <csignal>
 
@@ -20,6 +21,7 @@ void say(std::string_view message) {
 }
 
 void on_signal(int number) {
+  const int interrupted_errno = errno;
   settle_drafts();
   if (number == SIGBUS || number == SIGXCPU) {
     say(number == SIGBUS
@@ -31,6 +33,7 @@ void on_signal(int number) {
   if (number != SIGTERM) say("\nshardiff: interrupted\n");
   std::signal(number, SIG_DFL);
   std::raise(number);
+  errno = interrupted_errno;
 }
 
 }  // namespace

@@ -1,5 +1,7 @@
 #include "shardiff/study/run.hpp"
 
+#include <algorithm>
+
 #include "shardiff/backend/cuda/cuda_backend.hpp"
 #include "shardiff/cli/command.hpp"
 #include "shardiff/cli/output.hpp"
@@ -7,6 +9,7 @@
 #include "shardiff/config/settings.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/numeric/progress.hpp"
+#include "shardiff/report/report.hpp"
 #include "shardiff/study/planned_case.hpp"
 #include "shardiff/study/summary.hpp"
 
@@ -33,6 +36,17 @@ int run_several(const Plan& plan, const Arguments& arguments) {
   return output.finish(summary.report());
 }
 
+void note_unused_sizes(Json& report, const Arguments& arguments, const Operator& op) {
+  Strings unused;
+  for (const char* key : {"tokens", "in", "out", "hidden", "ffn", "vocab", "elements"}) {
+    if (arguments.settings.contains(key) && std::ranges::count(op.size_keys, key) == 0)
+      unused.emplace_back(key);
+  }
+  if (unused.empty()) return;
+  add_notes(report, {fmt::format("--{} changed nothing: the sizes of {} are --{}.",
+                                 joined(unused, ", --"), op.name, joined(op.size_keys, ", --"))});
+}
+
 int run(const Arguments& arguments) {
   const Plan plan = plan_from(arguments);
   if (plan.size() > 1 && !arguments.has("case")) return run_several(plan, arguments);
@@ -53,9 +67,12 @@ int run(const Arguments& arguments) {
   }
 
   Output output(arguments);
-  if (!arguments.has("shrink")) return output.finish(run_case(settings, {arguments.value("save")}));
-  return output.finish(
-      shrink(run_case(settings, {.brief = true}), settings, {arguments.value("save")}));
+  const RunRequest request{arguments.value("save")};
+  Json report = arguments.has("shrink")
+                    ? shrink(run_case(settings, {.brief = true}), settings, request)
+                    : run_case(settings, request);
+  note_unused_sizes(report, arguments, find_operator(config.op));
+  return output.finish(std::move(report));
 }
 
 }  // namespace

@@ -44,7 +44,11 @@ Command sweep_command() {
           .examples =
               "  shardiff sweep configs/sweep-small.json --dir results/laptop\n"
               "  shardiff sweep configs/sweep-llama.json --dir results/h100 --part 3/8 --devices "
-              "0,1,2,3",
+              "0,1,2,3\n\n"
+              "A config holds flags, and lists of their values under axes:\n"
+              "  {\"op\": \"row-linear\", \"axes\": {\"ranks\": [2, 4, 8], \"dtype\": [\"fp32\", "
+              "\"bf16\"]}}\n"
+              "An installed shardiff has the examples in PREFIX/share/shardiff/configs.",
           .fewest_operands = 1,
           .most_operands = 1,
           .settings = all_setting_groups(),

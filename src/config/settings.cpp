@@ -23,7 +23,9 @@ void set_field(const Field& field, const Json& settings, const std::string& key)
     if (value.is_number() && value > field.limits.most)
       throw InputError("the limit is {}, and {} is more", field.limits.most, setting_text(value));
   } catch (const InputError& error) {
-    throw InputError("--{}: {}", key, error.what());
+    const bool meant_axis = found->is_array() && key != "parameters" && key != "allow";
+    throw InputError("--{}: {}{}", key, error.what(),
+                     meant_axis ? " (to run several values, put the list under \"axes\")" : "");
   }
 }
 

@@ -40,9 +40,12 @@ void parse_value(const std::string& text, Allowance& out) {
 
 void parse_value(const std::string& text, Injection& out) {
   const auto equals = text.find('=');
-  parse_value(text.substr(0, equals), out.cause);
-  if (!is_fault(verdict_of(out.cause)))
-    throw InputError("{} is rounding, not a fault", word_for(out.cause));
+  Strings faults = spellings<Cause>();
+  std::erase_if(faults, [](const std::string& word) {
+    return !is_fault(verdict_of(parse_word<Cause>(word)));
+  });
+  out.cause = parse_word<Cause>(faults[choose_word(text.substr(0, equals), faults)]);
+
   if (equals == std::string::npos) return;
   if (out.cause != Cause::wrong_scale && out.cause != Cause::wrong_epsilon) {
     throw InputError("only wrong-scale and wrong-epsilon take a value");

@@ -153,6 +153,12 @@ bool holds_one_tensor(const TensorFile& file) {
   return file.tensors.size() == 1 && file.unsupported.empty();
 }
 
+std::string some_names(const TensorFile& file) {
+  Strings names;
+  for (const auto& [name, tensor] : file.tensors) names.push_back(name);
+  return names.empty() ? "none (of a model, save its state_dict())" : listed(names, 3);
+}
+
 }  // namespace
 
 Comparison compare_files(const TensorFile& expected, const std::vector<TensorFile>& actual,
@@ -182,14 +188,9 @@ Comparison compare_files(const TensorFile& expected, const std::vector<TensorFil
     comparison.verdict = std::max(comparison.verdict, comparison.tensors.back().verdict);
   }
   if (comparison.tensors.empty()) {
-    const auto example = [](const Strings& names) {
-      return names.empty()
-                 ? "none (of a model, save its state_dict())"
-                 : fmt::format("'{}'{}", names.front(), names.size() > 1 ? " and others" : "");
-    };
     throw InputError("no tensor is on both sides{}: the expected file has {}, and the actual {}",
-                     options.only.empty() ? "" : " and matches --only",
-                     example(comparison.only_expected), example(comparison.only_actual));
+                     options.only.empty() ? "" : " and matches --only", some_names(expected),
+                     some_names(actual.front()));
   }
   if (!comparison.only_expected.empty() || !comparison.only_actual.empty())
     comparison.verdict = Closeness::different;

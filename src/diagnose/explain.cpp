@@ -26,7 +26,7 @@ constexpr std::array<Hypothesis, 5> kFirstHypotheses{measured_partial_sums, trun
 
 // The order matters: a hypothesis that predicts each value comes before one with a free parameter
 // or a wide allowance, which could fit by accident.
-constexpr std::array<TableEntry, 22> kHypotheses{{
+constexpr std::array<TableEntry, 25> kHypotheses{{
     {out_of_range, Cause::out_of_range, Predicts::noise},
     {missing_reduction, Cause::missing_reduction, Predicts::values},
     {local_statistics, Cause::local_statistics, Predicts::values},
@@ -43,11 +43,14 @@ constexpr std::array<TableEntry, 22> kHypotheses{{
     {one_rank_miscounted, Cause::missing_reduction, Predicts::values},
     {fp8_accumulator, {}, Predicts::noise},
     {wrong_scale, Cause::wrong_scale, Predicts::values},
+    {miscounted_bias, {}, Predicts::values},
     {fitted_epsilon, Cause::wrong_epsilon, Predicts::values},
 
     {row_factors, {}, Predicts::values},
+    {autocast_layer, {}, Predicts::noise},
     {narrow_reduction, Cause::low_precision_reduction, Predicts::noise},
     {narrow_accumulator, Cause::low_precision_accumulation, Predicts::noise},
+    {follows_narrow_statistics, {}, Predicts::noise},
     {noisy_operands, Cause::low_precision_operands, Predicts::noise},
     {follows_own_norm, {}, Predicts::noise},
 }};

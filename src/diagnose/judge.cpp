@@ -1,8 +1,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cmath>
 
+#include "shardiff/diagnose/jump.hpp"
 #include "shardiff/diagnose/stage_judge.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/numeric/progress.hpp"
@@ -54,27 +54,6 @@ void summarise_stages(Judgement& judgement) {
         tensor.difference.different > 0)
       judgement.first_different = tensor.stage;
     if (!judgement.first_faulty && is_fault(tensor.verdict)) judgement.first_faulty = tensor.stage;
-  }
-}
-
-// Finds an activation that differs far more than anything that was computed before it.
-void find_jump(Judgement& judgement) {
-  constexpr double kGrowth = 20;
-  constexpr double kSmallest = 1e-3;
-  double largest = 0;
-  std::string previous;
-  for (auto& tensor : judgement.tensors) {
-    if (is_fault(tensor.verdict) || tensor.phase == Phase::update) return;
-    const double before =
-        std::max(largest, unit_roundoff(coarser(tensor.dtype, tensor.sharded_dtype)));
-    if (!tensor.is_result && tensor.inherited &&
-        tensor.relative_difference > std::max(kGrowth * before, kSmallest)) {
-      judgement.jump = {previous, tensor.stage, tensor.phase, largest, tensor.relative_difference};
-      judgement.verdict = tensor.verdict = Verdict::defect;
-      return;
-    }
-    largest = std::max(largest, tensor.relative_difference);
-    if (tensor.is_result) previous = tensor.stage;
   }
 }
 

@@ -10,6 +10,7 @@
 #include "shardiff/diagnose/hypotheses.hpp"
 #include "shardiff/diagnose/side_diagnosis.hpp"
 #include "shardiff/numeric/error.hpp"
+#include "shardiff/numeric/sums.hpp"
 
 namespace shardiff {
 namespace {
@@ -105,7 +106,11 @@ class StageJudge {
     const auto finding = explain_operand(evidence_, sharded, role, expected(role), in_model);
     if (!finding) return;
     TensorJudgement tensor = compared(role);
-    tensor.relative_difference = measure_gap(expected(role), held(role).tensor()).relative_rms();
+    const Gap gap = measure_gap(expected(role), held(role).tensor());
+    tensor.relative_difference = gap.relative_rms();
+    // Where a few elements carry a tensor, any difference in them looks like a factor.
+    const double energy = square(gap.expected_rms) * static_cast<double>(expected(role).size());
+    if (16 * square(gap.expected_max) < energy) tensor.factor = gap.factor;
     tensor.inherited = finding->cause == Cause::inherited;
     tensor.verdict = report(*finding, "sharded", tensor.name);
     differing_operands_[role.name] = {*finding, tensor.verdict};
@@ -221,9 +226,7 @@ class StageJudge {
 
 bool judge_stage(const Evidence& evidence, const Stage& stage, const JudgeOptions& options,
                  bool with_maps, Judgement& judgement) {
-  TensorMap own;
-  for (const auto& name : names_after(stage.prefix, evidence.full))
-    own[name] = evidence.full.at(stage.prefix + name);
+  const TensorMap own = tensors_under(stage.prefix, evidence.full);
   if (own.empty() && stage.optional) return false;
   try {
     auto roles = stage.formula->roles(own);

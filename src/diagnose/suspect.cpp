@@ -12,11 +12,6 @@ Region probe_around(Index worst, const Reference& reference) {
   return {{worst / reference.cols(), 1}, {col, std::min(kWidth, reference.cols() - col)}};
 }
 
-bool holds_tf32_values(const Tensor& tensor) {
-  const Tensor start = first_elements(tensor, 4096);
-  return bitwise_equal(converted(start, DType::fp32), after_cast(start, {DType::tf32}));
-}
-
 }  // namespace
 
 Suspect::Suspect(const Side& its_side, const Role& its_role, Tensor other_side, Score strict_score,
@@ -114,7 +109,8 @@ Problem Suspect::with_cast_operands(Cast cast) const {
 bool Suspect::may_use_tensor_cores() const {
   return reference.product && strict.wide_unit == kFp32Unit &&
          std::ranges::all_of(role.needs, [&](const std::string& name) {
-           return name == "bias" || holds_tf32_values(problem.operands.at(name));
+           return name == "bias" ||
+                  holds_only(DType::tf32, first_elements(problem.operands.at(name), 4096));
          });
 }
 

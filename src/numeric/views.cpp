@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstring>
 #include <numeric>
 
 #include "shardiff/numeric/error.hpp"
+#include "shardiff/numeric/rounding.hpp"
 
 namespace shardiff {
 namespace {
@@ -217,6 +219,14 @@ Tensor summed(const std::vector<Tensor>& parts, DType dtype) {
 
 Tensor first_elements(const Tensor& tensor, Index most) {
   return slice(tensor.flattened(), 0, {0, std::min(tensor.size(), most)});
+}
+
+bool holds_only(DType dtype, const Tensor& tensor) {
+  const auto rounded = [dtype](float* values, Index count) {
+    for (Index i = 0; i < count; ++i)
+      values[i] = std::isnan(values[i]) ? values[i] : round_to(values[i], dtype);
+  };
+  return bitwise_equal(converted(tensor, DType::fp32), mapped(tensor, DType::fp32, rounded));
 }
 
 }  // namespace shardiff

@@ -1,7 +1,5 @@
 #include "shardiff/ops/formula.hpp"
 
-#include <algorithm>
-
 #include "shardiff/numeric/error.hpp"
 
 namespace shardiff {
@@ -79,6 +77,12 @@ Strings names_after(std::string_view prefix, const TensorMap& tensors) {
     names.push_back(entry->first.substr(prefix.size()));
   }
   return names;
+}
+
+TensorMap tensors_under(const std::string& prefix, const TensorMap& tensors) {
+  TensorMap found;
+  for (const auto& name : names_after(prefix, tensors)) found[name] = tensors.at(prefix + name);
+  return found;
 }
 
 }  // namespace shardiff

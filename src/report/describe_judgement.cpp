@@ -48,9 +48,10 @@ void add_tensor_table(const Json& report, Document& document) {
   document.tables.push_back(std::move(table));
 }
 
-bool has_cause(const Json& report, const Json& tensor) {
+bool has_cause(const Json& report, const Json& tensor, const std::string& side) {
   return std::ranges::any_of(report.at("causes"), [&](const Json& cause) {
-    return is_bad(cause) && std::ranges::count(cause.at("tensors"), tensor.at("name")) > 0;
+    return is_bad(cause) && (cause.at("side") == side || cause.at("side") == "both") &&
+           std::ranges::count(cause.at("tensors"), tensor.at("name")) > 0;
   });
 }
 
@@ -59,7 +60,7 @@ void add_locations(const Json& report, Document& document) {
   for (const auto& tensor : report.at("tensors")) {
     for (const auto& [side, error] : tensor.at("error").items()) {
       if (!is_bad(tensor) || !error.contains("location") ||
-          shown >= (has_cause(report, tensor) ? 1U : 3U))
+          shown >= (has_cause(report, tensor, side) ? 1U : 3U))
         continue;
       ++shown;
       document.statements.push_back(
@@ -68,27 +69,49 @@ void add_locations(const Json& report, Document& document) {
                "{} ({}), {}.{}{}", plain_text(tensor.at("name")), side,
                plain_text(error.at("location").at("text")),
                error.at("proven") == true ? " Proven: beyond the worst-case rounding error." : "",
-               has_cause(report, tensor) ? "" : " No known cause fits.")});
+               has_cause(report, tensor, side) ? "" : " No known cause fits.")});
     }
   }
 }
 
+std::string_view what_to_suspect(const Json& jump) {
+  if (jump.at("pass") == "update")
+    return "Look at hooks and reductions on the parameters' gradients.";
+  if (jump.at("after").is_null()) return "Check that both runs had the same batch and embeddings.";
+  if (jump.at("after") == jump.at("before"))
+    return "Check that both runs had the same loss, and the same scale on it.";
+  return "The fault is in code that was not captured, such as attention or an activation.";
+}
+
+std::string jump_text(const Json& jump) {
+  const std::string change =
+      jump.contains("factor")
+          ? fmt::format("{} is {} times the unsharded one", plain_text(jump.at("tensor")),
+                        short_number(jump.at("factor"), 4))
+          : fmt::format("the difference jumps from {} to {}", short_number(jump.at("from"), 2),
+                        short_number(jump.at("to"), 2));
+  const std::string before = plain_text(jump.at("before"));
+  std::string place =
+      fmt::format("Between {} and {}, in the {} pass",
+                  jump.at("after").is_null() ? "the model's input" : plain_text(jump.at("after")),
+                  before, plain_text(jump.at("pass")));
+  if (jump.at("after") == jump.at("before"))
+    place = fmt::format("As the backward pass enters {}", before);
+  if (jump.at("pass") == "update") place = "After the backward pass";
+  return fmt::format("{}, {}. {}", place, change, what_to_suspect(jump));
+}
+
 void add_layer_statements(const Json& report, Document& document) {
-  if (!report.value("first_different", Json()).is_null())
+  if (const Json layer = report.value("first_different", Json()); !layer.is_null())
+    document.statements.push_back({"First", fmt::format("Bits part at {}.", plain_text(layer))});
+  if (report.contains("jump"))
+    document.statements.push_back({"Where", jump_text(report.at("jump"))});
+  if (const Json layer = report.value("first_faulty", Json()); !layer.is_null()) {
     document.statements.push_back(
-        {"First", fmt::format("Bits part at {}.", plain_text(report.at("first_different")))});
-  if (!report.value("first_faulty", Json()).is_null())
-    document.statements.push_back({"First", fmt::format("The first faulty layer is {}.",
-                                                        plain_text(report.at("first_faulty")))});
-  if (!report.contains("jump")) return;
-  const Json& jump = report.at("jump");
-  document.statements.push_back(
-      {"Where",
-       fmt::format("Between {} and {}, in the {} pass, the difference jumps from {} to {}. The "
-                   "fault is in code that was not captured, such as attention.",
-                   jump.at("after").is_null() ? "the model's input" : plain_text(jump.at("after")),
-                   plain_text(jump.at("before")), plain_text(jump.at("pass")),
-                   short_number(jump.at("from"), 2), short_number(jump.at("to"), 2))});
+        report.contains("jump")
+            ? Statement{"Later", fmt::format("{} has a fault of its own.", plain_text(layer))}
+            : Statement{"First", fmt::format("The first faulty layer is {}.", plain_text(layer))});
+  }
 }
 
 void add_advice(const Json& report, Document& document) {
@@ -149,7 +172,8 @@ std::string verdict_summary(const Json& report) {
   const std::string verdict = report.at("verdict");
   if (verdict == "identical")
     return report.value("one_side", false)
-               ? "The results are as accurate as their arithmetic allows."
+               ? "With one side there is nothing to differ from, and its results are as accurate "
+                 "as their arithmetic allows."
                : "Both sides give the same bits, and both are right.";
   if (verdict == "rounding")
     return "The results differ, and both are as accurate as their arithmetic allows.";

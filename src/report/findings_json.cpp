@@ -107,7 +107,8 @@ Json finding_json(const Finding& finding) {
                {"verdict", word_for(verdict_of(finding.cause))},
                {"evidence", finding.evidence},
                {"fit", fit}};
-  if (const auto remedy = remedy_for(finding.cause); !remedy.empty()) json["remedy"] = remedy;
+  if (const auto remedy = remedy_for(finding.cause); !remedy.empty())
+    json["remedy"] = finding.remedy.empty() ? remedy : finding.remedy;
   return json;
 }
 
@@ -142,9 +143,11 @@ void add_stages(Json& report, const Judgement& judgement) {
   if (const auto& jump = judgement.jump) {
     report["jump"] = {{"after", jump->after.empty() ? Json() : Json(jump->after)},
                       {"before", jump->before},
-                      {"pass", jump->phase == Phase::forward ? "forward" : "backward"},
+                      {"tensor", jump->tensor},
+                      {"pass", word_for(jump->phase)},
                       {"from", figure(jump->from)},
                       {"to", figure(jump->to)}};
+    if (jump->factor) report["jump"]["factor"] = figure(*jump->factor);
   }
 }
 

@@ -3,11 +3,11 @@
 #include <algorithm>
 
 #include "shardiff/config/settings.hpp"
-#include "shardiff/config/values.hpp"
 #include "shardiff/diff/join.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/report/findings_json.hpp"
 #include "shardiff/report/report.hpp"
+#include "shardiff/study/assumptions.hpp"
 #include "shardiff/study/given_files.hpp"
 
 namespace shardiff {
@@ -30,14 +30,20 @@ TensorMap renamed(TensorMap tensors, const Json& config, std::map<std::string, b
   return result;
 }
 
-std::string assumption_note(const Operator& op, const Case& config, const Json& given) {
-  const Json used = settings_of(config);
-  Strings assumed;
-  for (const auto& key : op.constant_keys) {
-    if (!given.contains(key))
-      assumed.push_back(fmt::format("--{} {}", key, setting_text(used.at(key))));
+// --dtype: an fp32 tensor is taken as that dtype on a side where every value of it is one.
+void undo_widening(std::span<TensorMap> side, DType dtype) {
+  std::map<std::string, bool> was_widened;
+  for (const auto& tensors : side) {
+    for (const auto& [name, tensor] : tensors) {
+      bool& so_far = was_widened.try_emplace(name, true).first->second;
+      so_far = so_far && tensor.dtype() == DType::fp32 && holds_only(dtype, tensor);
+    }
   }
-  return assumed.empty() ? "" : fmt::format("Assumed {}.", joined(assumed, " and "));
+  for (auto& tensors : side) {
+    for (auto& [name, tensor] : tensors) {
+      if (was_widened.at(name)) tensor = converted(tensor, dtype);
+    }
+  }
 }
 
 }  // namespace
@@ -58,6 +64,10 @@ Json check_files(const Strings& files, const Json& config) {
   }
   evidence.full = std::move(evidence.ranks.front());
   evidence.ranks.erase(evidence.ranks.begin());
+  if (config.contains("dtype")) {
+    undo_widening({&evidence.full, 1}, settings.dtype);
+    undo_widening(evidence.ranks, settings.dtype);
+  }
   for (const auto& [pattern, layout] : evidence.layouts) {
     const auto matches = [&, wanted = pattern](const auto& entry) {
       return name_matches(wanted, entry.first);
@@ -76,7 +86,8 @@ Json check_files(const Strings& files, const Json& config) {
   if (const std::string note = assumption_note(op, settings, config); !note.empty())
     notes.push_back(note);
 
-  const Judgement judgement = judge(evidence, settings.judge);
+  Judgement judgement = judge(evidence, settings.judge);
+  question_assumptions(evidence, settings, config, judgement);
   Json resolved = config;
   resolved.update({{"op", op.name},
                    {"eps", settings.constants.eps},

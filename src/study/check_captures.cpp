@@ -146,6 +146,10 @@ Json check_captures(const Strings& files, const Json& config) {
         "weight or a fused activation, leave it out with capture(only=...).",
         odd->stage));
   }
+  if (!is_fault(judgement.verdict))
+    notes.emplace_back(
+        "Only the captured layers are judged. A fault between them, or in a hook on a gradient, is "
+        "seen only if it is large.");
   // A module's later calls are NAME#2, NAME#3 and so on.
   for (auto* name : {&judgement.first_different, &judgement.first_faulty}) {
     if (*name) *name = (*name)->substr(0, (*name)->rfind('#'));

@@ -43,6 +43,19 @@ std::string case_key(const Json& report) {
                                                : json_text(config));
 }
 
+// Where a sweep's case lies on the axes that its `problem` does not show.
+std::string further_axes(const Json& report) {
+  const Strings shown{"op",  "model", "tokens",   "in",    "out",  "hidden",
+                      "ffn", "vocab", "elements", "ranks", "dtype"};
+  const Json point = report.value("point", Json::object());
+  std::string text;
+  for (const auto& [key, value] : point.items()) {
+    if (std::ranges::count(shown, key) == 0)
+      text += fmt::format(" {}{}", key == "case" ? "" : key + ' ', plain_text(value));
+  }
+  return text;
+}
+
 // Sources, grouped by equal values of `key`.
 template <class Key>
 std::vector<std::vector<std::size_t>> grouped(const std::vector<std::size_t>& sources, Key key) {
@@ -116,10 +129,7 @@ class ReportDiff {
     environments_[source].update(report.at("environment"));
     const std::string key = case_key(report);
     const auto [entry, is_new] = numbers_.try_emplace(key, cases_.size());
-    const std::string seed = report.contains("point") && report["point"].contains("seed")
-                                 ? " seed " + plain_text(report["point"]["seed"])
-                                 : "";
-    if (is_new) cases_.push_back({report.value("problem", key) + seed, {}});
+    if (is_new) cases_.push_back({report.value("problem", key) + further_axes(report), {}});
     cases_[entry->second].by_source[source] = {report.at("verdict"), result_hashes(report)};
   }
 

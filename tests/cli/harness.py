@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import struct
 import subprocess
 import sys
@@ -100,6 +101,8 @@ class Case(unittest.TestCase):
                 out, err = process.communicate(timeout=300)
             finally:
                 process.kill()
+        # Whether progress is shown depends on the speed of the machine.
+        err = re.sub(r"(?m)^shardiff: [a-z: ]+ \d+/\d+\n", "", err)
         if status is not None:
             self.assertEqual(
                 process.returncode, status, f"{words(arguments)}\n{out and out[:2000]}{err}"

@@ -41,6 +41,7 @@ class Captures(Case):
             with self.subTest(case["dir"].name):
                 report = self.check(case, 0)
                 self.assertIsNone(report["first_faulty"])
+                self.assertNotIn("the difference grows", " ".join(report["notes"]))
                 judged = {
                     t["name"].split("/")[1] for t in report["tensors"] if t["error"]["sharded"]
                 }
@@ -86,6 +87,13 @@ class Captures(Case):
             ],
             ["conv"],
         )
+
+    def test_a_hook_that_doubles_a_gradient_is_noted_and_found_before_clipping(self):
+        report = self.check({"dir": self.root / "odd-layers"}, 1, ("clipped", "hooked"))
+        self.assertEqual(
+            (report["jump"]["tensor"], report["jump"]["factor"]), ("clip/grad.conv.weight", 2)
+        )
+        self.assertIn("The final .grad of conv.weight", " ".join(report["notes"]))
 
 
 if __name__ == "__main__":

@@ -90,7 +90,7 @@ class Compare(Case):
         self.assertEqual((report["only_expected"], report["only_actual"]), (["old"], ["new"]))
         self.assertIn("'p' and 'q' are bit-identical on the actual side only.", report["notes"])
         self.shardiff("compare a b --only p")
-        self.refuses("no tensor is on both sides", "compare a b --only nothing")
+        self.refuses("the expected file has old, p, q", "compare a b --only nothing")
 
 
 class Check(Case):
@@ -116,6 +116,34 @@ class Check(Case):
             "Assumed --eps 1e-05",
             self.shardiff("check rmsnorm s/full.safetensors s/rank0.safetensors").stdout,
         )
+
+    def test_an_assumption_that_does_not_hold_is_questioned(self):
+        saved = "s/full.safetensors s/rank0.safetensors"
+        for op, flag in (("rmsnorm", "--eps 0.001"), ("clip", "--max-norm 0.5")):
+            self.shardiff("run", op, flag, "--dtype fp32 --ranks 1 --save s")
+            remedy = self.report("check", op, saved, status=1)["causes"][0]["remedy"]
+            self.assertIn(f"check again with {flag}.", remedy)
+        layer = {"input": ([1, 2], [1, 2]), "weight": ([1, 2], [3, 4]), "b": ([1], [0.3])}
+        save(self.dir / "a", layer | {"output": ([1, 1], [11.3])})
+        self.assertIn("Not used: b", self.report("check row-linear a a", status=1)["notes"][0])
+        self.shardiff("check row-linear a a --name bias=b")
+
+    def test_tensors_that_were_widened_for_saving(self):
+        # 1 + 2^-9 rounds to 1 in bf16.
+        layer = {"input": ([1, 2], [1, 2**-9]), "weight": ([1, 2], [1, 1]), "output": ([1, 1], [1])}
+        save(self.dir / "a", layer)
+        self.assertIn("--dtype bf16", self.report("check row-linear a a", status=1)["notes"][0])
+        self.shardiff("check row-linear a a --dtype bf16")
+        save(self.dir / "b", layer | {"output": ([1, 1], [1.1])})
+        self.shardiff("check row-linear b b --dtype bf16", status=1)
+
+    def test_a_cause_on_one_side_does_not_hide_the_other_sides_error(self):
+        self.shardiff(
+            "run rmsnorm --dtype fp32 --eps 1e-3 --inject local-statistics --ranks 2 --save s",
+            status=1,
+        )
+        text = self.shardiff("check rmsnorm", *sorted((self.dir / "s").iterdir()), status=1).stdout
+        self.assertIn("output (sharded)", text)
 
     def test_logged_norms(self):
         def judged(norms, status):

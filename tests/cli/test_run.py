@@ -95,6 +95,9 @@ class Run(Case):
             ["wrong-scale"],
         )
 
+    def test_a_size_that_the_operator_lacks_is_pointed_out(self):
+        self.assertIn("--hidden changed nothing", self.report("run clip --hidden 8")["notes"][-1])
+
     def test_narrow_split_k_is_pointed_out(self):
         self.assertIn(
             "partial sums in 16 bits",
@@ -137,6 +140,8 @@ class Run(Case):
             for example in examples:
                 # The files that examples name are not here, and nor is a GPU.
                 arguments = shlex.split(example.replace("node*", "node1 node2"))
+                if arguments[0] == "run":
+                    arguments += ["--tokens", "2"]
                 done = self.shardiff(*map(Path, arguments), status=None)
                 if done.returncode == 2:
                     self.assertRegex(done.stderr, "No such file|is not a folder")

@@ -202,6 +202,35 @@ TEST_CASE("a rotation of flat shards is named though it moves the padding") {
   CHECK(first.evidence == "the flat shards are 1, 2, 3, 0, in place of 0 to 3");
 }
 
+TEST_CASE("a bias that is left out, or added twice, is pointed out") {
+  const auto where = [](float times) {
+    Evidence evidence = evidence_of("op=column-linear dtype=fp32 ranks=1");
+    const Tensor bias = evidence.full.at("bias");
+    change_on_ranks(evidence, "output", [&](Index, Index at, float value) {
+      return value + ((times - 1) * static_cast<float>(bias.at(at % bias.size())));
+    });
+    const Judgement judgement = judge(evidence, {}, false);
+    CHECK(outcome_of(judgement) == "defect");
+    return sharded_error(judgement).location.value_or(Location{}).text;
+  };
+  CHECK(where(0).ends_with("without its bias"));
+  CHECK(where(2).ends_with("added 2 times"));
+  CHECK(where(1.5).ends_with("every column"));
+}
+
+TEST_CASE("a sharded layer under autocast is named as such") {
+  Evidence evidence = evidence_of("op=row-linear dtype=fp32");
+  const Evidence narrow =
+      evidence_of("op=row-linear dtype=bf16",
+                  {{"input", evidence.full.at("input")}, {"weight", evidence.full.at("weight")}});
+  for (std::size_t rank = 0; rank < 4; ++rank)
+    evidence.ranks[rank]["output"] =
+        added(narrow.ranks[rank].at("output"), evidence.full.at("bias"), DType::fp32);
+  const Judgement judgement = judge(evidence, {}, false);
+  CHECK(outcome_of(judgement) == expected_outcome(Cause::low_precision_operands));
+  CHECK(judgement.causes.front().finding.fit.at("mantissa_bits") == 7);
+}
+
 TEST_CASE("a result beyond its dtype is an overflow even if both sides agree") {
   CHECK(
       outcome_of(evidence_of("op=column-linear dtype=fp16 ranks=1 scale=1000 weight-scale=100")) ==

@@ -128,6 +128,9 @@ def main():
     captured_step(odd, root / "odd-layers" / "full")
     captured_step(odd, root / "odd-layers" / "clipped", clip=True)
     captured_step(odd, root / "odd-layers" / "only", only="con*")
+    hook = odd.conv.weight.register_hook(lambda grad: 2 * grad)
+    captured_step(odd, root / "odd-layers" / "hooked", clip=True)
+    hook.remove()
     models.offload(odd.offloaded)
     captured_step(odd, root / "odd-layers" / "sharded")
     for world in (2, 4):

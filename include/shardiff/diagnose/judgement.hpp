@@ -36,6 +36,7 @@ struct Finding {
   Cause cause;
   std::string evidence;
   std::map<std::string, double> fit{};
+  std::string remedy{};  // in place of the cause's usual one
 };
 
 struct ReportedCause {
@@ -89,6 +90,8 @@ struct TensorJudgement {
   std::optional<Finding> disagreement;  // of an inherited activation's replicas
   Difference difference;
   double relative_difference = 0;  // rms difference over rms value
+  std::optional<double>
+      factor;  // the best fit of sharded = factor * unsharded, for a large operand
   std::optional<SideError> unsharded;
   std::optional<SideError> sharded;
   std::optional<Suggestion> suggested;
@@ -111,6 +114,8 @@ struct Jump {
   Phase phase;
   double from;
   double to;
+  std::string tensor{};
+  std::optional<double> factor{};  // if that is all that differs
 };
 
 struct Judgement {

@@ -45,4 +45,7 @@ struct Range {
 // The first `most` elements, flat: enough to rule out most guesses about a tensor cheaply.
 [[nodiscard]] Tensor first_elements(const Tensor& tensor, Index most);
 
+// Whether every value, as fp32, is one that `dtype` has too.
+[[nodiscard]] bool holds_only(DType dtype, const Tensor& tensor);
+
 }  // namespace shardiff

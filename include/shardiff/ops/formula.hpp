@@ -13,6 +13,10 @@ namespace shardiff {
 
 // When a tensor comes to be. The order is that of a training step.
 enum class Phase : std::uint8_t { forward, backward, update };
+template <>
+inline Strings spellings<Phase>() {
+  return {"forward", "backward", "update"};
+}
 
 struct Role {
   enum class Kind : std::uint8_t { parameter, activation, result };
@@ -91,6 +95,9 @@ void require_matching_axes(const std::vector<Role>& roles, const TensorMap& tens
 
 // What follows `prefix` in each name that starts with it.
 [[nodiscard]] Strings names_after(std::string_view prefix, const TensorMap& tensors);
+
+// Those tensors, by those names.
+[[nodiscard]] TensorMap tensors_under(const std::string& prefix, const TensorMap& tensors);
 
 // The norm of a clip problem, with its counts.
 [[nodiscard]] double total_norm(const Problem& problem);

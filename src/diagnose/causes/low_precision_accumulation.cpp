@@ -52,10 +52,13 @@ std::optional<Explanation> replayed_accumulator(const Suspect& suspect) {
 std::optional<Explanation> narrow_accumulator(const Suspect& suspect) {
   const Index own_terms =
       suspect.reference.length / (suspect.split.summed ? std::ssize(suspect.split.pieces) : 1);
-  for (const DType dtype : {DType::fp16, DType::bf16}) {
+  const Tensor start = first_elements(suspect.held.tensor(), 1024);
+  // Many fp16 roundings are as noisy as a few in bf16, so the values say which to believe.
+  std::array dtypes{DType::fp16, DType::bf16};
+  if (holds_only(DType::bf16, start)) std::ranges::reverse(dtypes);
+  for (const DType dtype : dtypes) {
     // A result is no finer than its accumulator, unless ranks' results were added afterwards.
-    const Tensor start = first_elements(suspect.held.tensor(), 1024);
-    const bool on_grid = bitwise_equal(converted(start, DType::fp32), after_cast(start, {dtype}));
+    const bool on_grid = holds_only(dtype, start);
     const bool added_to = suspect.split.summed || (suspect.role.name == "output" &&
                                                    suspect.problem.operands.contains("bias"));
     if (own_terms == 0 || (!on_grid && !added_to)) continue;

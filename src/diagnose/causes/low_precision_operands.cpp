@@ -47,6 +47,29 @@ std::optional<Explanation> rounded_operands(const Suspect& suspect) {
   return std::nullopt;
 }
 
+std::optional<Explanation> autocast_layer(const Suspect& suspect) {
+  if (!suspect.reference.product || suspect.side.compute_dtype() != DType::fp32)
+    return std::nullopt;
+  for (const DType dtype : {DType::fp16, DType::bf16}) {
+    Arithmetic arithmetic = suspect.strict;
+    arithmetic.compute = arithmetic.partial = dtype;
+    const Reference cast =
+        suspect.with_cast_operands({dtype}).reference(suspect.role.name, suspect.assumed);
+    const auto score = fits_as_noise(suspect, cast, arithmetic, 0.1);
+    // Casting the operands must bring the reference closer. Other noise of this size would not.
+    if (!score || score->rms > 0.9 * suspect.score_of(suspect.reference, arithmetic).rms) continue;
+    Finding finding = precision_finding(
+        Cause::low_precision_operands,
+        fmt::format("it matches operands and partial sums in {}, as under autocast",
+                    name_of(dtype)),
+        dtype);
+    finding.remedy =
+        "Turn autocast off for this layer. If it is intended, pass --allow low-precision-operands.";
+    return explained(score, finding);
+  }
+  return std::nullopt;
+}
+
 std::optional<Explanation> noisy_operands(const Suspect& suspect) {
   if (suspect.reference.exact || suspect.failed.judged < 16 || suspect.failed.sigmas_pass())
     return std::nullopt;

@@ -78,4 +78,22 @@ std::optional<Explanation> row_factors(const Suspect& suspect) {
                      "rows are right up to a factor each, so look at their statistics"};
 }
 
+std::optional<Explanation> follows_narrow_statistics(const Suspect& suspect) {
+  const auto known = std::ranges::find_if(suspect.known, [](Cause cause) {
+    return cause == Cause::low_precision_reduction || cause == Cause::low_precision_accumulation;
+  });
+  if (!is_norm(*suspect.problem.formula) || known == suspect.known.end() ||
+      suspect.role.name == "grad_bias" || suspect.side.compute_dtype() != DType::fp32)
+    return std::nullopt;
+  for (const DType dtype : {DType::fp16, DType::bf16}) {
+    Arithmetic arithmetic = suspect.lenient;
+    arithmetic.operand_unit = unit_roundoff(dtype);
+    if (const auto score = fits_as_noise(suspect, suspect.reference, arithmetic, 0))
+      return explained(
+          score,
+          precision_finding(*known, "it has the noise of the output's narrow statistics", dtype));
+  }
+  return std::nullopt;
+}
+
 }  // namespace shardiff
