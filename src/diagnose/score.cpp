@@ -50,7 +50,8 @@ std::vector<Region> tiles_of(const Reference& reference, const ScoreOptions& opt
 }
 
 void add_tally(Tally& total, Outliers& outliers, const Tally& tile, Index cols) {
-  for (const auto count : {&Tally::judged, &Tally::unjudged, &Tally::excused, &Tally::beyond_bound})
+  for (const auto count :
+       {&Tally::judged, &Tally::unjudged, &Tally::occupied, &Tally::excused, &Tally::beyond_bound})
     total.*count += tile.*count;
   for (const auto sum :
        {&Tally::z2, &Tally::z4, &Tally::variance, &Tally::value_squared, &Tally::systematic})
@@ -139,7 +140,10 @@ void finish_score(Score& score, const Tally& total, const Reference& reference,
   score.unjudged = total.unjudged;
   score.rms = std::sqrt(total.z2 / judged);
   score.max = {std::sqrt(total.max_z2.value), total.max_z2.at};
-  score.kurtosis = total.z2 > 0 ? total.z4 * judged / square(total.z2) : 0;
+  const auto occupied = static_cast<double>(std::max<Index>(total.occupied, 1));
+  score.density = occupied / judged;
+  score.dense_rms = std::sqrt(total.z2 / occupied);
+  score.kurtosis = total.z2 > 0 ? total.z4 * occupied / square(total.z2) : 0;
   score.max_limit = max_sigma_limit(claim.actual.size());
   // Past 16 roundings, equal values that all err one way are a loss of precision, not bad luck.
   score.rms_limit =

@@ -83,6 +83,7 @@ class RowTallier {
       variance = sum_of(variance_.data(), n_);
     }
     tally_.judged += judged;
+    tally_.occupied += count_occupied();
     tally_.z2 += sum_of(z2_.data(), n_);
     tally_.z4 += dot(z2_.data(), z2_.data(), n_);
     tally_.variance += variance;
@@ -120,6 +121,12 @@ class RowTallier {
       variance_[j] = squares[j] <= w.exact_below ? 0x1p-60 : variance;
       z2_[j] = square(error_[j] - value_[j]) / variance_[j];
     }
+  }
+
+  [[nodiscard]] Index count_occupied() const {
+    Index count = 0;
+    for (Index j = 0; j < n_; ++j) count += std::abs(value_[j]) + std::abs(error_[j]) > 0 ? 1 : 0;
+    return count;
   }
 
   [[nodiscard]] bool overflow_explains(Index j) {

@@ -202,6 +202,23 @@ TEST_CASE("a rotation of flat shards is named though it moves the padding") {
   CHECK(first.evidence == "the flat shards are 1, 2, 3, 0, in place of 0 to 3");
 }
 
+TEST_CASE("a 16-bit running sum is named in a gradient that is mostly zeros") {
+  constexpr Index kTokens = 256;
+  const Floats terms = normal(DType::bf16, {384}, "terms").floats();
+  const Tensor grad_output = by_position(
+      DType::bf16, {kTokens, 384}, [&](Index at) { return at % 384 < 9 ? terms[at % 384] : 0; });
+  const Tensor running = by_position(DType::bf16, {384}, [&](Index col) {
+    float sum = 0;
+    for (Index token = 0; token < kTokens; ++token)
+      sum = Bf16::round(sum + static_cast<float>(grad_output.at(col)));
+    return sum;
+  });
+  const Evidence evidence{{{"", "", &kLayerNormFormula, {}}},
+                          {{"grad_output", grad_output}, {"grad_bias", running}},
+                          {}};
+  CHECK(outcome_of(evidence) == expected_outcome(Cause::low_precision_accumulation));
+}
+
 TEST_CASE("a bias that is left out, or added twice, is pointed out") {
   const auto where = [](float times) {
     Evidence evidence = evidence_of("op=column-linear dtype=fp32 ranks=1");

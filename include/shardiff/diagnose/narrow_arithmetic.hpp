@@ -21,7 +21,8 @@ inline constexpr std::array kNarrowTypes{DType::fp16, DType::bf16, DType::e4m3, 
                                                         const Arithmetic& arithmetic,
                                                         double least_rms) {
   auto score = suspect.fits(suspect.whole(reference), arithmetic);
-  if (score && (score->rms < least_rms || !looks_like_rounding(suspect, *score))) score.reset();
+  if (score && (score->dense_rms < least_rms || !looks_like_rounding(suspect, *score)))
+    score.reset();
   return score;
 }
 

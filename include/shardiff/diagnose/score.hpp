@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <optional>
 #include <vector>
@@ -39,6 +40,9 @@ struct Score {
   double independent = 0;  // how many of the judged elements have distinct values
   double rms = 0;
   Greatest max;
+  // The form of the errors is taken without the exact zeros of a sparse gradient.
+  double density = 1;
+  double dense_rms = 0;
   double kurtosis = 0;  // 3 for Gaussian errors, and large if a few elements carry them
   double slope = 0;     // of the error on the reference: the result is 1 + slope times too large
   double slope_limit = 0;

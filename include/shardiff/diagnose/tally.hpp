@@ -18,6 +18,7 @@ struct Tally {
   Region region;
   Index judged = 0;
   Index unjudged = 0;
+  Index occupied = 0;
   Index excused = 0;
   Index beyond_bound = 0;
   double z2 = 0;

@@ -79,8 +79,8 @@ std::optional<Explanation> narrow_slices(const Suspect& suspect) {
   // accumulator.
   const double rms =
       suspect.score_of(suspect.problem.reference(suspect.role.name, suspect.assumed), arithmetic)
-          .rms;
-  if (rms > 0.58 + ((score->rms_limit - 1.5) / 2)) return std::nullopt;
+          .dense_rms;
+  if (rms > 0.58 + ((score->rms_limit - 1.5) / 2 / std::sqrt(score->density))) return std::nullopt;
   return explained(score, {Cause::gemm_algorithm,
                            fmt::format("its error fits a sum cut into up to {} slices that are "
                                        "added in {}, as split-K or micro-batches do",

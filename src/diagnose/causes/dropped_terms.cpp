@@ -74,7 +74,7 @@ Problem without_last_terms(const Suspect& suspect, const std::vector<Index>& end
 }  // namespace
 
 bool looks_like_rounding(const Suspect& suspect, const Score& score) {
-  return score.kurtosis <= 25 && score.max.value <= 16 * score.rms &&
+  return score.kurtosis <= 25 && score.max.value <= 16 * score.dense_rms &&
          !error_has_low_rank(suspect, score);
 }
 

@@ -72,7 +72,7 @@ std::optional<Explanation> narrow_accumulator(const Suspect& suspect) {
       const auto score = fits_as_noise(
           suspect, suspect.problem.reference(suspect.role.name, suspect.assumed), arithmetic, 0.1);
       // Same-sign terms stall a narrow sum, which no fixed number of steps predicts.
-      if (!score || (score->rms > 0.9 && steps < own_terms) ||
+      if (!score || (score->dense_rms > 0.9 && steps < own_terms) ||
           (steps == 1 && !on_grid && own_terms > 16))
         continue;
       return explained(
