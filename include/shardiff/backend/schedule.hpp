@@ -21,7 +21,7 @@ using ProductKernel = std::function<void(const Gemm& gemm, float* out)>;
 [[nodiscard]] Tensor run_schedule(const Gemm& gemm, const Schedule& schedule,
                                   const ProductKernel& product, bool kernel_accumulates = false);
 
-// The fields that differ from the default, such as "split-k=4,scheme=in-place", or "serial".
+// The fields that differ from the default, such as "split-k=4,split-grain=8", or "serial".
 [[nodiscard]] std::string schedule_text(const Schedule& schedule);
 [[nodiscard]] Schedule parse_schedule(const std::string& text);
 [[nodiscard]] Algorithm scheduled_algorithm(std::string name, const Schedule& schedule,

@@ -14,13 +14,12 @@ struct Launch {
   Index local_rank;
 };
 [[nodiscard]] std::optional<Launch> current_launch();
+// The same, for a case whose ranks are processes. Nothing for one that runs them all itself.
+[[nodiscard]] std::optional<Launch> launch_of(const Case& config);
 
 // Runs this command again as `ranks` processes, and returns rank 0's exit status. If one of
 // them dies, it ends the rest and throws.
 [[nodiscard]] int launch_ranks(const Strings& arguments, Index ranks, bool share_one_gpu);
-
-// The same, for a case whose ranks are processes. Nothing for one that runs them all itself.
-[[nodiscard]] std::optional<Launch> launch_of(const Case& config);
 
 // Gives every rank the first one's bytes, of which there may be up to 512.
 void share_from_first(const Launch& launch, std::span<std::byte> bytes, double timeout);
