@@ -46,6 +46,17 @@ TEST_CASE("kernels give the same bits vectorised, and one thread at a time in an
   }
 }
 
+TEST_CASE("the quick sum of squares has the bits of the general one") {
+  const Floats x = normal(DType::fp32, {3001}, "x").floats();
+  Floats squares(x.size());
+  std::ranges::transform(x, squares.begin(), [](float value) { return value * value; });
+  Floats totals(2);
+  run_on_host(ChunkPowers{span_of(x), output_span(totals, {0, 1}), NormType::two, DType::fp32});
+  run_on_host(
+      ChunkPowers{span_of(squares), output_span(totals, {1, 1}), NormType::one, DType::fp32});
+  CHECK(totals[0] == totals[1]);
+}
+
 TEST_CASE("the Llama and apex norms round before the gain") {
   const Floats x{1 + 0x1p-8F};  // a tie in bf16, which rounds down to 1
   const Floats zero{0};

@@ -43,12 +43,18 @@ struct ChunkPowers {
     const NormType p = type;
     const DType squares = square_dtype;
     team.each(kClipLanes, [&](Index lane) { s.total[lane] = 0; });
-    deal_to_lanes(
-        team, left < kClipChunk ? left : kClipChunk, kClipLanes, 1, [&](Index lane, Index i) {
-          const float squared = round_activation(values[i] * values[i], squares);
-          s.total[lane] =
-              combine_powers(p, s.total[lane], p == NormType::two ? squared : fabsf(values[i]));
-        });
+    const Index count = left < kClipChunk ? left : kClipChunk;
+    if (p == NormType::two && squares == DType::fp32) {
+      // The usual case of the loop below, without the choices that keep it from vectorising.
+      deal_to_lanes(team, count, kClipLanes, 1,
+                    [&](Index lane, Index i) { s.total[lane] += values[i] * values[i]; });
+    } else {
+      deal_to_lanes(team, count, kClipLanes, 1, [&](Index lane, Index i) {
+        const float squared = round_activation(values[i] * values[i], squares);
+        s.total[lane] =
+            combine_powers(p, s.total[lane], p == NormType::two ? squared : fabsf(values[i]));
+      });
+    }
     merge_lanes(team, kClipLanes, false,
                 [&](Index a, Index b) { s.total[a] = combine_powers(p, s.total[a], s.total[b]); });
     team.each(1, [&](Index) { totals[chunk] = s.total[0]; });
