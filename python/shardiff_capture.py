@@ -84,6 +84,13 @@ def local_copy(tensor: Tensor) -> Tensor:
     return local.detach().to("cpu", copy=True).contiguous()
 
 
+def is_readable(gradient: Tensor) -> bool:
+    """False for a sparse gradient, and for one whose memory an offloading library has freed."""
+    local: Tensor = getattr(gradient, "_local_tensor", gradient)
+    local = getattr(local, "elem", local)  # inside the result of a collective
+    return local.layout == torch.strided and local.untyped_storage().nbytes() >= local.nbytes
+
+
 def edge_of(tensor: Tensor) -> Edge:
     return (tensor.grad_fn, tensor.output_nr) if tensor.grad_fn else (id(tensor), 0)
 
@@ -383,11 +390,13 @@ class Capture(TorchFunctionMode):
         changed = []
         for call, role, parameter in self.parameters:
             own = self.tensors.get(f"{call.name}/grad_{role}")
-            if own is None or parameter.grad is None or uses[id(parameter)] > 1:
+            final = parameter.grad
+            if own is None or final is None or uses[id(parameter)] > 1 or not is_readable(final):
                 continue
-            final = local_copy(parameter.grad)
             own = own.T if call.transposed and role == "weight" else own
-            if not torch.equal(own.flatten().nan_to_num(), final.flatten().nan_to_num()):
+            if not torch.equal(
+                *(t.flatten().float().nan_to_num() for t in (own, local_copy(final)))
+            ):
                 changed.append(f"{call.name}.{role}")
         self.parameters.clear()
         if changed:

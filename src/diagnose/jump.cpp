@@ -16,14 +16,42 @@ constexpr double kDoubtfulGrowth = 6;
 constexpr double kSmallestCertain = 1e-3;
 constexpr double kSmallestDoubtful = 1e-5;
 
-// Rounding scatters a tensor. It does not multiply all of it by one factor.
-bool is_rescaled(const TensorJudgement& tensor, double before) {
-  if (!tensor.factor) return false;
-  const double scale_error = std::abs(*tensor.factor - 1);
+// A loss such as DPO's is a steep function of one long sum, whose error then scales every gradient.
+constexpr double kLossGrowth = 200;
+constexpr double kMostFromLoss = 0.4;
+
+// How far a tensor's scale is off, if that is all that is. Rounding mostly scatters.
+double scale_error(const TensorJudgement& tensor, double before) {
+  if (!tensor.factor) return 0;
+  const double error = std::abs(*tensor.factor - 1);
   const double scatter =
-      std::sqrt(std::max(0.0, square(tensor.relative_difference) - square(scale_error)));
-  return scale_error > std::max(kDoubtfulGrowth * before, kSmallestCertain) &&
-         scatter <= 2 * before * std::max(1.0, std::abs(*tensor.factor));
+      std::sqrt(std::max(0.0, square(tensor.relative_difference) - square(error)));
+  return scatter <= 2 * before * std::max(1.0, std::abs(*tensor.factor)) ? error : 0;
+}
+
+enum class Growth : std::uint8_t { usual, doubtful, jumped, rescaled };
+
+// What the differences before a tensor were.
+struct Earlier {
+  double any = 0;
+  double activations = 0;  // parameters' gradients can be all noise, and are no layer's input
+};
+
+Growth growth_of(const TensorJudgement& tensor, const Earlier& earlier) {
+  const double unit = unit_roundoff(coarser(tensor.dtype, tensor.sharded_dtype));
+  const double before = std::max(earlier.activations, unit);
+  if (const double error = scale_error(tensor, before);
+      error > std::max(kDoubtfulGrowth * before, kSmallestCertain)) {
+    const bool loss_may_explain = tensor.phase == Phase::backward && earlier.activations > 0 &&
+                                  error < std::min(kLossGrowth * before, kMostFromLoss);
+    return loss_may_explain ? Growth::doubtful : Growth::rescaled;
+  }
+  if (tensor.phase == Phase::update) return Growth::usual;
+  const auto grew = [&](double times, double smallest) {
+    return tensor.relative_difference > std::max(times * std::max(earlier.any, unit), smallest);
+  };
+  if (grew(kCertainGrowth, kSmallestCertain)) return Growth::jumped;
+  return grew(kDoubtfulGrowth, kSmallestDoubtful) ? Growth::doubtful : Growth::usual;
 }
 
 // A tolerance that was fitted to the growth would hide it, should it be a fault.
@@ -39,36 +67,32 @@ void withhold_tolerances(Judgement& judgement, const Jump& growth) {
 }  // namespace
 
 void find_jump(Judgement& judgement) {
-  double largest = 0;
-  // Without parameters' gradients, which can be all noise and are no layer's input.
-  double largest_activation = 0;
+  Earlier earlier;
   std::string previous;
   std::optional<Jump> doubtful;
   for (auto& tensor : judgement.tensors) {
     if (is_fault(tensor.verdict)) return;
-    const double unit = unit_roundoff(coarser(tensor.dtype, tensor.sharded_dtype));
-    const bool updating = tensor.phase == Phase::update;
-    const auto grew = [&](double times, double smallest) {
-      return !updating &&
-             tensor.relative_difference > std::max(times * std::max(largest, unit), smallest);
-    };
-    if (!tensor.is_result && tensor.inherited) {
-      Jump jump{previous, tensor.stage, tensor.phase, largest, tensor.relative_difference};
-      if (is_rescaled(tensor, std::max(largest_activation, unit))) {
-        jump.from = largest_activation;
-        jump.factor = tensor.factor;
-      }
-      if (jump.factor || grew(kCertainGrowth, kSmallestCertain)) {
-        jump.tensor = tensor.name;
-        judgement.jump = jump;
-        judgement.verdict = tensor.verdict = Verdict::defect;
-        return;
-      }
-      if (!doubtful && grew(kDoubtfulGrowth, kSmallestDoubtful)) doubtful = jump;
+    const Growth growth =
+        !tensor.is_result && tensor.inherited ? growth_of(tensor, earlier) : Growth::usual;
+    const bool rescaled = growth == Growth::rescaled;
+    const Jump jump{.after = previous,
+                    .before = tensor.stage,
+                    .phase = tensor.phase,
+                    .from = growth == Growth::jumped ? earlier.any : earlier.activations,
+                    .to = tensor.relative_difference,
+                    .tensor = tensor.name,
+                    .factor = rescaled ? tensor.factor : std::nullopt};
+    if (rescaled || growth == Growth::jumped) {
+      judgement.jump = jump;
+      judgement.verdict = tensor.verdict = Verdict::defect;
+      return;
     }
-    largest = std::max(largest, tensor.relative_difference);
-    if (!updating && !tensor.name.ends_with("weight") && !tensor.name.ends_with("bias"))
-      largest_activation = std::max(largest_activation, tensor.relative_difference);
+    if (growth == Growth::doubtful && !doubtful) doubtful = jump;
+
+    earlier.any = std::max(earlier.any, tensor.relative_difference);
+    if (tensor.phase != Phase::update && !tensor.name.ends_with("weight") &&
+        !tensor.name.ends_with("bias"))
+      earlier.activations = std::max(earlier.activations, tensor.relative_difference);
     if (tensor.is_result) previous = tensor.stage;
   }
   if (doubtful) withhold_tolerances(judgement, *doubtful);

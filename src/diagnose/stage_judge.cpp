@@ -108,9 +108,10 @@ class StageJudge {
     TensorJudgement tensor = compared(role);
     const Gap gap = measure_gap(expected(role), held(role).tensor());
     tensor.relative_difference = gap.relative_rms();
-    // Where a few elements carry a tensor, any difference in them looks like a factor.
+    // Where a few elements or tokens carry a tensor, their rounding looks like a factor.
     const double energy = square(gap.expected_rms) * static_cast<double>(expected(role).size());
-    if (16 * square(gap.expected_max) < energy) tensor.factor = gap.factor;
+    const bool few_tokens = role.axes.starts_with('T') && expected(role).rows() < 4;
+    if (16 * square(gap.expected_max) < energy && !few_tokens) tensor.factor = gap.factor;
     tensor.inherited = finding->cause == Cause::inherited;
     tensor.verdict = report(*finding, "sharded", tensor.name);
     differing_operands_[role.name] = {*finding, tensor.verdict};

@@ -88,6 +88,9 @@ class Captures(Case):
             ["conv"],
         )
 
+    def test_gradients_that_were_freed_or_made_sparse_are_left_alone(self):
+        self.check({"dir": self.root / "odd-layers"}, 0, ("full", "freed"))
+
     def test_a_hook_that_doubles_a_gradient_is_noted_and_found_before_clipping(self):
         report = self.check({"dir": self.root / "odd-layers"}, 1, ("clipped", "hooked"))
         self.assertEqual(

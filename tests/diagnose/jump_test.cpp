@@ -5,19 +5,24 @@
 namespace shardiff {
 namespace {
 
-// Two bf16 layers with equal results up to the second one's input, which differs as given.
-Judgement after_gap(double difference, double factor, Phase phase = Phase::forward) {
+// Two bf16 layers. The first one's output differs by `earlier`, and the second one's input as
+// given.
+Judgement after_gap(double difference, double factor, Phase phase = Phase::forward,
+                    double earlier = 0) {
   Judgement judgement;
-  judgement.tensors = {
-      {.name = "a/output", .stage = "a", .dtype = DType::bf16, .suggested = Suggestion{}},
-      {.name = "b/input",
-       .stage = "b",
-       .phase = phase,
-       .is_result = false,
-       .dtype = DType::bf16,
-       .inherited = true,
-       .relative_difference = difference,
-       .factor = factor}};
+  judgement.tensors = {{.name = "a/output",
+                        .stage = "a",
+                        .dtype = DType::bf16,
+                        .relative_difference = earlier,
+                        .suggested = Suggestion{}},
+                       {.name = "b/input",
+                        .stage = "b",
+                        .phase = phase,
+                        .is_result = false,
+                        .dtype = DType::bf16,
+                        .inherited = true,
+                        .relative_difference = difference,
+                        .factor = factor}};
   find_jump(judgement);
   return judgement;
 }
@@ -38,6 +43,12 @@ TEST_CASE("growth that proves nothing is noted, and gets no tolerance") {
 TEST_CASE("the same growth is a defect if it is all one factor") {
   CHECK(after_gap(0.05, 1.05).verdict == Verdict::defect);
   CHECK(after_gap(0.1, 1).verdict == Verdict::defect);
+}
+
+TEST_CASE("a loss may turn rounding into a small factor on every gradient") {
+  CHECK(!after_gap(0.1, 1.1, Phase::backward, 0.003).jump);
+  CHECK(after_gap(0.5, 0.5, Phase::backward, 0.003).jump);
+  CHECK(after_gap(0.1, 1.1, Phase::backward, 0).jump);
 }
 
 TEST_CASE("a final gradient may be all noise, but not a multiple") {

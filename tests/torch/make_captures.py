@@ -131,6 +131,11 @@ def main():
     hook = odd.conv.weight.register_hook(lambda grad: 2 * grad)
     captured_step(odd, root / "odd-layers" / "hooked", clip=True)
     hook.remove()
+    with capture(odd, root / "odd-layers" / "freed"):
+        step(odd)
+        odd.offloaded.weight.grad.untyped_storage().resize_(0)
+        odd.conv.weight.grad = odd.conv.weight.grad.to_sparse()
+    odd.zero_grad()
     models.offload(odd.offloaded)
     captured_step(odd, root / "odd-layers" / "sharded")
     for world in (2, 4):

@@ -26,4 +26,9 @@ inline constexpr std::array kNarrowTypes{DType::fp16, DType::bf16, DType::e4m3, 
   return score;
 }
 
+// Narrow arithmetic scatters a result. It does not mostly scale it.
+[[nodiscard]] inline bool is_mostly_scatter(const Score& score) {
+  return std::abs(score.slope) <= score.rms * score.relative_noise / 2;
+}
+
 }  // namespace shardiff

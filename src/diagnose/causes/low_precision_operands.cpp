@@ -1,7 +1,6 @@
 #include <fmt/format.h>
 
 #include <array>
-#include <cmath>
 
 #include "shardiff/diagnose/narrow_arithmetic.hpp"
 #include "shardiff/diagnose/suspect.hpp"
@@ -80,10 +79,8 @@ std::optional<Explanation> noisy_operands(const Suspect& suspect) {
     Arithmetic arithmetic = suspect.lenient;
     arithmetic.operand_unit = unit_roundoff(dtype);
     const auto score = fits_as_noise(suspect, suspect.reference, arithmetic, 0.25);
-    // Rounded operands scatter a result. They do not mostly scale it.
-    if (!score || score->rms > 1.3 || score->kurtosis > 8 ||
-        std::abs(score->slope) > score->rms * score->relative_noise / 2)
-      continue;
+
+    if (!score || score->rms > 1.3 || score->kurtosis > 8 || !is_mostly_scatter(*score)) continue;
     return explained(
         score,
         precision_finding(Cause::low_precision_operands,

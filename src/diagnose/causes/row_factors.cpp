@@ -88,7 +88,8 @@ std::optional<Explanation> follows_narrow_statistics(const Suspect& suspect) {
   for (const DType dtype : {DType::fp16, DType::bf16}) {
     Arithmetic arithmetic = suspect.lenient;
     arithmetic.operand_unit = unit_roundoff(dtype);
-    if (const auto score = fits_as_noise(suspect, suspect.reference, arithmetic, 0))
+    const auto score = fits_as_noise(suspect, suspect.reference, arithmetic, 0);
+    if (score && is_mostly_scatter(*score))
       return explained(
           score,
           precision_finding(*known, "it has the noise of the output's narrow statistics", dtype));
