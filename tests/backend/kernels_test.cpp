@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "../support.hpp"
 #include "shardiff/backend/cpu/cpu_backend.hpp"
 #include "shardiff/backend/schedule.hpp"
