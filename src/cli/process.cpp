@@ -5,6 +5,7 @@
 #include <malloc.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cerrno>
 #include <cmath>
 #include <csignal>
@@ -36,9 +37,28 @@ void on_signal(int number) {
   errno = interrupted_errno;
 }
 
+std::atomic<bool> finished = false;
+
+// Newer OpenBLAS exits with 1 when it gets no memory, and that status means a fault was found.
+void on_library_exit() {
+  if (finished) return;
+  settle_drafts();
+  const bool capped = std::isfinite(address_space_left());
+  say(capped ? "shardiff: out of memory: raise ulimit -v or -d, or lower OPENBLAS_NUM_THREADS\n"
+             : "shardiff: a library ended the process\n");
+  _exit(capped ? 2 : 3);
+}
+
+// Its threads start, and can fail, before main does.
+void watch_for_library_exit() { std::atexit(on_library_exit); }
+[[gnu::used,
+  gnu::section(".preinit_array")]] void (*const kBeforeLibraries)() = watch_for_library_exit;
+
 }  // namespace
 
 void prepare_process() {
+  // Again, so that it comes before the exit handlers that wait for threads.
+  watch_for_library_exit();
   for (const int number : {SIGINT, SIGTERM, SIGHUP, SIGBUS, SIGXCPU}) {
     // nohup, and a shell's background jobs, ask for some of these to be ignored.
     if (std::signal(number, on_signal) == SIG_IGN) std::signal(number, SIG_IGN);
@@ -56,6 +76,7 @@ void prepare_process() {
 }
 
 int finish_process(int status) {
+  finished = true;
   // OpenBLAS's exit handler waits for its threads, and under a cap they may never get their memory.
   if (std::isfinite(address_space_left())) _exit(status);
   return status;

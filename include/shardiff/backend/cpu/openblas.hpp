@@ -43,8 +43,8 @@ struct BlasProduct {
 void blas_multiply(const BlasProduct& product, const float* a, const float* b, float* c);
 void blas_multiply(const BlasProduct& product, const double* a, const double* b, double* c);
 
-// OpenBLAS maps 128 MiB for each of its threads, and retries forever if it cannot. A product, a
-// fork and a normal exit all wait for those threads, so this refuses a limit that starves them.
+// OpenBLAS maps 128 MiB for each of its threads, and if it cannot, exits or retries forever. A
+// product and a fork both wait for those threads, so this refuses a limit that starves them.
 void require_room_for_blas();
 
 }  // namespace shardiff
