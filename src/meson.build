@@ -94,6 +94,7 @@ describing = files(
   'config/settings.cpp',
   'config/values.cpp',
   'config/vocabulary.cpp',
+  'io/exit.cpp',
   'io/mapped_file.cpp',
   'io/numpy.cpp',
   'io/output_file.cpp',

@@ -3,6 +3,7 @@
 
 #include "shardiff/cli/command.hpp"
 #include "shardiff/cli/process.hpp"
+#include "shardiff/io/exit.hpp"
 #include "shardiff/io/output_file.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/report/report.hpp"
@@ -53,22 +54,23 @@ int dispatch(Strings words) {
 }  // namespace shardiff
 
 int main(int argc, char** argv) {
-  using shardiff::fail;
+  using shardiff::exit_with_error;
   try {
     shardiff::prepare_process();
     return shardiff::finish_process(shardiff::dispatch({argv + 1, argv + argc}));
   } catch (const shardiff::BackendError& error) {
-    fail(3, error.what());
+    exit_with_error(3, error.what());
   } catch (const shardiff::Error& error) {
-    fail(2, error.what());
+    exit_with_error(2, error.what());
   } catch (const std::bad_alloc&) {
-    fail(2, "out of memory: use smaller sizes, or raise the limit");
+    exit_with_error(2, "out of memory: use smaller sizes, or raise the limit");
   } catch (const shardiff::Json::exception& error) {
-    fail(2, fmt::format("a report or capture lacks a field, or has one of the wrong type: {}",
-                        error.what()));
+    exit_with_error(
+        2, fmt::format("a report or capture lacks a field, or has one of the wrong type: {}",
+                       error.what()));
   } catch (const std::filesystem::filesystem_error& error) {
-    fail(2, error.what());
+    exit_with_error(2, error.what());
   } catch (const std::exception& error) {
-    fail(3, fmt::format("unexpected failure: {}", error.what()));
+    exit_with_error(3, fmt::format("unexpected failure: {}", error.what()));
   }
 }

@@ -1,7 +1,6 @@
 #include "shardiff/cli/process.hpp"
 
 #include <fcntl.h>
-#include <fmt/format.h>
 #include <malloc.h>
 #include <unistd.h>
 
@@ -12,7 +11,6 @@
 
 #include "shardiff/io/output_file.hpp"
 #include "shardiff/numeric/memory.hpp"
-#include "shardiff/report/render.hpp"
 
 namespace shardiff {
 namespace {
@@ -80,11 +78,6 @@ int finish_process(int status) {
   // OpenBLAS's exit handler waits for its threads, and under a cap they may never get their memory.
   if (std::isfinite(address_space_left())) _exit(status);
   return status;
-}
-
-void fail(int status, const std::string& message) {
-  std::fputs(fmt::format("shardiff: {}\n", printable(message)).c_str(), stderr);
-  _exit(status);
 }
 
 }  // namespace shardiff

@@ -38,7 +38,7 @@ int run_several(const Plan& plan, const Arguments& arguments) {
 
 void note_unused_sizes(Json& report, const Arguments& arguments, const Operator& op) {
   Strings unused;
-  for (const char* key : {"tokens", "in", "out", "hidden", "ffn", "vocab", "elements"}) {
+  for (const char* key : kSizeKeys) {
     if (arguments.settings.contains(key) && std::ranges::count(op.size_keys, key) == 0)
       unused.emplace_back(key);
   }

@@ -1,13 +1,12 @@
 #include "shardiff/collective/deadline.hpp"
 
 #include <fmt/format.h>
-#include <unistd.h>
 
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
 
-#include "shardiff/io/output_file.hpp"
+#include "shardiff/io/exit.hpp"
 
 namespace shardiff {
 
@@ -18,13 +17,11 @@ Deadline::Deadline(double seconds, std::string waiting_for)
         std::condition_variable_any().wait_for(lock, stop, std::chrono::duration<double>(seconds),
                                                [] { return false; });
         if (stop.stop_requested()) return;
-        std::fputs(fmt::format("shardiff: waited {} s for {}: a rank has died or hangs. If it is "
-                               "only slow, raise --timeout\n",
-                               seconds, waiting_for)
-                       .c_str(),
-                   stderr);
-        settle_drafts();
-        _exit(3);
+        exit_with_error(
+            3,
+            fmt::format(
+                "waited {} s for {}: a rank has died or hangs. If it is only slow, raise --timeout",
+                seconds, waiting_for));
       }) {}
 
 }  // namespace shardiff

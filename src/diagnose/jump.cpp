@@ -90,8 +90,7 @@ void find_jump(Judgement& judgement) {
     if (growth == Growth::doubtful && !doubtful) doubtful = jump;
 
     earlier.any = std::max(earlier.any, tensor.relative_difference);
-    if (tensor.phase != Phase::update && !tensor.name.ends_with("weight") &&
-        !tensor.name.ends_with("bias"))
+    if (tensor.has_tokens)
       earlier.activations = std::max(earlier.activations, tensor.relative_difference);
     if (tensor.is_result) previous = tensor.stage;
   }

@@ -45,7 +45,7 @@ Finding explain_rounding(const Evidence& evidence, const Side& sharded, const Ro
     return {Cause::gemm_algorithm,
             "the operands are equal and no sum crosses ranks, so the shard's GEMM added in another "
             "order"};
-  return {Cause::reduction_order, is_norm(formula) && result.axes.starts_with('T')
+  return {Cause::reduction_order, is_norm(formula) && result.has_tokens()
                                       ? "each row's statistics are added up in another order"
                                       : "its terms are added up in another order"};
 }

@@ -99,8 +99,8 @@ Split Side::split_of(const Role& result) const {
 std::optional<int> Side::dimension_of(const Role& of, const Split& split) const {
   if (split.axis == '\0' || !has_axis(of, split.axis)) return std::nullopt;
   if (split.axis == 'T') return split.token_dim;
-  return of.axes.starts_with('T') ? tensors.at(of.name).tensor().dimensions() - 1
-                                  : static_cast<int>(of.axes.find(split.axis));
+  return of.has_tokens() ? tensors.at(of.name).tensor().dimensions() - 1
+                         : static_cast<int>(of.axes.find(split.axis));
 }
 
 Arithmetic Side::arithmetic(const Role& result) const {

@@ -74,6 +74,7 @@ class StageJudge {
                            .stage = stage_.name,
                            .phase = role.phase,
                            .is_result = role.is_result(),
+                           .has_tokens = role.has_tokens(),
                            .dtype = expected(role).dtype(),
                            .sharded_dtype = held(role).tensor().dtype(),
                            .shape = expected(role).shape(),
@@ -110,7 +111,7 @@ class StageJudge {
     tensor.relative_difference = gap.relative_rms();
     // Where a few elements or tokens carry a tensor, their rounding looks like a factor.
     const double energy = square(gap.expected_rms) * static_cast<double>(expected(role).size());
-    const bool few_tokens = role.axes.starts_with('T') && expected(role).rows() < 4;
+    const bool few_tokens = role.has_tokens() && expected(role).rows() < 4;
     if (16 * square(gap.expected_max) < energy && !few_tokens) tensor.factor = gap.factor;
     tensor.inherited = finding->cause == Cause::inherited;
     tensor.verdict = report(*finding, "sharded", tensor.name);

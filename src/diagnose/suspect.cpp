@@ -123,7 +123,7 @@ bool Suspect::has_fp8_operands() const {
 Index Suspect::most_slices() const {
   const Index own_terms = reference.length / (split.summed ? std::ssize(split.pieces) : 1);
   // A linear layer's parameter gradients are accumulated over micro-batches of any size.
-  if (side.stage.formula == &kLinearFormula && !role.axes.starts_with('T'))
+  if (side.stage.formula == &kLinearFormula && !role.has_tokens())
     return std::clamp<Index>(own_terms, 1, 64);
   // A tensor core takes 16 terms a step, so rounding more often than this is a 16-bit accumulator.
   if (reference.product) return std::clamp<Index>(own_terms / 32, 1, own_terms >= 4096 ? 32 : 16);

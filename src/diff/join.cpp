@@ -100,12 +100,10 @@ void drop_padding_ranks(std::vector<Piece>& pieces, Index elements, Index known_
     return;
   const Index needed = ceil_div(elements, each);
   auto group = std::max<Index>({needed, known_group, 1});
-  const auto blank = [&](Index rank) {
-    return bitwise_equal(pieces[rank].tensor,
-                         filled(pieces[rank].tensor.dtype(), pieces[rank].tensor.shape(), 0));
-  };
+
   while (known_group == 0 && group < std::ssize(pieces) &&
-         (std::ssize(pieces) % group != 0 || (each < 8 && blank(group) && !blank(0))))
+         (std::ssize(pieces) % group != 0 ||
+          (each < 8 && is_blank(pieces[group].tensor) && !is_blank(pieces[0].tensor))))
     ++group;
   Index position = 0;
   std::erase_if(pieces,

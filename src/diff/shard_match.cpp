@@ -20,9 +20,7 @@ bool same_shard(const Tensor& expected, const Tensor& actual, const SameValues& 
 // The last flat shard is short, and in another rank's place its padding of zeros shows.
 bool holds_padded_shard(const Tensor& held, const Tensor& last, const SameValues& same) {
   const Range padding{last.size(), held.size() - last.size()};
-  const auto is_blank = [](const Tensor& part) {
-    return bitwise_equal(part, filled(part.dtype(), part.shape(), 0));
-  };
+
   // A shard that was lost would match a blank one.
   return padding.size > 0 && !is_blank(last) && is_blank(slice(held, 0, padding)) &&
          same_shard(last, slice(held, 0, {0, last.size()}), same);

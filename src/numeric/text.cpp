@@ -129,4 +129,21 @@ bool is_selected(const Strings& patterns, const std::string& name) {
          });
 }
 
+std::string printable(std::string_view text) {
+  std::string result;
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    auto byte = static_cast<unsigned char>(text[i]);
+    const bool c1_control =
+        byte == 0xc2 && i + 1 < text.size() && static_cast<unsigned char>(text[i + 1]) < 0xa0;
+    if (c1_control) byte = static_cast<unsigned char>(text[++i]);
+    result += c1_control || byte < 0x20 || byte == 0x7f ? fmt::format("\\x{:02x}", byte)
+                                                        : std::string(1, text[i]);
+  }
+  return result;
+}
+
+bool is_alphanumeric_at(std::string_view text, std::size_t at) {
+  return at < text.size() && std::isalnum(static_cast<unsigned char>(text[at])) != 0;
+}
+
 }  // namespace shardiff

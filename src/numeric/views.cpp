@@ -229,4 +229,8 @@ bool holds_only(DType dtype, const Tensor& tensor) {
   return bitwise_equal(converted(tensor, DType::fp32), mapped(tensor, DType::fp32, rounded));
 }
 
+bool is_blank(const Tensor& tensor) {
+  return bitwise_equal(tensor, filled(tensor.dtype(), tensor.shape(), 0));
+}
+
 }  // namespace shardiff

@@ -5,7 +5,7 @@
 namespace shardiff {
 
 char Role::axis_at(int dim, int dimensions) const {
-  if (axes.starts_with('T')) return dim + 1 == dimensions ? axes.back() : 'T';
+  if (has_tokens()) return dim + 1 == dimensions ? axes.back() : 'T';
   return dim < std::ssize(axes) ? axes[dim] : '\0';
 }
 
@@ -51,7 +51,7 @@ void require_matching_axes(const std::vector<Role>& roles, const TensorMap& tens
   std::map<char, std::pair<Index, const Role*>> seen;
   for (const auto& role : roles) {
     const Tensor& tensor = tensors.at(role.name);
-    const bool activation = role.axes.starts_with('T');
+    const bool activation = role.has_tokens();
     if (activation ? tensor.dimensions() == 0 : tensor.dimensions() != std::ssize(role.axes)) {
       throw InputError("'{}' has the shape {}, and should have {}{}", role.name,
                        shape_text(tensor.shape()), activation ? "at least " : "",

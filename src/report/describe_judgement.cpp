@@ -74,13 +74,22 @@ void add_locations(const Json& report, Document& document) {
   }
 }
 
-std::string_view what_to_suspect(const Json& jump) {
-  if (jump.at("pass") == "update")
-    return "Look at hooks and reductions on the parameters' gradients.";
-  if (jump.at("after").is_null()) return "Check that both runs had the same batch and embeddings.";
-  if (jump.at("after") == jump.at("before"))
-    return "Check that both runs had the same loss, and the same scale on it.";
-  return "The fault is in code that was not captured, such as attention or an activation.";
+// Where a jump lies, and what to suspect there.
+std::pair<std::string, std::string_view> jump_site(const Json& jump) {
+  const Json& after = jump.at("after");
+  const std::string before = plain_text(jump.at("before"));
+  const std::string pass = plain_text(jump.at("pass"));
+  if (pass == "update")
+    return {"After the backward pass",
+            "Look at hooks and reductions on the parameters' gradients."};
+  if (after == jump.at("before"))
+    return {"As the backward pass enters " + before,
+            "Check that both runs had the same loss, and the same scale on it."};
+  if (after.is_null())
+    return {fmt::format("Between the model's input and {}, in the {} pass", before, pass),
+            "Check that both runs had the same batch and embeddings."};
+  return {fmt::format("Between {} and {}, in the {} pass", plain_text(after), before, pass),
+          "The fault is in code that was not captured, such as attention or an activation."};
 }
 
 std::string jump_text(const Json& jump) {
@@ -90,15 +99,8 @@ std::string jump_text(const Json& jump) {
                         short_number(jump.at("factor"), 4))
           : fmt::format("the difference jumps from {} to {}", short_number(jump.at("from"), 2),
                         short_number(jump.at("to"), 2));
-  const std::string before = plain_text(jump.at("before"));
-  std::string place =
-      fmt::format("Between {} and {}, in the {} pass",
-                  jump.at("after").is_null() ? "the model's input" : plain_text(jump.at("after")),
-                  before, plain_text(jump.at("pass")));
-  if (jump.at("after") == jump.at("before"))
-    place = fmt::format("As the backward pass enters {}", before);
-  if (jump.at("pass") == "update") place = "After the backward pass";
-  return fmt::format("{}, {}. {}", place, change, what_to_suspect(jump));
+  const auto [place, advice] = jump_site(jump);
+  return fmt::format("{}, {}. {}", place, change, advice);
 }
 
 void add_layer_statements(const Json& report, Document& document) {

@@ -1,7 +1,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cctype>
 
 #include "shardiff/report/document.hpp"
 #include "shardiff/report/render.hpp"
@@ -11,20 +10,19 @@ namespace {
 
 std::string markdown_escaped(const std::string& raw) {
   const std::string text = printable(raw);
-  const auto in_word = [&](std::size_t i) {
-    return i < text.size() && std::isalnum(static_cast<unsigned char>(text[i])) != 0;
-  };
+
   std::string result;
   for (std::size_t i = 0; i < text.size(); ++i) {
     const char c = text[i];
     const bool starts_link = (c == ':' && text.compare(i, 3, "://") == 0) ||
                              (c == '.' && i >= 3 && text.compare(i - 3, 3, "www") == 0);
-    const bool special = std::string_view("\\`*[]<>|~&#$!").find(c) != std::string_view::npos ||
-                         (c == '_' && !(in_word(i - 1) && in_word(i + 1)));
+    const bool special =
+        std::string_view("\\`*[]<>|~&#$!").find(c) != std::string_view::npos ||
+        (c == '_' && !(is_alphanumeric_at(text, i - 1) && is_alphanumeric_at(text, i + 1)));
     if (special || starts_link) result += '\\';
     result += c;
     // A bug tracker would notify a user or link an issue. An empty comment parts the two.
-    if ((c == '@' || c == '#') && in_word(i + 1)) result += "<!-- -->";
+    if ((c == '@' || c == '#') && is_alphanumeric_at(text, i + 1)) result += "<!-- -->";
   }
   return result;
 }

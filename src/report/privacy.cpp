@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 #include <cstdlib>
 #include <filesystem>
 
@@ -28,11 +27,9 @@ Strings private_names() {
 
 // As in pytest-of-alice, but not in malice.
 void hide_word(std::string& text, const std::string& word) {
-  const auto in_word = [&](std::size_t at) {
-    return at < text.size() && std::isalnum(static_cast<unsigned char>(text[at])) != 0;
-  };
   for (auto at = text.find(word); at != std::string::npos; at = text.find(word, at + 1)) {
-    if (!in_word(at - 1) && !in_word(at + word.size())) text.replace(at, word.size(), "_");
+    if (!is_alphanumeric_at(text, at - 1) && !is_alphanumeric_at(text, at + word.size()))
+      text.replace(at, word.size(), "_");
   }
 }
 

@@ -29,9 +29,7 @@ std::string flag_that_would_fit(const ReportedCause& cause, const Case& config, 
 // Tensors are often saved with .float(), which hides the arithmetic that made them.
 std::string widening_note(const Evidence& evidence, const Judgement& judgement) {
   for (const auto& tensor : judgement.tensors) {
-    if (!tensor.is_result || tensor.dtype != DType::fp32 || !tensor.unsharded ||
-        !tensor.unsharded->location)
-      continue;
+    if (!tensor.is_result || tensor.dtype != DType::fp32 || !tensor.unsharded_is_wrong()) continue;
     for (const DType dtype : {DType::bf16, DType::fp16}) {
       if (!holds_only(dtype, evidence.full.at(tensor.name))) continue;
       return fmt::format(
@@ -51,8 +49,7 @@ std::string misreading_note(const Evidence& evidence, const Judgement& judgement
           return cause.side != "sharded" && is_fault(verdict_of(cause.finding.cause)) &&
                  std::ranges::count(cause.tensors, tensor.name) > 0;
         };
-        return tensor.unsharded && tensor.unsharded->location &&
-               std::ranges::none_of(judgement.causes, explains);
+        return tensor.unsharded_is_wrong() && std::ranges::none_of(judgement.causes, explains);
       });
   if (unexplained == judgement.tensors.end()) return "";
 

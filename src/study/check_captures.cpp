@@ -138,7 +138,7 @@ Json check_captures(const Strings& files, const Json& config) {
 
   Judgement judgement = judge(evidence, parse_case(config).judge);
   const auto odd = std::ranges::find_if(judgement.tensors, [](const TensorJudgement& tensor) {
-    return tensor.verdict == Verdict::defect && tensor.unsharded && tensor.unsharded->location;
+    return tensor.verdict == Verdict::defect && tensor.unsharded_is_wrong();
   });
   if (odd != judgement.tensors.end()) {
     notes.push_back(fmt::format(

@@ -45,8 +45,8 @@ std::string case_key(const Json& report) {
 
 // Where a sweep's case lies on the axes that its `problem` does not show.
 std::string further_axes(const Json& report) {
-  const Strings shown{"op",  "model", "tokens",   "in",    "out",  "hidden",
-                      "ffn", "vocab", "elements", "ranks", "dtype"};
+  Strings shown{"op", "model", "ranks", "dtype"};
+  shown.insert(shown.end(), kSizeKeys.begin(), kSizeKeys.end());
   const Json point = report.value("point", Json::object());
   std::string text;
   for (const auto& [key, value] : point.items()) {
@@ -122,7 +122,8 @@ class ReportDiff {
  private:
   void add(std::size_t source, const Json& report) {
     if (report.contains("message")) return;
-    if (result_hashes(report).empty()) {
+    auto hashes = result_hashes(report);
+    if (hashes.empty()) {
       throw InputError("{} is a {} report with no results in it. For a sweep, give its folder",
                        names_[source], plain_text(report.at("command")));
     }
@@ -130,7 +131,7 @@ class ReportDiff {
     const std::string key = case_key(report);
     const auto [entry, is_new] = numbers_.try_emplace(key, cases_.size());
     if (is_new) cases_.push_back({report.value("problem", key) + further_axes(report), {}});
-    cases_[entry->second].by_source[source] = {report.at("verdict"), result_hashes(report)};
+    cases_[entry->second].by_source[source] = {report.at("verdict"), std::move(hashes)};
   }
 
   [[nodiscard]] Json named(const std::vector<std::vector<std::size_t>>& groups) const {

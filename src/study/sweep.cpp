@@ -12,13 +12,13 @@
 
 #include "shardiff/backend/cpu/openblas.hpp"
 #include "shardiff/config/settings.hpp"
+#include "shardiff/io/exit.hpp"
 #include "shardiff/io/output_file.hpp"
 #include "shardiff/io/text_file.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/numeric/progress.hpp"
 #include "shardiff/report/privacy.hpp"
 #include "shardiff/report/reading.hpp"
-#include "shardiff/report/render.hpp"
 #include "shardiff/report/report.hpp"
 #include "shardiff/study/planned_case.hpp"
 #include "shardiff/study/summary.hpp"
@@ -120,10 +120,7 @@ void run_on_devices(const Plan& plan, const std::string& folder, const std::stri
       run_share(plan, folder, fmt::format("{}-worker{}.jsonl", stem, i),
                 {part.index + (i * part.count), part.count * std::ssize(devices)}, device);
     } catch (const std::exception& error) {
-      std::fputs(
-          fmt::format("shardiff: device {}: {}\n", devices[i], printable(error.what())).c_str(),
-          stderr);
-      _exit(3);
+      exit_with_error(3, fmt::format("device {}: {}", devices[i], error.what()));
     }
     _exit(0);
   }

@@ -12,6 +12,7 @@ Judgement after_gap(double difference, double factor, Phase phase = Phase::forwa
   Judgement judgement;
   judgement.tensors = {{.name = "a/output",
                         .stage = "a",
+                        .has_tokens = true,
                         .dtype = DType::bf16,
                         .relative_difference = earlier,
                         .suggested = Suggestion{}},

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <string>
-
 // How the process starts and ends.
 namespace shardiff {
 
@@ -10,7 +8,5 @@ void prepare_process();
 
 // Returns `status` for main to return, or exits with it where returning could hang.
 [[nodiscard]] int finish_process(int status);
-// Prints the one line of an error, and exits without waiting for any thread.
-[[noreturn]] void fail(int status, const std::string& message);
 
 }  // namespace shardiff

@@ -11,6 +11,9 @@ namespace shardiff {
 // These name files to load or run, so only the command line may give them.
 inline constexpr std::array kLibraryKeys{"cublas", "nccl", "from-python"};
 
+// The sizes of all operators. Each has some of them.
+inline constexpr std::array kSizeKeys{"tokens", "in", "out", "hidden", "ffn", "vocab", "elements"};
+
 // Lower-cases keys, turns _ into - and {"sharded": {"k": v}} into "sharded.k", and refuses keys
 // that neither an option nor `other_keys` has.
 [[nodiscard]] Json normalise_settings(const Json& object, const Strings& other_keys = {});

@@ -81,6 +81,7 @@ struct TensorJudgement {
   std::string stage;
   Phase phase = Phase::forward;
   bool is_result = true;
+  bool has_tokens = false;  // an activation or its gradient, which the next layer takes
   DType dtype = DType::fp32;
   DType sharded_dtype = DType::fp32;
   Shape shape;
@@ -96,6 +97,8 @@ struct TensorJudgement {
   std::optional<SideError> sharded;
   std::optional<Suggestion> suggested;
   std::optional<DifferenceMap> map;
+
+  [[nodiscard]] bool unsharded_is_wrong() const { return unsharded && unsharded->location; }
 };
 
 struct StageSummary {

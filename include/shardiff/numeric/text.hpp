@@ -22,6 +22,9 @@ using Strings = std::vector<std::string>;
 [[nodiscard]] std::optional<Index> to_integer(std::string_view text);
 [[nodiscard]] std::optional<double> to_real(std::string_view text);
 
+// False for a position outside the text, so that the neighbours of its ends can be asked about.
+[[nodiscard]] bool is_alphanumeric_at(std::string_view text, std::size_t at);
+
 // Orders runs of digits by value, so that rank2 comes before rank10.
 [[nodiscard]] bool natural_less(std::string_view a, std::string_view b);
 
@@ -39,5 +42,8 @@ using Strings = std::vector<std::string>;
 // A pattern may hold * and ?. With no patterns at all, every name is selected.
 [[nodiscard]] bool name_matches(const std::string& pattern, const std::string& name);
 [[nodiscard]] bool is_selected(const Strings& patterns, const std::string& name);
+
+// Control characters become visible, so that a name cannot drive a terminal or break a line.
+[[nodiscard]] std::string printable(std::string_view text);
 
 }  // namespace shardiff

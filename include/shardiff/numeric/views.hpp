@@ -48,4 +48,7 @@ struct Range {
 // Whether every value, as fp32, is one that `dtype` has too.
 [[nodiscard]] bool holds_only(DType dtype, const Tensor& tensor);
 
+// Whether every bit is zero, as in padding.
+[[nodiscard]] bool is_blank(const Tensor& tensor);
+
 }  // namespace shardiff

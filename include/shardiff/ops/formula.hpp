@@ -30,6 +30,7 @@ struct Role {
   bool own_precision = false;  // its own dtype, not the layer's narrowest, sets its noise
 
   [[nodiscard]] bool is_result() const { return kind == Kind::result; }
+  [[nodiscard]] bool has_tokens() const { return axes.starts_with('T'); }
   [[nodiscard]] char axis_at(int dim, int dimensions) const;
 };
 

@@ -23,7 +23,7 @@ struct Stage {
   DType autocast = DType::fp64;  // a narrower type that the layer is known to compute in
 };
 
-// Everything that the commands know about an operator.
+// What the commands need from an operator.
 struct Operator {
   // Elements of all operands and results, and multiply-adds.
   struct Cost {

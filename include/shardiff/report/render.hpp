@@ -22,8 +22,6 @@ inline Strings spellings<ReportFormat>() {
 [[nodiscard]] std::string render_csv(const Document& document);
 [[nodiscard]] std::string render(const Json& report, ReportFormat format, bool colour);
 
-// Control characters become visible, so that a name cannot drive a terminal or break a line.
-[[nodiscard]] std::string printable(std::string_view text);
 [[nodiscard]] std::string html_escaped(std::string_view text);
 [[nodiscard]] std::string html_figures(const Json& report);
 

@@ -17,7 +17,7 @@ std::optional<Explanation> replayed_accumulator(const Suspect& suspect) {
   const DType dtype = suspect.side.compute_dtype();
   // Along the tokens, micro-batches would look the same.
   const bool along_tokens =
-      !suspect.role.axes.starts_with('T') &&
+      !suspect.role.has_tokens() &&
       std::ranges::count(suspect.known, Cause::low_precision_accumulation) == 0;
   if (!suspect.reference.product || along_tokens || !is_16_bit(dtype) ||
       suspect.failed.independent < 200 || !std::isfinite(suspect.failed.rms))
