@@ -9,6 +9,7 @@
 #include <cmath>
 #include <csignal>
 
+#include "shardiff/backend/cpu/openblas.hpp"
 #include "shardiff/io/output_file.hpp"
 #include "shardiff/numeric/memory.hpp"
 
@@ -71,6 +72,7 @@ void prepare_process() {
   // work.
   mallopt(M_MMAP_THRESHOLD, 16 << 20);
   mallopt(M_TRIM_THRESHOLD, 64 << 20);
+  replace_fallback_blas_core();
 }
 
 int finish_process(int status) {

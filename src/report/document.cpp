@@ -1,5 +1,6 @@
 #include "shardiff/report/document.hpp"
 
+#include "shardiff/backend/cpu/cpu_backend.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/report/command_line.hpp"
 #include "shardiff/report/describe.hpp"
@@ -58,8 +59,11 @@ Strings strings_of(const Json& list) {
 std::string problem_title(const Json& report) {
   const Json& environment = report.at("environment");
   std::string where = environment.value("backend", "");
-  if (where == "cpu")
-    where += fmt::format(" (OpenBLAS {})", environment.value("openblas_core", ""));
+  if (where == "cpu") {
+    where += report.at("config").value("algo", "") == kOrderedAlgorithm
+                 ? " (ordered sums)"
+                 : fmt::format(" (OpenBLAS {})", environment.value("openblas_core", ""));
+  }
   if (where == "cuda") where += fmt::format(" ({})", environment.value("device", ""));
   if (where.starts_with("sim:")) where += " (simulated)";
   Strings parts{report.at("config").value("label", ""), report.value("problem", ""), where};

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "shardiff/backend/cpu/openblas.hpp"
 #include "shardiff/backend/cuda/algo_config.hpp"
 #include "shardiff/backend/cuda/cuda_backend.hpp"
 #include "shardiff/backend/sim/sim_backend.hpp"
@@ -82,6 +83,18 @@ Json settings_for_replay(const Json& report, const Json& overrides, Substitution
   return settings;
 }
 
+// The report's OpenBLAS core, unless the user asks for another or this processor cannot run it.
+BlasSetting blas_setting_for(const Json& report, Substitution& substitution) {
+  BlasSetting setting = current_blas_setting();
+  const std::string recorded = report.at("environment").value("openblas_core", setting.core);
+  if (recorded == setting.core) return setting;
+  if (!user_chose_blas_core() && can_run_blas_core(recorded)) return {recorded, setting.threads};
+  substitution.notes.push_back(fmt::format(
+      "The report's OpenBLAS core is {}, and this replay's is {}: {}.", recorded, setting.core,
+      user_chose_blas_core() ? "OPENBLAS_CORETYPE is set" : "that one is not available here"));
+  return setting;
+}
+
 Json rerun(const Json& report, const Json& overrides, const Strings& files,
            Substitution& substitution) {
   const std::string command = report.at("command");
@@ -100,6 +113,7 @@ Json rerun(const Json& report, const Json& overrides, const Strings& files,
     throw InputError(
         "this report does not list the file of its --inputs, so it cannot be replayed");
   if (settings.contains("inputs")) settings["inputs"] = files.front();
+  const ScopedBlasSetting blas(blas_setting_for(report, substitution));
   return command == "run" ? run_case(settings, {.brief = true}) : algos_report(settings, false);
 }
 

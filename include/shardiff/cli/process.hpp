@@ -3,7 +3,7 @@
 // How the process starts and ends.
 namespace shardiff {
 
-// Sets up signals and the allocator. Call it first.
+// Sets up signals, the allocator and OpenBLAS. Call it first.
 void prepare_process();
 
 // Returns `status` for main to return, or exits with it where returning could hang.

@@ -20,15 +20,40 @@ extern "C" {
 namespace shardiff {
 namespace {
 
+constexpr const char* kCoreVariable = "OPENBLAS_CORETYPE";
+
+bool names_core(const Strings& cores, const std::string& core) {
+  return std::ranges::count(cores, lower_case(core), lower_case) > 0;
+}
+
+// From best to worst. Empty if this OpenBLAS cannot switch.
+Strings selectable_cores() {
+  Strings cores;
+#ifdef __x86_64__
+  if (gotoblas_dynamic_init == nullptr) return cores;
+  const auto add = [&](const char* core, bool runnable) {
+    if (runnable) cores.emplace_back(core);
+  };
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  add("SkylakeX", __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq"));
+  add("Haswell", avx2);
+  add("Zen", avx2);
+  add("Sandybridge", __builtin_cpu_supports("avx"));
+  add("Nehalem", __builtin_cpu_supports("sse4.2"));
+  add("Prescott", __builtin_cpu_supports("sse3"));
+#endif
+  return cores;
+}
+
 void apply_blas_setting(const BlasSetting& setting) {
   if (lower_case(setting.core) != lower_case(openblas_get_corename())) {
-    constexpr const char* kVariable = "OPENBLAS_CORETYPE";
-    const char* given = std::getenv(kVariable);
+    const char* given = std::getenv(kCoreVariable);
     const std::string before = given != nullptr ? given : "";
-    setenv(kVariable, setting.core.c_str(), 1);
+    setenv(kCoreVariable, setting.core.c_str(), 1);
     gotoblas_dynamic_quit();
     gotoblas_dynamic_init();
-    std::ignore = given != nullptr ? setenv(kVariable, before.c_str(), 1) : unsetenv(kVariable);
+    std::ignore =
+        given != nullptr ? setenv(kCoreVariable, before.c_str(), 1) : unsetenv(kCoreVariable);
   }
   openblas_set_num_threads(static_cast<int>(setting.threads));
 }
@@ -55,32 +80,33 @@ std::string openblas_version() { return split(openblas_get_config(), ' ').at(1);
 
 Strings runnable_blas_cores() {
   Strings cores{openblas_get_corename()};
-#ifdef __x86_64__
-  if (gotoblas_dynamic_init == nullptr) return cores;
-  const auto add = [&](const char* core, bool runnable) {
-    if (runnable && lower_case(cores.front()) != lower_case(core)) cores.emplace_back(core);
-  };
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  add("SkylakeX", __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq"));
-  add("Haswell", avx2);
-  add("Zen", avx2);
-  add("Sandybridge", __builtin_cpu_supports("avx"));
-  add("Nehalem", __builtin_cpu_supports("sse4.2"));
-  add("Prescott", __builtin_cpu_supports("sse3"));
-#endif
+  for (const auto& core : selectable_cores()) {
+    if (!names_core(cores, core)) cores.push_back(core);
+  }
   return cores;
 }
 
+bool can_run_blas_core(const std::string& core) { return names_core(runnable_blas_cores(), core); }
+
+bool user_chose_blas_core() {
+  const char* given = std::getenv(kCoreVariable);
+  return given != nullptr && *given != '\0';
+}
+
+void replace_fallback_blas_core() {
+  // Prescott for Intel's processors, which some builds call Katmai, and Barcelona for AMD's.
+  const Strings fallbacks{"Prescott", "Katmai", "Barcelona"};
+  const Strings cores = selectable_cores();
+  const bool has_avx = names_core(cores, "Sandybridge");
+  if (has_avx && !user_chose_blas_core() && names_core(fallbacks, openblas_get_corename()))
+    apply_blas_setting({cores.front(), openblas_get_num_threads()});
+}
+
 ScopedBlasSetting::ScopedBlasSetting(const BlasSetting& setting) : before_(current_blas_setting()) {
-  if (setting.core != before_.core) {
-    // An unknown name would silently select another core, and an unrunnable one would crash.
-    const Strings cores = runnable_blas_cores();
-    if (std::ranges::none_of(cores, [&](const auto& core) {
-          return lower_case(core) == lower_case(setting.core);
-        })) {
-      throw Unsupported("this machine cannot run the OpenBLAS core '{}'. It has {}", setting.core,
-                        joined(cores, ", "));
-    }
+  // An unknown name would silently select another core, and an unrunnable one would crash.
+  if (setting.core != before_.core && !can_run_blas_core(setting.core)) {
+    throw Unsupported("this machine cannot run the OpenBLAS core '{}'. It has {}", setting.core,
+                      joined(runnable_blas_cores(), ", "));
   }
   apply_blas_setting(setting);
 }

@@ -16,8 +16,16 @@ struct BlasSetting {
 [[nodiscard]] BlasSetting current_blas_setting();
 [[nodiscard]] std::string openblas_version();
 
-// The kernel sets whose instructions this processor has.
+// The kernel sets whose instructions this processor has: the current one, then from best to worst.
 [[nodiscard]] Strings runnable_blas_cores();
+[[nodiscard]] bool can_run_blas_core(const std::string& core);
+
+// Whether OPENBLAS_CORETYPE names a core.
+[[nodiscard]] bool user_chose_blas_core();
+
+// On a processor that it does not know, OpenBLAS falls back to kernels from before AVX, which are
+// several times slower. This takes the best that can run in their place, unless the user chose.
+void replace_fallback_blas_core();
 
 // Switches OpenBLAS for the whole process while it lives. No product may be in flight.
 class ScopedBlasSetting {
