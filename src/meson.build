@@ -77,6 +77,7 @@ computing = files(
   'diagnose/location.cpp',
   'diagnose/logged_norms.cpp',
   'diagnose/operand_causes.cpp',
+  'diagnose/own_norms.cpp',
   'diagnose/remedy.cpp',
   'diagnose/rounding_causes.cpp',
   'diagnose/score.cpp',

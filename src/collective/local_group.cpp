@@ -3,41 +3,47 @@
 #include <bit>
 
 #include "shardiff/collective/group.hpp"
+#include "shardiff/numeric/buffer.hpp"
 
 namespace shardiff {
 namespace {
 
-// Sums one short run of the members' tensors.
+// Sums one short run of the members' tensors. Each member is read once, however many of a ring's
+// chunks the run holds.
 class RunSum {
  public:
   using Values = std::vector<float>;
-  RunSum(const std::vector<Tensor>& members, Range run) : members_(members), run_(run) {}
+  RunSum(const std::vector<Tensor>& members, Range run)
+      : dtype_(members.front().dtype()),
+        count_(std::ssize(members)),
+        length_(run.size),
+        terms_(count_ * length_) {
+    for (Index member = 0; member < count_; ++member)
+      members[member].read(run.begin, length_, &terms_[member * length_]);
+  }
 
-  // A ring's sum ends at member `last`.
-  [[nodiscard]] Values in_order(ReduceOrder order, Index last) const {
-    if (order == ReduceOrder::pairwise) return pairwise({0, std::ssize(members_)});
+  // A ring sums `part` of the run, and ends at member `last`. The other orders sum all of it.
+  [[nodiscard]] Values in_order(ReduceOrder order, Index last, Range part) const {
+    if (order == ReduceOrder::pairwise) return pairwise({0, count_});
     if (order == ReduceOrder::tree) return subtree(0);
-    return chain(order == ReduceOrder::ring ? last + 1 : 0);
+    return chain(order == ReduceOrder::ring ? last + 1 : 0, part);
   }
 
  private:
-  [[nodiscard]] Values own(Index member) const {
-    Values values(run_.size);
-    members_[member].read(run_.begin, run_.size, values.data());
-    return values;
+  [[nodiscard]] const float* terms_of(Index member) const { return &terms_[member * length_]; }
+  [[nodiscard]] Values own(Index member) const { return {terms_of(member), terms_of(member + 1)}; }
+
+  [[nodiscard]] Values add(Values total, const float* terms) const {
+    std::transform(total.begin(), total.end(), terms, total.begin(), std::plus{});
+    round_all(dtype_, total.data(), std::ssize(total));
+    return total;
   }
 
-  [[nodiscard]] Values add(Values a, const Values& b) const {
-    std::ranges::transform(a, b, a.begin(), std::plus{});
-    round_all(members_.front().dtype(), a.data(), run_.size);
-    return a;
-  }
-
-  [[nodiscard]] Values chain(Index first) const {
-    const Index count = std::ssize(members_);
-    Values total = own(first % count);
-    for (Index step = 1; step < count; ++step)
-      total = add(std::move(total), own((first + step) % count));
+  [[nodiscard]] Values chain(Index first, Range part) const {
+    const float* start = terms_of(first % count_) + part.begin;
+    Values total(start, start + part.size);
+    for (Index step = 1; step < count_; ++step)
+      total = add(std::move(total), terms_of((first + step) % count_) + part.begin);
     return total;
   }
 
@@ -46,22 +52,23 @@ class RunSum {
     const auto half =
         static_cast<Index>(std::bit_floor(static_cast<std::uint64_t>(members.size - 1)));
     return add(pairwise({members.begin, half}),
-               pairwise({members.begin + half, members.size - half}));
+               pairwise({members.begin + half, members.size - half}).data());
   }
 
   // NCCL's binary tree: a node's children lie half its lowest set bit to either side.
   [[nodiscard]] Values subtree(Index node) const {
-    const Index count = std::ssize(members_);
-    Index reach =
-        (node == 0 ? static_cast<Index>(std::bit_ceil(members_.size())) : node & -node) / 2;
+    const auto span = static_cast<Index>(std::bit_ceil(static_cast<std::uint64_t>(count_)));
+    Index reach = (node == 0 ? span : node & -node) / 2;
     Values total = own(node);
-    if (node > 0 && reach > 0) total = add(std::move(total), subtree(node - reach));
-    while (reach > 0 && node + reach >= count) reach /= 2;
-    return reach > 0 ? add(std::move(total), subtree(node + reach)) : total;
+    if (node > 0 && reach > 0) total = add(std::move(total), subtree(node - reach).data());
+    while (reach > 0 && node + reach >= count_) reach /= 2;
+    return reach > 0 ? add(std::move(total), subtree(node + reach).data()) : total;
   }
 
-  const std::vector<Tensor>& members_;
-  Range run_;
+  DType dtype_;
+  Index count_;
+  Index length_;
+  Buffer<float> terms_;
 };
 
 // Which member an element's ring ends at, and the element where that stops being so.
@@ -91,11 +98,14 @@ Tensor sum_of_members(const std::vector<Tensor>& members, ReduceOrder order,
   const Tensor& first = members.front();
   if (members.size() == 1) return first;
   return Tensor::generate(first.dtype(), first.shape(), [&](Index begin, Index count, float* out) {
+    const RunSum sum(members, {begin, count});
     for (Index at = begin; at < begin + count;) {
-      const RingChunk ring = chunk_at(at, first, std::ssize(members));
-      const Range run{at, std::min(ring.end, begin + count) - at};
-      std::ranges::copy(RunSum(members, run).in_order(order, ring.last_member), out + (at - begin));
-      at = run.end();
+      // Only a ring's order changes from chunk to chunk.
+      const RingChunk ring = order == ReduceOrder::ring ? chunk_at(at, first, std::ssize(members))
+                                                        : RingChunk{0, begin + count};
+      const Range part{at - begin, std::min(ring.end, begin + count) - at};
+      std::ranges::copy(sum.in_order(order, ring.last_member, part), out + part.begin);
+      at += part.size;
     }
   });
 }

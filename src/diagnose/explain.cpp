@@ -75,7 +75,7 @@ std::optional<Explanation> explain(const Suspect& suspect) {
   }
   auto table = kHypotheses;
   std::ranges::stable_partition(table, [&](const TableEntry& entry) {
-    return entry.cause && std::ranges::count(suspect.known, *entry.cause) > 0;
+    return entry.cause && suspect.known.contains(*entry.cause);
   });
   std::optional<bool> fits_without_fault;
   for (const auto& entry : table) {

@@ -98,8 +98,9 @@ void report_cause(std::vector<ReportedCause>& causes, ReportedCause cause) {
     return;
   }
   if (same->side != cause.side) same->side = "both";
-  if (std::ranges::count(same->tensors, cause.tensors.front()) == 0)
-    same->tensors.push_back(cause.tensors.front());
+  const std::string& tensor = cause.tensors.front();
+  if (tensor != same->tensors.front() && same->further.insert(tensor).second)
+    same->tensors.push_back(tensor);
 }
 
 Tolerance tolerance_in_force(const JudgeOptions& options, DType a, DType b) {

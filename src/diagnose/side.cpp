@@ -35,6 +35,8 @@ Side::Side(const Stage& step, const std::vector<Role>& all_roles, const TensorMa
       compute_(step.autocast) {
   TensorMap operands;
   for (const auto& each : roles) {
+    roles_by_name_[each.name] = &each;
+    if (each.is_result() && !each.axes.empty()) results_with_axes_.push_back(&each);
     const std::string name = stage.prefix + each.name;
     const Tensor& whole = full.at(name);
     auto pieces = in_shape_of_full(pieces_of(ranks, name), whole);
@@ -62,9 +64,7 @@ Side::Side(const Stage& step, const std::vector<Role>& all_roles, const TensorMa
   }
 }
 
-const Role& Side::role(const std::string& name) const {
-  return *std::ranges::find(roles, name, &Role::name);
-}
+const Role& Side::role(const std::string& name) const { return *roles_by_name_.at(name); }
 
 Split Side::split_of(const Role& result) const {
   Split split;
@@ -80,9 +80,9 @@ Split Side::split_of(const Role& result) const {
   for (const auto& need : result.needs) consider(need);
   const bool unseen =
       std::ranges::any_of(result.needs, [&](const auto& need) { return borrowed_.contains(need); });
-  for (std::size_t i = 0; unseen && split.axis == '\0' && i < roles.size(); ++i) {
-    if (roles[i].is_result() && (stage.usual_split == 'T' || !has_axis(roles[i], 'T')))
-      consider(roles[i].name);
+  for (const Role* other : results_with_axes_) {
+    if (unseen && split.axis == '\0' && (stage.usual_split == 'T' || !has_axis(*other, 'T')))
+      consider(other->name);
   }
   for (std::size_t i = 0; unseen && split.axis == '\0' && i < result.needs.size(); ++i) {
     const auto dim = dimension_of(role(result.needs[i]), {stage.usual_split});

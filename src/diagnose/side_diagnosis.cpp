@@ -30,7 +30,7 @@ void locate_error(const Suspect& suspect, Index copy, Index sample, Outcome& out
 
 }  // namespace
 
-Outcome diagnose(const SideRecord& record, const Role& role, const Tensor& counterpart,
+Outcome diagnose(SideRecord& record, const Role& role, const Tensor& counterpart,
                  const std::vector<Score>& scores, const JudgeOptions& options) {
   const Side& side = *record.side;
   const Index copy = worst_of(scores);
@@ -49,6 +49,9 @@ Outcome diagnose(const SideRecord& record, const Role& role, const Tensor& count
                  upstream != record.outcomes.end() ? follows_own_norm(suspect) : std::nullopt) {
     if (!upstream->second.faulty()) return {{followed->score}, {}};
     return {outcome.error, upstream->second.finding, upstream->second.unexplained};
+  } else if (record.implied_norms && follows_norms(suspect, record.implied_norms->second)) {
+    const Outcome& first = record.outcomes.at(record.implied_norms->first);
+    return {outcome.error, first.finding, first.unexplained};
   } else {
     explanation = explain(suspect);
   }
@@ -59,6 +62,8 @@ Outcome diagnose(const SideRecord& record, const Role& role, const Tensor& count
     outcome = {outcome.error, disagreeing_replicas(suspect.held)};
   }
   if (outcome.faulty()) {
+    if (!role.follows.empty() && upstream == record.outcomes.end())
+      record.implied_norms = {role.name, implied_norms(suspect)};
     locate_error(suspect, copy, options.sample, outcome);
     if (outcome.error.location && explanation && !explanation->observation.empty())
       outcome.error.location->text += "; " + explanation->observation;

@@ -39,6 +39,9 @@ class StageJudge {
                        evidence.sharded, &unsharded_.problem());
     if (!evidence.sharded_alone) sides_.push_back({&unsharded_, "unsharded", {}, {}});
     if (sharded_) sides_.push_back({&*sharded_, "sharded", {}, {}});
+    for (const auto& tensor : judgement.tensors) {
+      if (tensor.name.starts_with(stage.prefix)) earlier_tensors_.insert(tensor.name);
+    }
   }
 
   void run() {
@@ -101,8 +104,7 @@ class StageJudge {
 
   void judge_operand(const Role& role, const Side& sharded) {
     // In grad-sync an operand can be the result of the stage before, and is then listed there.
-    const bool listed = std::ranges::count(judgement_.tensors, stage_.prefix + role.name,
-                                           &TensorJudgement::name) > 0;
+    const bool listed = earlier_tensors_.contains(stage_.prefix + role.name);
     const bool in_model = evidence_.layered || listed;
     const auto finding = explain_operand(evidence_, sharded, role, expected(role), in_model);
     if (!finding) return;
@@ -115,7 +117,8 @@ class StageJudge {
     if (16 * square(gap.expected_max) < energy && !few_tokens) tensor.factor = gap.factor;
     tensor.inherited = finding->cause == Cause::inherited;
     tensor.verdict = report(*finding, "sharded", tensor.name);
-    differing_operands_[role.name] = {*finding, tensor.verdict};
+    differing_operands_[role.name] = *finding;
+    operand_causes_.try_emplace(finding->cause, *finding);
     if (tensor.inherited && !held(role).replicas_agree())
       tensor.disagreement = disagreeing_replicas(held(role));
     if (!listed) judgement_.tensors.push_back(std::move(tensor));
@@ -165,7 +168,7 @@ class StageJudge {
       if (outcome.finding && (outcome.faulty() || tensor.verdict != Verdict::identical)) {
         tensor.verdict =
             std::max(tensor.verdict, report(*outcome.finding, record.name, tensor.name));
-        record.causes.push_back(outcome.finding->cause);
+        record.causes.insert(outcome.finding->cause);
       }
       (record.side == &unsharded_ ? tensor.unsharded : tensor.sharded) = outcome.error;
       record.outcomes[role.name] = std::move(outcome);
@@ -174,10 +177,17 @@ class StageJudge {
 
   // A result takes the verdict of the operands that made it differ.
   void blame_operands(const Role& role, TensorJudgement& tensor) {
-    for (const auto& [name, cause] : differing_operands_) {
-      if (role.follows.empty() && std::ranges::count(role.needs, name) == 0) continue;
-      tensor.inherited = tensor.inherited || !is_fault(cause.second);
-      tensor.verdict = std::max(tensor.verdict, report(cause.first, "sharded", tensor.name));
+    const auto blame = [&](const Finding& finding) {
+      const Verdict verdict = report(finding, "sharded", tensor.name);
+      tensor.inherited = tensor.inherited || !is_fault(verdict);
+      tensor.verdict = std::max(tensor.verdict, verdict);
+    };
+    for (const auto& need : role.needs) {
+      if (differing_operands_.contains(need)) blame(differing_operands_.at(need));
+    }
+    // Through the result that it follows, it rests on every operand.
+    for (const auto& [cause, finding] : operand_causes_) {
+      if (!role.follows.empty()) blame(finding);
     }
     tensor.inherited = tensor.inherited && tensor.verdict == Verdict::rounding;
   }
@@ -221,7 +231,9 @@ class StageJudge {
   Side unsharded_;
   std::optional<Side> sharded_;
   std::vector<SideRecord> sides_;
-  std::map<std::string, std::pair<Finding, Verdict>> differing_operands_;
+  std::set<std::string> earlier_tensors_;
+  std::map<std::string, Finding> differing_operands_;
+  std::map<Cause, Finding> operand_causes_;  // the first of each kind
 };
 
 }  // namespace

@@ -12,11 +12,26 @@ Region probe_around(Index worst, const Reference& reference) {
   return {{worst / reference.cols(), 1}, {col, std::min(kWidth, reference.cols() - col)}};
 }
 
+Problem cast_operands(const Problem& problem, Cast cast) {
+  TensorMap operands = problem.operands;
+  for (auto& [name, tensor] : operands) {
+    // A TF32 GEMM adds its bias in fp32.
+    const bool kept = name == "bias" && cast.dtype == DType::tf32;
+    if (!kept && tensor.dtype() != cast.dtype && !is_fp8(tensor.dtype()))
+      tensor = after_cast(tensor, cast);
+  }
+  return problem.with(operands);
+}
+
 }  // namespace
 
 Suspect::Suspect(const Side& its_side, const Role& its_role, Tensor other_side, Score strict_score,
                  const JudgeOptions& options)
-    : side(its_side),
+    : cast_problem_(its_side.stage.formula == &kLinearFormula && is_16_bit(its_side.compute_dtype())
+                        ? std::make_unique<const Problem>(
+                              cast_operands(its_side.problem(), {its_side.compute_dtype()}))
+                        : nullptr),
+      side(its_side),
       role(its_role),
       held(side.tensors.at(role.name)),
       counterpart(std::move(other_side)),
@@ -26,10 +41,8 @@ Suspect::Suspect(const Side& its_side, const Role& its_role, Tensor other_side, 
       assumed(side.assumptions(role)),
       reference(side.problem().reference(role.name, assumed)),
       lenient(strict),
-      problem(side.problem()),
+      problem(cast_problem_ ? *cast_problem_ : side.problem()),
       sample_(options.sample) {
-  if (side.stage.formula == &kLinearFormula && is_16_bit(side.compute_dtype()))
-    problem = with_cast_operands({side.compute_dtype()});
   lenient.partial = coarser(strict.result, side.compute_dtype());
   if (is_16_bit(lenient.partial) && reference.length > 0) lenient.roundings += most_slices();
   if (may_use_tensor_cores()) lenient.truncation = kFp32Unit;
@@ -95,16 +108,7 @@ Score Suspect::score_of(const Reference& expected, const Arithmetic& arithmetic)
   return score(expected, {{held.tensor(), arithmetic}}, {.sample = sample_}).front();
 }
 
-Problem Suspect::with_cast_operands(Cast cast) const {
-  TensorMap operands = side.problem().operands;
-  for (auto& [name, tensor] : operands) {
-    // A TF32 GEMM adds its bias in fp32.
-    const bool kept = name == "bias" && cast.dtype == DType::tf32;
-    if (!kept && tensor.dtype() != cast.dtype && !is_fp8(tensor.dtype()))
-      tensor = after_cast(tensor, cast);
-  }
-  return side.problem().with(operands);
-}
+Problem Suspect::with_cast_operands(Cast cast) const { return cast_operands(side.problem(), cast); }
 
 bool Suspect::may_use_tensor_cores() const {
   return reference.product && strict.wide_unit == kFp32Unit &&

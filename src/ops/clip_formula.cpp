@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <ranges>
 
 #include "shardiff/backend/kernels.hpp"
 #include "shardiff/numeric/error.hpp"
@@ -8,6 +9,16 @@
 #include "shardiff/ops/formula.hpp"
 
 namespace shardiff {
+
+// Measured once for all the gradients, since every result's reference rests on them.
+struct NormTerms {
+  std::map<std::string, double> powers;  // each gradient's sum of |x|^p
+  double total = 0;
+  Index longest = 0;
+  double elements = 0;
+  mutable std::map<Index, double> replayed_errors;  // by the length of a run, once asked for
+};
+
 namespace {
 
 std::vector<Role> clip_roles(const TensorMap& tensors) {
@@ -48,6 +59,7 @@ SHARDIFF_VECTORISED double power_sum(NormType type, const double* x, Index count
 
 void measure_powers(Problem& problem) {
   const NormType type = problem.constants.norm_type;
+  NormTerms terms;
   for (const auto& [name, gradient] : problem.operands) {
     std::vector<double> runs(ceil_div(gradient.size(), kGrain));
     parallel_runs(gradient.size(), kGrain,
@@ -55,9 +67,33 @@ void measure_powers(Problem& problem) {
                     runs[begin / kGrain] =
                         power_sum(type, read_region(flat, {{0, 1}, {begin, count}}).data(), count);
                   });
-    double& total = problem.powers[name];
-    for (const double run : runs) total = combined(type, total, run);
+    double& power = terms.powers[name];
+    for (const double run : runs) power = combined(type, power, run);
+    terms.total = combined(type, terms.total, power);
+    terms.longest = std::max(terms.longest, gradient.size());
+    terms.elements += static_cast<double>(gradient.size());
   }
+  problem.norm_terms = std::make_shared<const NormTerms>(std::move(terms));
+}
+
+double counted_power(const Problem& problem) {
+  const NormType type = problem.constants.norm_type;
+  const NormTerms& terms = *problem.norm_terms;
+  const auto times = std::views::values(problem.counts);
+  const bool only_adds = std::ranges::all_of(times, [](double count) { return count >= 1; });
+  double total = only_adds ? terms.total : 0;
+  if (only_adds && type == NormType::infinity) return total;
+  if (only_adds) {
+    for (const auto& [name, count] : problem.counts) total += (count - 1) * terms.powers.at(name);
+    return total;
+  }
+  // Subtracting what is left out could cancel, so the rest is added up anew.
+  for (const auto& [name, power] : terms.powers) {
+    const double count = problem.counts.contains(name) ? problem.counts.at(name) : 1;
+    total =
+        combined(type, total, power * (type == NormType::infinity ? std::min(count, 1.0) : count));
+  }
+  return total;
 }
 
 // The error of a sum of |x|^p that is kept in one fp32 number, restarted every `run` elements.
@@ -80,17 +116,17 @@ double running_sum_error(const Tensor& gradient, NormType type, Index run) {
 double norm_drift(const Problem& problem, const Assumptions& assumptions) {
   const NormType type = problem.constants.norm_type;
   if (problem.given_norm || type == NormType::infinity) return 0;
-  Index longest = 0;
-  double error = 0;
-  double total = 0;
-  for (const auto& [name, gradient] : problem.operands) {
-    longest = std::max(longest, gradient.size());
-    total += problem.powers.at(name);
-    if (assumptions.measured)
-      error += std::abs(running_sum_error(gradient, type, assumptions.longest_run));
+  const NormTerms& measured = *problem.norm_terms;
+  if (assumptions.measured && !measured.replayed_errors.contains(assumptions.longest_run)) {
+    double& sum = measured.replayed_errors[assumptions.longest_run];
+    for (const auto& [name, gradient] : problem.operands)
+      sum += std::abs(running_sum_error(gradient, type, assumptions.longest_run));
   }
+  const double error =
+      assumptions.measured ? measured.replayed_errors.at(assumptions.longest_run) : 0;
+  const double total = measured.total;
   const auto terms =
-      static_cast<double>(std::min(longest, kClipChunk) + std::ssize(problem.operands) +
+      static_cast<double>(std::min(measured.longest, kClipChunk) + std::ssize(problem.operands) +
                           std::ssize(assumptions.rank_ends));
   const double replayed = std::isfinite(error) && total > 0 ? error / total : 0;
   // A root halves a small relative error, and a large one less so.
@@ -115,7 +151,9 @@ SHARDIFF_VECTORISED Terms scaled_terms(std::vector<double> values, double factor
 Reference clip_reference(const Problem& problem, const std::string& result,
                          const Assumptions& assumptions) {
   const bool is_total = result == "total_norm";
-  const double norm = problem.given_norm.value_or(total_norm(problem));
+  const double power = counted_power(problem);
+  const double norm = problem.given_norm.value_or(
+      problem.constants.norm_type == NormType::two ? std::sqrt(power) : power);
   const double peak = problem.constants.norm_type == NormType::two ? square(norm) : norm;
   const bool overflowed = assumptions.overflow && peak > format_of(*assumptions.overflow).largest;
   const double coefficient =
@@ -133,9 +171,7 @@ Reference clip_reference(const Problem& problem, const std::string& result,
                                 : std::max(1.0, smallest_normal(assumptions.compute) / smallest);
   const double narrow = 3.5 * square(coarseness);
   const double wide = norm_drift(problem, assumptions);
-  double elements = 0;
-  for (const auto& [name, gradient] : problem.operands)
-    elements += static_cast<double>(gradient.size());
+  const double elements = problem.norm_terms->elements;
   const double bound = std::expm1(
       (elements * kFp32Unit) + (coarseness * static_cast<double>(8 + assumptions.rank_ends.size()) *
                                 unit_roundoff(assumptions.compute)));
@@ -159,18 +195,6 @@ Reference clip_reference(const Problem& problem, const std::string& result,
 }
 
 }  // namespace
-
-double total_norm(const Problem& problem) {
-  double total = 0;
-  for (const auto& [name, power] : problem.powers) {
-    const auto count = problem.counts.find(name);
-    const double times = count == problem.counts.end() ? 1 : count->second;
-    const bool maximum = problem.constants.norm_type == NormType::infinity;
-    total = combined(problem.constants.norm_type, total,
-                     power * (maximum ? std::min(times, 1.0) : times));
-  }
-  return problem.constants.norm_type == NormType::two ? std::sqrt(total) : total;
-}
 
 const Formula kClipFormula{"clip", clip_roles, clip_reference, measure_powers};
 

@@ -52,19 +52,32 @@ class GradSync {
     return run_.kernel.main_grad.value_or(storage_of(config_.dtype));
   }
 
+  // Ranks in one process share the tensor that a gather gave them, and so what is made of it.
+  [[nodiscard]] static PerRank from_each(const PerRank& gathered,
+                                         const std::function<Tensor(const Tensor&)>& make) {
+    std::map<const std::byte*, Tensor> made;
+    PerRank results;
+    for (const auto& tensor : gathered) {
+      const std::byte* address = tensor.data().get();
+      if (address == nullptr || !made.contains(address)) made[address] = make(tensor).in_memory();
+      results.push_back(made[address]);
+    }
+    return results;
+  }
+
   // Gathers across nodes, puts the pieces in rank order, and gathers within the node.
   [[nodiscard]] PerRank gather_in_two_levels(const PerRank& pieces) const {
     const Index node = std::min(node_size_of(config_), shards_.size);
     const Index nodes = shards_.size / node;
     PerRank all = run_.group.all_gather(run_.group.all_gather(pieces, {nodes, node}), {node});
     if (run_.injects(Cause::shard_order)) return all;
-    return run_.each_rank([&](Index slot, Index) {
+    return from_each(all, [&](const Tensor& pieces_by_node) {
       std::vector<Tensor> ordered;
       ordered.reserve(shards_.size);
       for (Index rank = 0; rank < shards_.size; ++rank) {
-        ordered.push_back(
-            slice(all[slot], 0,
-                  chunk(all[slot].size(), shards_.size, (rank % node * nodes) + (rank / node))));
+        ordered.push_back(slice(
+            pieces_by_node, 0,
+            chunk(pieces_by_node.size(), shards_.size, (rank % node * nodes) + (rank / node))));
       }
       return concatenate(ordered, 0);
     });
@@ -92,12 +105,11 @@ class GradSync {
     for (const auto& name : names) {
       const Tensor& parameter = operands_.at("param." + name);
       const Index each = ceil_div(parameter.size(), shards_.size);
-      store(ranks_, "gathered." + name, run_.each_rank([&](Index slot, Index) {
-        const Tensor by_rank =
-            gathered[slot].reshaped({shards_.size, gathered[slot].size() / shards_.size});
-        return slice(slice(by_rank, 1, {offset, each}).flattened(), 0, {0, parameter.size()})
-            .reshaped(parameter.shape());
-      }));
+      store(ranks_, "gathered." + name, from_each(gathered, [&](const Tensor& all) {
+              const Tensor by_rank = all.reshaped({shards_.size, all.size() / shards_.size});
+              return slice(slice(by_rank, 1, {offset, each}).flattened(), 0, {0, parameter.size()})
+                  .reshaped(parameter.shape());
+            }));
       offset += each;
     }
   }

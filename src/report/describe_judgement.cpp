@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <set>
 
 #include "shardiff/report/describe.hpp"
 #include "shardiff/report/document.hpp"
@@ -48,19 +49,25 @@ void add_tensor_table(const Json& report, Document& document) {
   document.tables.push_back(std::move(table));
 }
 
-bool has_cause(const Json& report, const Json& tensor, const std::string& side) {
-  return std::ranges::any_of(report.at("causes"), [&](const Json& cause) {
-    return is_bad(cause) && (cause.at("side") == side || cause.at("side") == "both") &&
-           std::ranges::count(cause.at("tensors"), tensor.at("name")) > 0;
-  });
+// The tensors that have a fault's cause, each with its side.
+std::set<std::pair<std::string, std::string>> tensors_with_causes(const Json& report) {
+  std::set<std::pair<std::string, std::string>> tensors;
+  for (const auto& cause : report.at("causes")) {
+    for (const char* side : {"unsharded", "sharded"}) {
+      if (!is_bad(cause) || (cause.at("side") != side && cause.at("side") != "both")) continue;
+      for (const auto& name : strings_of(cause.at("tensors"))) tensors.emplace(name, side);
+    }
+  }
+  return tensors;
 }
 
 void add_locations(const Json& report, Document& document) {
+  const auto explained = tensors_with_causes(report);
   std::size_t shown = 0;
   for (const auto& tensor : report.at("tensors")) {
     for (const auto& [side, error] : tensor.at("error").items()) {
-      if (!is_bad(tensor) || !error.contains("location") ||
-          shown >= (has_cause(report, tensor, side) ? 1U : 3U))
+      const bool has_cause = explained.contains({tensor.at("name"), side});
+      if (!is_bad(tensor) || !error.contains("location") || shown >= (has_cause ? 1U : 3U))
         continue;
       ++shown;
       document.statements.push_back(
@@ -69,7 +76,7 @@ void add_locations(const Json& report, Document& document) {
                "{} ({}), {}.{}{}", plain_text(tensor.at("name")), side,
                plain_text(error.at("location").at("text")),
                error.at("proven") == true ? " Proven: beyond the worst-case rounding error." : "",
-               has_cause(report, tensor, side) ? "" : " No known cause fits.")});
+               has_cause ? "" : " No known cause fits.")});
     }
   }
 }

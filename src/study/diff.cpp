@@ -60,10 +60,10 @@ std::string further_axes(const Json& report) {
 template <class Key>
 std::vector<std::vector<std::size_t>> grouped(const std::vector<std::size_t>& sources, Key key) {
   std::vector<std::vector<std::size_t>> groups;
+  std::map<decltype(key(0)), std::size_t> positions;
   for (const std::size_t source : sources) {
-    const auto same = std::ranges::find_if(
-        groups, [&](const auto& group) { return key(group.front()) == key(source); });
-    (same == groups.end() ? groups.emplace_back() : *same).push_back(source);
+    const auto [entry, is_new] = positions.try_emplace(key(source), groups.size());
+    (is_new ? groups.emplace_back() : groups[entry->second]).push_back(source);
   }
   return groups;
 }
@@ -72,11 +72,12 @@ class ReportDiff {
  public:
   explicit ReportDiff(const Strings& paths)
       : environments_(paths.size(), Json::object()), signatures_(paths.size()) {
+    std::set<std::string> taken;
     for (std::size_t source = 0; source < paths.size(); ++source) {
       const std::string name = public_path(paths[source]);
-      names_.push_back(
-          std::ranges::count(names_, name) > 0 ? fmt::format("{} ({})", name, source + 1) : name);
+      names_.push_back(taken.insert(name).second ? name : fmt::format("{} ({})", name, source + 1));
       for_each_report(paths[source], [&](const Json& report) { add(source, report); });
+      environment_texts_.push_back(json_text(environments_[source]));
     }
   }
 
@@ -145,7 +146,8 @@ class ReportDiff {
 
   // Machines with equal environments must agree. One that parts from a majority of them is suspect.
   void find_outliers(const std::vector<std::size_t>& sources, const CaseResults& results) {
-    for (const auto& twins : grouped(sources, [&](std::size_t s) { return environments_[s]; })) {
+    for (const auto& twins :
+         grouped(sources, [&](std::size_t s) { return environment_texts_[s]; })) {
       const auto camps =
           grouped(twins, [&](std::size_t s) { return results.by_source.at(s).hashes; });
       const std::size_t largest =
@@ -172,12 +174,14 @@ class ReportDiff {
         signatures_[source] = hash_of(signatures_[source] + std::to_string(group));
     }
     find_outliers(sources, results);
+    std::map<ResultHashes, std::size_t> holders;
+    for (const auto& [source, result] : results.by_source) {
+      for (const auto& hashes : std::set(result.hashes.begin(), result.hashes.end()))
+        ++holders[hashes];
+    }
     Strings tensors;
     for (const auto& result : results.by_source.begin()->second.hashes) {
-      const auto lacks = [&](const auto& other) {
-        return std::ranges::count(other.second.hashes, result) == 0;
-      };
-      if (std::ranges::any_of(results.by_source, lacks)) tensors.push_back(result.name);
+      if (holders.at(result) < sources.size()) tensors.push_back(result.name);
     }
     return {{"case", results.name},
             {"tensors", tensors},
@@ -188,6 +192,7 @@ class ReportDiff {
 
   Strings names_;
   std::vector<Json> environments_;
+  Strings environment_texts_;
   Strings signatures_;  // of which camp a source was in, over the cases that all of them have
   std::map<std::string, std::size_t> numbers_;
   std::vector<CaseResults> cases_;
@@ -217,8 +222,10 @@ std::vector<ResultHashes> result_hashes(const Json& report) {
 
 Json differing_settings(const std::vector<Json>& environments) {
   Json differing = Json::object();
+  std::set<std::string> seen;
   for (const auto& environment : environments) {
     for (const auto& item : environment.items()) {
+      if (!seen.insert(item.key()).second) continue;
       Json values = Json::array();
       for (const auto& other : environments) values.push_back(other.value(item.key(), Json()));
       if (std::ranges::count(values, item.value()) < std::ssize(values))

@@ -124,7 +124,8 @@ Json replay(const std::string& path, const Json& overrides, const Strings& files
   Substitution substitution;
   const Json now = rerun(before, overrides, locate_files(before, path, files), substitution);
   if (now.is_null()) return nullptr;
-  const auto hashes_now = result_hashes(now);
+  std::map<std::string, ResultHashes> hashes_now;
+  for (const auto& result : result_hashes(now)) hashes_now.emplace(result.name, result);
   Json report = new_report("replay", Json::object(), {});
   report.update({{"environment", now["environment"]},
                  {"problem", now["problem"]},
@@ -132,11 +133,11 @@ Json replay(const std::string& path, const Json& overrides, const Strings& files
                  {"replayed", Json::array()}});
   std::map<std::string, Index> outcomes;
   for (const auto& result : result_hashes(before)) {
-    const auto again = std::ranges::find(hashes_now, result.name, &ResultHashes::name);
+    const auto again = hashes_now.find(result.name);
     Json& entry = report["replayed"].emplace_back(Json{{"name", result.name}});
     for (const auto& [side, hash] :
          {std::pair{"unsharded", &ResultHashes::unsharded}, {"sharded", &ResultHashes::sharded}}) {
-      const bool same = again != hashes_now.end() && (*again).*hash == result.*hash;
+      const bool same = again != hashes_now.end() && again->second.*hash == result.*hash;
       // In a block, what follows a declined GEMM cannot be reproduced either.
       const bool follows_declined =
           before.contains("layers") && !substitution.declined.empty() && !same;

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -45,6 +46,7 @@ struct ReportedCause {
   Strings tensors;   // the first is where it starts
   std::string stage{};
   bool allowed = false;
+  std::set<std::string> further{};  // the tensors after the first, for looking them up
 };
 
 struct Location {

@@ -52,6 +52,8 @@ class Side {
  private:
   std::shared_ptr<const Problem> problem_;
   std::map<std::string, bool> borrowed_;
+  std::map<std::string, const Role*> roles_by_name_;
+  std::vector<const Role*> results_with_axes_;
   DType compute_;
 };
 

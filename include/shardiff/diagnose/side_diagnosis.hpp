@@ -1,6 +1,6 @@
 #pragma once
 
-#include "shardiff/diagnose/side.hpp"
+#include "shardiff/diagnose/own_norms.hpp"
 
 namespace shardiff {
 
@@ -20,13 +20,15 @@ struct SideRecord {
   const Side* side;
   const char* name;
   std::map<std::string, Outcome> outcomes;
-  std::vector<Cause> causes;
+  std::set<Cause> causes;
+  // Where no norm was saved: the first clipped gradient that was diagnosed, and the norms that it
+  // implies. Others that follow the same norms need no diagnosis of their own.
+  std::optional<std::pair<std::string, NormsByRank>> implied_norms{};
 };
 
 // Accepts, explains or locates one side's result. `scores` are those of its copies under the strict
 // model, and `counterpart` is the unsharded result.
-[[nodiscard]] Outcome diagnose(const SideRecord& record, const Role& role,
-                               const Tensor& counterpart, const std::vector<Score>& scores,
-                               const JudgeOptions& options);
+[[nodiscard]] Outcome diagnose(SideRecord& record, const Role& role, const Tensor& counterpart,
+                               const std::vector<Score>& scores, const JudgeOptions& options);
 
 }  // namespace shardiff

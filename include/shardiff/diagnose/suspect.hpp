@@ -1,7 +1,9 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "shardiff/diagnose/side.hpp"
@@ -18,6 +20,9 @@ using PartsUnder = std::function<Parts(const Assumptions&)>;
 
 // A result that failed the strict model, and the means to test hypotheses about it.
 class Suspect {
+  // Only where there are casts: a copy for each of a model's gradients would cost their square.
+  std::unique_ptr<const Problem> cast_problem_;
+
  public:
   Suspect(const Side& its_side, const Role& its_role, Tensor other_side, Score strict_score,
           const JudgeOptions& options);
@@ -30,11 +35,10 @@ class Suspect {
   Split split;
   Arithmetic strict;
   Assumptions assumed;
-  Reference reference;  // under those assumptions
-  // The most that correct code can be given, and its problem, with autocast's casts.
-  Arithmetic lenient;
-  Problem problem;
-  std::vector<Cause> known;  // found in this side's earlier results
+  Reference reference;     // under those assumptions
+  Arithmetic lenient;      // the most that correct code can be given
+  const Problem& problem;  // the side's, with autocast's casts
+  std::set<Cause> known;   // found in this side's earlier results
 
   // Every copy of the result against one reference.
   [[nodiscard]] Parts whole(const Reference& expected) const;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -35,6 +36,7 @@ struct Role {
 };
 
 struct Problem;
+struct NormTerms;
 
 struct Formula {
   std::string_view name;
@@ -69,9 +71,9 @@ struct Problem {
   Constants constants;
   Index averaged_over;  // grad-sync
 
-  // clip: each gradient's sum of |x|^p, how often it is counted if not once, and a norm to use
-  // in place of the true one.
-  std::map<std::string, double> powers;
+  // clip: what the norm is made of, how often a gradient is counted if not once, and a norm to
+  // use in place of the true one.
+  std::shared_ptr<const NormTerms> norm_terms;
   std::map<std::string, double> counts;
   std::optional<double> given_norm;
 
@@ -99,8 +101,5 @@ void require_matching_axes(const std::vector<Role>& roles, const TensorMap& tens
 
 // Those tensors, by those names.
 [[nodiscard]] TensorMap tensors_under(const std::string& prefix, const TensorMap& tensors);
-
-// The norm of a clip problem, with its counts.
-[[nodiscard]] double total_norm(const Problem& problem);
 
 }  // namespace shardiff

@@ -15,7 +15,7 @@ struct ResultHashes {
   std::string name;
   std::string unsharded;
   std::string sharded;
-  bool operator==(const ResultHashes&) const = default;
+  auto operator<=>(const ResultHashes&) const = default;
 };
 [[nodiscard]] std::vector<ResultHashes> result_hashes(const Json& report);
 

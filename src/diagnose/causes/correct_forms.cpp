@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "shardiff/diagnose/hypotheses.hpp"
-#include "shardiff/diagnose/suspect.hpp"
+#include "shardiff/diagnose/own_norms.hpp"
 
 namespace shardiff {
 namespace {
@@ -123,23 +123,7 @@ std::optional<Explanation> fp8_accumulator(const Suspect& suspect) {
 }
 
 std::optional<Explanation> follows_own_norm(const Suspect& suspect) {
-  const auto norms = suspect.side.tensors.find(suspect.role.follows);
-  if (norms == suspect.side.tensors.end()) return std::nullopt;
-  const std::string& gradient = suspect.role.needs.front();
-  const Joined& source = suspect.side.tensors.at(gradient);
-  Parts parts;
-  for (const auto& piece : suspect.held.pieces) {
-    const auto norm = std::ranges::find(norms->second.pieces, piece.rank, &Piece::rank);
-    const auto own = std::ranges::find(source.pieces, piece.rank, &Piece::rank);
-    const bool same_piece = own != source.pieces.end() && own->tensor.size() == piece.tensor.size();
-    Problem local = suspect.problem.with({{gradient, same_piece ? own->tensor : source.tensor()}});
-    local.given_norm =
-        (norm == norms->second.pieces.end() ? norms->second.tensor() : norm->tensor).at(0);
-    auto part = suspect.own_part(piece, local.reference(suspect.role.name, suspect.assumed));
-    if (!part) return std::nullopt;
-    parts.push_back(std::move(*part));
-  }
-  return accepted(suspect.fits(parts, suspect.strict));
+  return accepted(follows_norms(suspect, saved_norms(suspect)));
 }
 
 }  // namespace shardiff

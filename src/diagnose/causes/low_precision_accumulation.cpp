@@ -17,8 +17,7 @@ std::optional<Explanation> replayed_accumulator(const Suspect& suspect) {
   const DType dtype = suspect.side.compute_dtype();
   // Along the tokens, micro-batches would look the same.
   const bool along_tokens =
-      !suspect.role.has_tokens() &&
-      std::ranges::count(suspect.known, Cause::low_precision_accumulation) == 0;
+      !suspect.role.has_tokens() && !suspect.known.contains(Cause::low_precision_accumulation);
   if (!suspect.reference.product || along_tokens || !is_16_bit(dtype) ||
       suspect.failed.independent < 200 || !std::isfinite(suspect.failed.rms))
     return std::nullopt;
@@ -93,7 +92,7 @@ std::optional<Explanation> rounded_statistic(const Suspect& suspect) {
     return std::nullopt;
   // In grad_input the allowance for autograd could fit alone, so the output must have shown it.
   if (suspect.role.name == "grad_input" &&
-      std::ranges::count(suspect.known, Cause::low_precision_accumulation) == 0)
+      !suspect.known.contains(Cause::low_precision_accumulation))
     return std::nullopt;
   using enum NarrowStatistic::Kind;
   for (const DType dtype : {DType::fp16, DType::bf16}) {

@@ -39,8 +39,7 @@ std::optional<Explanation> narrow_reduction(const Suspect& suspect) {
       Reference rounded = suspect.problem.reference(suspect.role.name, replayed);
       score = fits_as_noise(suspect, rounded, arithmetic, 0);
       // Rounding each rank's partial sum must bring the reference closer. Other noise would not.
-      const bool seen_before =
-          std::ranges::count(suspect.known, Cause::low_precision_reduction) > 0;
+      const bool seen_before = suspect.known.contains(Cause::low_precision_reduction);
       if (score && !seen_before &&
           suspect.score_of(shifted(shifted(rounded, rounded, -1), plain, 1), arithmetic).rms <
               score->rms * (suspect.problem.formula == &kAverageFormula ? 0.5 : 0.995))

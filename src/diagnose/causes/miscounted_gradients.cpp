@@ -114,10 +114,11 @@ std::optional<Explanation> miscounted_gradients(const Suspect& suspect) {
       auto found = explained(suspect.fits(parts, arithmetic), std::move(finding));
       if (found && (!best || found->score.rms < best->score.rms - 0.5)) best = std::move(found);
     };
+    Problem miscounted = suspect.problem;
     for (const auto& counts : count_candidates(suspect)) {
-      Problem miscounted = suspect.problem;
       miscounted.counts = counts;
-      offer(suspect.whole(miscounted)(suspect.assumed), counted_too_often(counts));
+      offer(suspect.whole(miscounted.reference(suspect.role.name, suspect.assumed)),
+            counted_too_often(counts));
     }
     for (Index team = 1; team < ranks; ++team) {
       for (const bool once : {false, true}) {
