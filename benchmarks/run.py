@@ -1,7 +1,8 @@
 """Times shardiff beside what a user would otherwise run, and prints the ratios.
 
-    python benchmarks/run.py build/shardiff [linear norm clip compare small scaling sample sweep]
+    python benchmarks/run.py build/shardiff [NAME...]
 
+The names are linear, norm, clip, compare, small, scaling, growth, sample and sweep.
 Needs PyTorch and safetensors, about 8 GB of memory and 1 GB of temporary files.
 """
 
@@ -31,13 +32,14 @@ class Cost:
 
 def cost(command: list[str], repeats: int = 1) -> Cost:
     """The best time, with process start, and the peak resident memory."""
+    may_differ = command[1] in ("compare", "diff") or "--inject" in command
     costs = []
     for _ in range(repeats):
         start = time.perf_counter()
         child = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         _, status, usage = os.wait4(child.pid, 0)
         child.returncode = os.waitstatus_to_exitcode(status)
-        if child.returncode not in ((0, 1) if command[1] == "compare" else (0,)):
+        if child.returncode not in ((0, 1) if may_differ else (0,)):
             sys.exit(f"{command} exited with {child.returncode}")
         costs.append(Cost(time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6))
     return min(costs, key=lambda each: each.seconds)
@@ -91,6 +93,31 @@ def scaling() -> None:
         versus(f"{op}, ten times the tokens", large, little)
 
 
+def clip_with_a_fault(count: int) -> str:
+    parameters = ",".join(f"p{i}:8x8:{('dim0', 'replica')[i % 2]}" for i in range(count))
+    return f"run clip --backend cpu --dtype fp32 --inject double-count --parameters {parameters}"
+
+
+def diff_of_distinct_reports(count: int) -> str:
+    shardiff("run row-linear --backend cpu --json one.json", 1)
+    report = json.loads(Path("one.json").read_text())
+    for i in range(count):
+        report["tensors"][0]["hash"]["sharded"] = f"{i:016x}"
+        Path(f"{i}.json").write_text(json.dumps(report))
+    return "diff " + " ".join(f"{i}.json" for i in range(count))
+
+
+def growth() -> None:
+    for name, command, large, little in (
+        ("clip with a fault, parameters", clip_with_a_fault, 3000, 300),
+        ("diff, reports", diff_of_distinct_reports, 2000, 200),
+        ("grad-sync, ranks", lambda n: f"run grad-sync --backend cpu --ranks {n}", 1024, 102),
+    ):
+        versus(
+            f"{name}: {large} / {little}", shardiff(command(large), 5), shardiff(command(little), 5)
+        )
+
+
 def sample() -> None:
     flags = f"run {DOWN_PROJECTION} --ranks 8 --dtype bf16 --backend cpu"
     versus("--sample 10000 / every element", shardiff(f"{flags} --sample 10000"), shardiff(flags))
@@ -117,6 +144,7 @@ BENCHMARKS = {
     "compare": compare,
     "small": small,
     "scaling": scaling,
+    "growth": growth,
     "sample": sample,
     "sweep": sweep,
 }

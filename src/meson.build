@@ -21,7 +21,6 @@ computing = files(
   'backend/cpu/cpu_backend.cpp',
   'backend/cpu/openblas.cpp',
   'backend/cuda/algo_config.cpp',
-  'backend/cuda/cublas_log.cpp',
   'backend/host_bench.cpp',
   'backend/kernels.cpp',
   'backend/schedule.cpp',
@@ -88,6 +87,13 @@ computing = files(
   'diagnose/tally.cpp',
 )
 describing = files(
+  'backend/cuda/cublas_log.cpp',
+  'backend/cuda/logged_gemm.cpp',
+  'backend/cuda/torch_setup.cpp',
+  'backend/worker/channel.cpp',
+  'backend/worker/isolated_backend.cpp',
+  'backend/worker/process.cpp',
+  'backend/worker/server.cpp',
   'config/json.cpp',
   'config/models.cpp',
   'config/options.cpp',
@@ -149,7 +155,14 @@ describing = files(
 embed = [
   cpp.cmd_array()[-1], '-c', '-x', 'assembler-with-cpp', files('embed.S'), '-DFILE="@INPUT@"', '-o', '@OUTPUT@',
 ]
-generated = []
+generated = [
+  custom_target(
+    'torch_setup.o',
+    input: '../scripts/torch_setup.py',
+    output: 'torch_setup.o',
+    command: [embed, '-DSYMBOL=shardiff_torch_setup'],
+  ),
+]
 has_nccl = false
 if nvcc.found()
   subdir('backend/cuda')
@@ -159,6 +172,7 @@ if nvcc.found()
     'backend/cuda/descriptors.cpp',
     'backend/cuda/device.cpp',
     'backend/cuda/libraries.cpp',
+    'backend/cuda/logger.cpp',
     'backend/cuda/matmul.cpp',
     'backend/cuda/search.cpp',
   )

@@ -1,3 +1,4 @@
+# The suite 'blas' holds the tests that depend on OpenBLAS's core, for scripts/test-cores.
 # Nothing here is built by default: `meson test` and scripts/test build what they need.
 catch2 = dependency('catch2-with-main', required: false, include_type: 'system')
 if not catch2.found()
@@ -10,6 +11,7 @@ endif
 unit_sources = files(
   'backend/cublas_log_test.cpp',
   'backend/kernels_test.cpp',
+  'backend/openblas_test.cpp',
   'backend/tensor_core_test.cpp',
   'collective/local_group_test.cpp',
   'config/config_test.cpp',
@@ -29,6 +31,8 @@ programs = [shardiff]
 if nvcc.found()
   unit_sources += files('backend/real_cublas_test.cpp')
   subdir('stand_in')
+  programs += kernels_ptx
+  environment.set('SHARDIFF_PTX', kernels_ptx.full_path())
 endif
 
 unoptimised = ['optimization=0']
@@ -39,7 +43,7 @@ unit = executable(
   override_options: unoptimised,
   build_by_default: false,
 )
-test('unit', unit, args: ['~[slow]'], env: environment, suite: 'unit', timeout: 900)
+test('unit', unit, args: ['~[slow]'], env: environment, suite: ['unit', 'blas'], timeout: 900)
 test('tolerances', unit, args: ['[slow]'], env: environment, suite: 'slow', timeout: 900, priority: 1)
 
 executable(
@@ -62,11 +66,19 @@ endforeach
 environment.set('SHARDIFF', shardiff.full_path())
 environment.set('PYTHONDONTWRITEBYTECODE', '1')
 foreach suite, names : {
-  'cli': ['run', 'files', 'bad_input', 'faults', 'studies', 'show', 'cuda', 'mpi', 'shared'],
-  'slow': ['docs', 'scenarios'],
+  'cli': ['run', 'files', 'bad_input', 'faults', 'studies', 'show', 'logs', 'cuda', 'algos', 'mpi', 'shared'],
+  'slow': ['docs', 'scenarios', 'gpu_check'],
   'torch': ['capture'],
 }
   foreach name : names
-    test(name, python, args: files('cli/test_@0@.py'.format(name)), env: environment, depends: programs, suite: suite, timeout: 900)
+    test(
+      name,
+      python,
+      args: files('cli/test_@0@.py'.format(name)),
+      env: environment,
+      depends: programs,
+      suite: [suite] + (name in ['run', 'studies', 'shared', 'docs', 'scenarios'] ? ['blas'] : []),
+      timeout: 900,
+    )
   endforeach
 endforeach

@@ -18,7 +18,7 @@ class HostBench : public GemmBench {
 
   Candidates enumerate(bool exhaustive) override { return enumerate_(exhaustive); }
 
-  std::optional<Attempt> attempt(const Algorithm& algorithm) override {
+  Attempt attempt(const Algorithm& algorithm, bool /*timed*/) override {
     gemm_.options.algo = algorithm.name;
     Attempt attempt;
     for (int run = 0; run < (timed_ ? 2 : 1); ++run) {

@@ -17,7 +17,10 @@ int algos(const Arguments& arguments) {
   const Plan plan = plan_from(arguments);
   if (plan.size() > 1)
     throw InputError("algos takes one case, and this config has {}", plan.size());
-  return output.finish(algos_report(plan.settings(0), arguments.has("exhaustive")));
+  const AlgosRequest request{arguments.has("exhaustive"), to_real(arguments.value("budget"))};
+  if (arguments.has("budget") && !(request.budget.value_or(-1) >= 0))
+    throw InputError("--budget takes seconds, not '{}'", arguments.value("budget"));
+  return output.finish(algos_report(plan.settings(0), request));
 }
 
 }  // namespace
@@ -33,9 +36,10 @@ Command algos_command() {
           "To make a log, run your program with CUBLASLT_LOG_MASK=2 CUBLASLT_LOG_FILE=full.log.",
       .most_operands = 1,
       .settings = {"tokens", "in", "out", "ranks", "dtype", "out-dtype", "data", "scale", "seed",
-                   "inputs", "Backend", "GEMM", "fail-on"},
+                   "inputs", "Backend", "GEMM", "fail-on", "timeout"},
       .flags = with_report_flags(
           {{"exhaustive", "", "Try every tile, cluster and option, with no time limit"},
+           {"budget", "SECONDS", "Stop trying a GEMM's algorithms after this long [3 on a GPU]"},
            {"log", "FILE", "Read a cuBLASLt log; give two to see what changed", true}}),
       .run = algos};
 }

@@ -1,6 +1,6 @@
-
 #include <filesystem>
 
+#include "shardiff/backend/worker/worker.hpp"
 #include "shardiff/cli/command.hpp"
 #include "shardiff/cli/process.hpp"
 #include "shardiff/io/exit.hpp"
@@ -21,7 +21,7 @@ std::string overview(const std::vector<Command>& commands) {
          "\nExample:\n  shardiff run row-linear --ranks 8 --dtype bf16\n\n"
          "shardiff COMMAND --help lists a command's flags.\n"
          "Exit status: 0 passed, 1 found a fault or a change, 2 bad input, 3 backend missing or "
-         "failed.\n";
+         "failed,\n4 inconclusive.\n";
 }
 
 int dispatch(Strings words) {
@@ -33,6 +33,10 @@ int dispatch(Strings words) {
   if (words.size() == 2 && words[0] == "help") words = {words[1], "--help"};
   if (words[0] == "--help" || words[0] == "-h" || words[0] == "help") {
     write_file("-", overview(commands));
+    return 0;
+  }
+  if (words[0] == kWorkerArgument) {
+    serve_as_worker();
     return 0;
   }
   if (words[0] == "--version") {

@@ -104,10 +104,11 @@ std::vector<Field> case_fields(Case& c) {
         "Load this libcublas or libcublasLt, or those in this folder");
   f.add("nccl", c.libraries.nccl, "Load this libnccl, or the one in this folder");
   f.add("from-python", c.libraries.python,
-        "Load the cuBLAS and NCCL that this Python's PyTorch uses");
+        "Use the cuBLAS, NCCL and workspace sizes of this Python's PyTorch");
   f.group = "Processes";
   f.add("collective", c.collective, "All ranks in this process, or a process each");
-  f.add("timeout", c.timeout, "Seconds to wait for another process, which may be judging a trial",
+  f.add("timeout", c.timeout,
+        "Seconds to wait for another rank; in algos, where it is 10, for one algorithm",
         {0.1, 1e6});
   f.group = "Judgement";
   f.add("rtol", c.judge.rtol, "With --atol: the tolerance to test (default: assert_close's)",

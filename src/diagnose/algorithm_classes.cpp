@@ -1,6 +1,7 @@
 #include "shardiff/diagnose/algorithm_classes.hpp"
 
 #include <algorithm>
+#include <chrono>
 
 #include "shardiff/backend/schedule.hpp"
 #include "shardiff/backend/sim/sim_backend.hpp"
@@ -13,7 +14,8 @@ namespace shardiff {
 namespace {
 
 // The GEMM as the one result of a linear layer, so that it is judged as any other.
-void judge_class(const Gemm& gemm, const Tensor& result, AlgorithmClass& group) {
+void judge_class(const Gemm& gemm, const Tensor& result, const Algorithm& algorithm,
+                 AlgorithmClass& group) {
   constexpr std::array<std::array<const char*, 3>, 3> kNames{
       {{"input", "weight", "output"},
        {"grad_output", "weight", "grad_input"},
@@ -24,7 +26,6 @@ void judge_class(const Gemm& gemm, const Tensor& result, AlgorithmClass& group) 
   if (gemm.options.tf32) options.allow.push_back(kAllowTf32);
   Evidence evidence{{{"", "", &kLinearFormula, {}}}, {{a, gemm.a}, {b, gemm.b}, {out, result}}, {}};
   if (gemm.bias) evidence.full["bias"] = *gemm.bias;
-  const Algorithm& algorithm = group.algorithms.front();
   if (algorithm.narrow_partials) evidence.unsharded.roundings[out] = algorithm.splits;
   const Judgement judgement = judge(evidence, options, false);
   const SideError error = judgement.tensors.front().unsharded.value_or(SideError{});
@@ -69,7 +70,132 @@ void add_to_class(AlgorithmClass& group, const Algorithm& algorithm, const Attem
   if (fastest) group.best_us = attempt.microseconds;
 }
 
+class Classifier {
+ public:
+  Classifier(Backend& backend, const Gemm& ordinary, const Gemm& cancelling,
+             const ClassSearch& search)
+      : backend_(backend),
+        ordinary_(ordinary),
+        cancelling_(cancelling),
+        search_(search),
+        bench_(backend.bench(ordinary)),
+        twin_(backend.bench(cancelling)),
+        study_{ordinary.pass, "", ordinary.m(), ordinary.n(), ordinary.k()} {}
+
+  GemmStudy run() {
+    try {
+      const Candidates candidates = bench_->enumerate(search_.exhaustive);
+      study_.chosen = candidates.default_choice;
+      study_.heuristic = candidates.heuristic_choice;
+      study_.cut_off = candidates.cut_off;
+      for (const auto& algorithm : candidates.algorithms) consider(algorithm);
+    } catch (const WorkerLost& error) {
+      study_.failed.push_back({"", error.what()});
+    }
+    if (out_of_time_ > 0)
+      study_.cut_off.push_back(
+          fmt::format("{} that there was no time to run", counted(out_of_time_, "algorithm")));
+    for (const auto& [name, family] : families_) {
+      if (family.left_out == 0) continue;
+      study_.cut_off.push_back(fmt::format("{} more of {}, after {} faulted or hung",
+                                           family.left_out, name, family.fatal));
+    }
+    return study_;
+  }
+
+ private:
+  // The algorithms with one id. Each that is fatal costs seconds, and its kin usually are too.
+  struct Family {
+    Index fatal = 0;
+    Index left_out = 0;
+  };
+  static constexpr Index kMostFatalInFamily = 2;
+
+  void consider(const Algorithm& algorithm) {
+    Family& family = families_[algorithm.name.substr(0, algorithm.name.find(','))];
+    const bool required = algorithm.name == study_.chosen || algorithm.name == study_.heuristic;
+    if (!required && seconds_ > search_.seconds) {
+      ++out_of_time_;
+    } else if (!required && !search_.exhaustive && family.fatal >= kMostFatalInFamily) {
+      ++family.left_out;
+    } else {
+      const auto start = std::chrono::steady_clock::now();
+      const bool fatal = try_on_both_inputs(algorithm) == Attempt::End::fatal;
+      const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+      // Time that a fault took is not taken from the algorithms after it.
+      seconds_ += fatal || std::exchange(restarted_, false) ? 0 : taken.count();
+      restarted_ = restarted_ || fatal;
+      family.fatal += fatal ? 1 : 0;
+    }
+  }
+
+  Attempt::End try_on_both_inputs(const Algorithm& candidate) {
+    const Attempt first = bench_->attempt(candidate, true);
+    const Attempt last = first.end == Attempt::End::ran ? twin_->attempt(candidate, false) : first;
+    const Algorithm algorithm = first.ran_as.value_or(candidate);
+    const bool chosen = candidate.name == study_.chosen;
+    if (chosen) study_.chosen = algorithm.name;
+    if (last.end == Attempt::End::ran) {
+      place_in_class(algorithm, first, last);
+    } else if (last.end == Attempt::End::refused && !chosen) {
+      ++study_.refused;
+    } else {
+      const bool refused = last.end == Attempt::End::refused;
+      study_.failed.push_back(
+          {algorithm.name, (refused ? "it refused to start: " : "") + last.reason});
+    }
+    return last.end;
+  }
+
+  void place_in_class(const Algorithm& algorithm, const Attempt& attempt, const Attempt& on_twin) {
+    Strings problems = attempt.problems;
+    for (const auto& problem : on_twin.problems) {
+      if (std::ranges::count(problems, problem) == 0) problems.push_back(problem);
+    }
+    const auto key = std::tuple(attempt.fingerprint, on_twin.fingerprint, problems);
+    if (!known_.contains(key)) {
+      study_.classes.push_back(class_of_last_results(algorithm, problems));
+      known_[key] = study_.classes.size() - 1;
+    }
+    add_to_class(study_.classes[known_[key]], algorithm, attempt);
+  }
+
+  AlgorithmClass class_of_last_results(const Algorithm& algorithm, const Strings& problems) {
+    const Tensor result = bench_->last_result();
+    const Tensor twin_result = twin_->last_result();
+    AlgorithmClass group;
+    group.hash = hash_of(hash_of(result) + hash_of(twin_result));
+    for (const auto& part : search_.parts)
+      group.part_hashes.push_back(hash_of(part_of(result, part)) +
+                                  hash_of(part_of(twin_result, part)));
+    judge_class(ordinary_, result, algorithm, group);
+    group.problems.insert(group.problems.end(), problems.begin(), problems.end());
+    if (!problems.empty()) group.verdict = Verdict::defect;
+    group.simulated_as = matching_schedule(backend_, cancelling_, twin_result, algorithm);
+    return group;
+  }
+
+  const Backend& backend_;
+  const Gemm& ordinary_;
+  const Gemm& cancelling_;
+  const ClassSearch& search_;
+  std::unique_ptr<GemmBench> bench_;
+  std::unique_ptr<GemmBench> twin_;
+  GemmStudy study_;
+  std::map<std::tuple<std::uint64_t, std::uint64_t, Strings>, std::size_t> known_;
+  std::map<std::string, Family> families_;
+  double seconds_ = 0;      // by the wall clock, so with the judging on the host
+  bool restarted_ = false;  // the next attempt waits for a new process
+  Index out_of_time_ = 0;
+};
+
 }  // namespace
+
+const Algorithm* GemmStudy::chosen_algorithm() const {
+  const AlgorithmClass* group = chosen_class();
+  return group == nullptr ? nullptr
+                          : &*std::ranges::find(group->algorithms, chosen, &Algorithm::name);
+}
 
 bool AlgorithmClass::contains(const std::string& name) const {
   return std::ranges::count(algorithms, name, &Algorithm::name) > 0;
@@ -99,55 +225,7 @@ Gemm cancelling_twin(const Gemm& gemm) {
 
 GemmStudy classify_algorithms(Backend& backend, const Gemm& ordinary, const Gemm& cancelling,
                               const ClassSearch& search) {
-  const auto bench = backend.bench(ordinary);
-  const auto twin = backend.bench(cancelling);
-  const Candidates candidates = bench->enumerate(search.exhaustive);
-  GemmStudy study{ordinary.pass,
-                  "",
-                  ordinary.m(),
-                  ordinary.n(),
-                  ordinary.k(),
-                  candidates.default_choice,
-                  candidates.heuristic_choice,
-                  {},
-                  candidates.cut_off};
-  std::map<std::tuple<std::uint64_t, std::uint64_t, Strings>, std::size_t> known;
-  // A default search on a GPU should take seconds, and a layer has six to nine GEMMs.
-  constexpr double kMostMicroseconds = 600'000;
-  double microseconds = 0;
-  Index skipped = 0;
-  for (const auto& algorithm : candidates.algorithms) {
-    const bool essential = algorithm.name == study.chosen || algorithm.name == study.heuristic;
-    if (!search.exhaustive && !essential && backend.name() == "cuda" &&
-        microseconds > kMostMicroseconds) {
-      ++skipped;
-      continue;
-    }
-    const auto attempt = bench->attempt(algorithm);
-    const auto second = attempt ? twin->attempt(algorithm) : std::nullopt;
-    if (!attempt || !second) continue;
-    microseconds += 2 * (attempt->microseconds.value_or(0) + second->microseconds.value_or(0));
-    const auto [entry, is_new] = known.try_emplace(
-        {attempt->fingerprint, second->fingerprint, attempt->problems}, study.classes.size());
-    if (is_new) study.classes.emplace_back();
-    AlgorithmClass& group = study.classes[entry->second];
-    add_to_class(group, algorithm, *attempt);
-    if (!is_new) continue;
-    const Tensor result = bench->last_result();
-    const Tensor twin_result = twin->last_result();
-    group.hash = hash_of(hash_of(result) + hash_of(twin_result));
-    for (const auto& part : search.parts)
-      group.part_hashes.push_back(hash_of(part_of(result, part)) +
-                                  hash_of(part_of(twin_result, part)));
-    judge_class(ordinary, result, group);
-    group.problems.insert(group.problems.end(), attempt->problems.begin(), attempt->problems.end());
-    if (!attempt->problems.empty()) group.verdict = Verdict::defect;
-    group.simulated_as = matching_schedule(backend, cancelling, twin_result, algorithm);
-  }
-  if (skipped > 0)
-    study.cut_off.push_back(
-        fmt::format("{} that there was no time to run", counted(skipped, "algorithm")));
-  return study;
+  return Classifier(backend, ordinary, cancelling, search).run();
 }
 
 }  // namespace shardiff

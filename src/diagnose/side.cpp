@@ -103,6 +103,11 @@ std::optional<int> Side::dimension_of(const Role& of, const Split& split) const 
                          : static_cast<int>(of.axes.find(split.axis));
 }
 
+Index Side::known_slices(const Role& result) const {
+  const auto known = hints.roundings.find(stage.prefix + result.name);
+  return known == hints.roundings.end() ? 0 : known->second;
+}
+
 Arithmetic Side::arithmetic(const Role& result) const {
   const Joined& held = tensors.at(result.name);
   const DType dtype = held.tensor().dtype();
@@ -113,9 +118,7 @@ Arithmetic Side::arithmetic(const Role& result) const {
                     .underflow = hints.underflow};
   if (split.summed) strict.roundings = std::ssize(split.pieces);
   if (held.layout.kind == Layout::Kind::partial) strict.roundings = std::ssize(held.pieces);
-  if (const auto more = hints.roundings.find(stage.prefix + result.name);
-      more != hints.roundings.end())
-    strict.roundings += more->second;
+  strict.roundings += known_slices(result);
   // The reference is no better than an fp64 result, and their errors add.
   if (compute_ == DType::fp64) strict.wide_unit = 2 * unit_roundoff(DType::fp64);
   return strict;

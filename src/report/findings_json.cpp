@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "shardiff/diagnose/remedy.hpp"
+#include "shardiff/report/privacy.hpp"
 #include "shardiff/report/report.hpp"
 
 namespace shardiff {
@@ -158,7 +159,7 @@ Json class_json(const AlgorithmClass& group) {
       {"rms_sigmas", figure(group.rms_sigmas)},
       {"best_us", group.best_us ? figure(*group.best_us) : Json()},
       {"algorithms", Json::array()},
-      {"narrow_partials", std::ranges::any_of(group.algorithms, &Algorithm::narrow_partials)},
+      {"narrow_partials", std::ranges::all_of(group.algorithms, &Algorithm::narrow_partials)},
       {"problems", group.problems}};
   for (const auto& algorithm : group.algorithms) json["algorithms"].push_back(algorithm.name);
   if (!group.simulated_as.empty()) json["schedule"] = group.simulated_as;
@@ -224,23 +225,29 @@ void add_algorithms(Json& report, const AlgorithmStudy& study) {
   report["verdict"] = word_for(study.verdict);
   report["causes"] = Json::array();
   for (const auto& gemm : study.gemms) {
-    Json json = gemm_json({"", gemm.pass, gemm.m, gemm.n, gemm.k, {gemm.chosen}}, gemm.side);
+    const Algorithm* chosen = gemm.chosen_algorithm();
+    Json json = gemm_json(
+        {"", gemm.pass, gemm.m, gemm.n, gemm.k, chosen ? *chosen : Algorithm{gemm.chosen}},
+        gemm.side);
     json["heuristic"] = gemm.heuristic.empty() ? Json() : Json(gemm.heuristic);
     json["classes"] = Json::array();
     for (const auto& group : gemm.classes) json["classes"].push_back(class_json(group));
-    json["cut_off"] = gemm.cut_off;
+    json.update({{"cut_off", gemm.cut_off}, {"refused", gemm.refused}, {"failed", Json::array()}});
+    for (const auto& [name, reason] : gemm.failed)
+      json["failed"].push_back(
+          {{"algorithm", name.empty() ? Json() : Json(name)}, {"reason", public_text(reason)}});
     report["gemms"].push_back(std::move(json));
   }
   for (const auto& answer : study.answers) {
     report["answers"].push_back({{"pass", word_for(answer.pass)},
                                  {"split_sum", answer.split_sum},
                                  {"same_class", answer.same_class},
+                                 {"compared", answer.compared},
                                  {"algo", answer.algo.empty() ? Json() : Json(answer.algo)},
                                  {"cost", answer.cost ? figure(*answer.cost) : Json()},
                                  {"nearby", answer.nearby.empty() ? Json() : Json(answer.nearby)},
                                  {"text", answer.text}});
-    if (answer.same_class) continue;
-
+    if (answer.same_class || !answer.compared) continue;
     const Finding finding{answer.split_sum ? Cause::split_sum : Cause::gemm_algorithm, answer.text};
     report["causes"].push_back(cause_json({finding, "sharded", {result_of(answer.pass)}}));
   }

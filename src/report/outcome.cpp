@@ -19,6 +19,7 @@ bool any_tensor(const Json& report, const char* group, const char* count) {
 
 int exit_status(const Json& report) {
   if (report.contains("status")) return report.at("status");
+  if (report.at("verdict") == "inconclusive") return kInconclusiveStatus;
   const auto fail_on = parse_word<FailOn>(report.at("config").value("fail-on", "verdict"));
   const Json trials = report.value("trials", Json::object());
   const bool bad_verdict = tone_of(plain_text(report.at("verdict"))) != Tone::good;
@@ -37,7 +38,7 @@ int exit_status(const Json& report) {
 }
 
 Tone tone_of(std::string_view verdict) {
-  for (const char* good : {"identical", "rounding", "close", "same", "ok"}) {
+  for (const char* good : {"identical", "rounding", "close", "same", "ok", "listed"}) {
     if (verdict == good) return Tone::good;
   }
   for (const char* bad :

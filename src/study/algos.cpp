@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "shardiff/backend/worker/worker.hpp"
 #include "shardiff/config/settings.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/numeric/progress.hpp"
@@ -128,9 +129,12 @@ std::string find_nearby_shape(const Experiment& experiment, Pass pass) {
     const Index padded_size = round_up(size, tile * config.ranks);
     if (padded_size == size || !config.inputs.empty()) continue;
     size = padded_size;
-    if (PassShapes(config, pass, make_operands(experiment.op().operands(config), config, {}))
-            .defaults_agree(experiment.backend())) {
-      return fmt::format("--{} {}", row ? "in" : "out", size);
+    try {
+      if (PassShapes(config, pass, make_operands(experiment.op().operands(config), config, {}))
+              .defaults_agree(experiment.backend()))
+        return fmt::format("--{} {}", row ? "in" : "out", size);
+    } catch (const WorkerLost&) {
+      return "";  // a shape that fails is no way out, and the study does not rest on it
     }
   }
   return "";
@@ -147,10 +151,14 @@ PassAnswer answer_for(const Experiment& experiment, const PassShapes& shapes,
         "tries one fixed summation tree.";
     return answer;
   }
-  answer.same_class = full.chosen_class() != nullptr;
+  if (std::ranges::count(studies, nullptr, &GemmStudy::chosen_class) > 0) {
+    answer.compared = false;
+    answer.text = "A default algorithm did not run, so there are no bits to compare.";
+    return answer;
+  }
+  answer.same_class = true;
   for (std::size_t i = 0; answer.same_class && i < shards.size(); ++i) {
     answer.same_class =
-        shards[i].chosen_class() != nullptr &&
         shards[i].chosen_class()->part_hashes.front() == full.chosen_class()->part_hashes[i];
   }
   if (answer.same_class) {
@@ -173,17 +181,23 @@ PassAnswer answer_for(const Experiment& experiment, const PassShapes& shapes,
 
 void sum_up_classes(AlgorithmStudy& study) {
   Index unjudged = 0;
+  Index refused = 0;
   for (const auto& gemm : study.gemms) {
     for (const auto& group : gemm.classes) {
       if (is_fault(group.verdict)) study.verdict = std::max(study.verdict, group.verdict);
       unjudged = std::max(unjudged, group.unjudged);
     }
-    const AlgorithmClass* chosen = gemm.chosen_class();
-    if (chosen != nullptr && std::ranges::any_of(chosen->algorithms, &Algorithm::narrow_partials)) {
+    if (!gemm.failed.empty()) study.verdict = Verdict::defect;
+    refused += gemm.refused;
+    if (const Algorithm* chosen = gemm.chosen_algorithm(); chosen && chosen->narrow_partials) {
       study.notes.push_back(
           fmt::format("By default the {} {} GEMM uses split-K with 16-bit partial sums.", gemm.side,
                       word_for(gemm.pass)));
     }
+  }
+  if (refused > 0) {
+    study.notes.push_back(fmt::format("{} passed cuBLASLt's check and then refused to start.",
+                                      counted(refused, "algorithm")));
   }
   if (unjudged > 0) {
     study.notes.push_back(
@@ -194,9 +208,15 @@ void sum_up_classes(AlgorithmStudy& study) {
 
 }  // namespace
 
-Json algos_report(const Json& settings, bool exhaustive) {
-  const Experiment experiment(overlaid({{"op", "column-linear"}}, settings));
+Json algos_report(const Json& settings, const AlgosRequest& request) {
+  const Experiment experiment(overlaid({{"op", "column-linear"}, {"timeout", 10}}, settings),
+                              make_isolated_backend);
   const Case& config = experiment.config();
+  // A GPU has thousands of algorithms, and a layer six to nine GEMMs.
+  constexpr double kSecondsOnGpu = 3;
+  const bool exhaustive = request.exhaustive;
+  const double seconds =
+      request.budget.value_or(config.backend == "cuda" && !exhaustive ? kSecondsOnGpu : HUGE_VAL);
   if (!experiment.op().linear)
     throw InputError("algos is for column-linear and row-linear, not {}", config.op);
   const TensorMap operands =
@@ -207,7 +227,7 @@ Json algos_report(const Json& settings, bool exhaustive) {
     progress.update("trying algorithms for pass", static_cast<Index>(pass) + 1, 3);
     const PassShapes shapes(config, pass, operands);
     const std::size_t first = study.gemms.size();
-    ClassSearch search{exhaustive, {}};
+    ClassSearch search{exhaustive, seconds};
     for (const Range shard : shapes.splits_k() ? std::vector<Range>{} : shapes.shards()) {
       search.parts.push_back(config.ranks == 1
                                  ? Region{{0, shapes.ordinary.m()}, {0, shapes.ordinary.n()}}
@@ -218,9 +238,9 @@ Json algos_report(const Json& settings, bool exhaustive) {
     study.gemms.back().side = "unsharded";
     for (const Range shard : shapes.shards()) {
       const Gemm gemm = shapes.gemm(false, shard);
-      study.gemms.push_back(classify_algorithms(experiment.backend(), gemm,
-                                                shapes.gemm(true, shard),
-                                                {exhaustive, {{{0, gemm.m()}, {0, gemm.n()}}}}));
+      study.gemms.push_back(
+          classify_algorithms(experiment.backend(), gemm, shapes.gemm(true, shard),
+                              {exhaustive, seconds, {{{0, gemm.m()}, {0, gemm.n()}}}}));
       study.gemms.back().side = "sharded";
     }
     study.answers.push_back(answer_for(experiment, shapes, std::span(study.gemms).subspan(first)));

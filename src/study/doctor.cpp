@@ -1,5 +1,7 @@
 #include "shardiff/study/doctor.hpp"
 
+#include <algorithm>
+
 #include "shardiff/backend/cpu/openblas.hpp"
 #include "shardiff/backend/cuda/cuda_backend.hpp"
 #include "shardiff/backend/sim/tensor_core.hpp"
@@ -40,6 +42,16 @@ std::vector<Json> small_cases() {
   return cases;
 }
 
+// bf16 and tf32 came with compute capability 8. From there on, a refusal is a failure.
+bool may_lack(const std::string& backend, const Json& small, const Json& settings) {
+  if (small["dtype"] != "bf16" && small["dtype"] != "tf32") return false;
+  if (backend != "cuda") return true;
+  const Environment facts = make_cuda_backend(parse_case(settings))->environment();
+  const auto capability =
+      std::ranges::find(facts, "compute_capability", &Environment::value_type::first);
+  return to_real(capability->second) < 8;
+}
+
 // Every result must be right. On a GPU, the norms and clipping must also have the host's bits.
 void check_backend(Json& report, const std::string& backend, const Json& settings) {
   Index passed = 0;
@@ -60,9 +72,8 @@ void check_backend(Json& report, const std::string& backend, const Json& setting
                          "the device's bits are not the host's: " + reproducing_command(result));
       }
       ++passed;
-    } catch (const Unsupported&) {
-      continue;  // a dtype that this GPU lacks
     } catch (const BackendError& error) {
+      if (dynamic_cast<const Unsupported*>(&error) && may_lack(backend, small, settings)) continue;
       report["status"] = 3;
       return add_check(report, backend, "failed", error.what());
     }
@@ -123,8 +134,7 @@ Json doctor(const DoctorRequest& request) {
   for (const auto& probe : probe_cuda(config.libraries))
     add_check(report, probe.name == "cuda" ? "driver" : probe.name,
               probe.found ? "found" : "missing", probe.detail);
-  if (config.backend == "cuda" || (config.backend == "auto" && gpu_is_present()))
-    check_gpu(report, config, request.settings);
+  if (runs_on_gpu(config)) check_gpu(report, config, request.settings);
   Strings backends{config.backend};
   if (config.backend == "auto") backends = {"cpu"};
   for (const auto& gpu : config.backend == "auto" ? simulated_gpus() : Strings{})

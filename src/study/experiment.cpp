@@ -76,11 +76,11 @@ SideHints hints_for(const Execution& run) {
 
 }  // namespace
 
-Experiment::Experiment(const Json& settings)
+Experiment::Experiment(const Json& settings, std::unique_ptr<Backend> (*backend_for)(const Case&))
     : given_(given_tensors(settings)),
       config_(resolved_case(settings, given_)),
       op_(find_operator(config_.op)),
-      backend_(make_backend(config_)),
+      backend_(backend_for(config_)),
       group_(make_group(config_)) {
   config_.backend = backend_->name();
   if (!reports()) silence_progress();

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <map>
 #include <set>
 
@@ -16,59 +17,149 @@ namespace shardiff {
 namespace {
 
 std::optional<DType> dtype_named(const std::string& name) {
-  return name.starts_with("R_") || name.starts_with("C_") || name.empty()
-             ? std::nullopt
-             : std::optional(parse_dtype(name));
+  for (const DType dtype : {DType::fp32, DType::fp16, DType::bf16, DType::e4m3, DType::e5m2}) {
+    if (name == name_of(dtype)) return dtype;
+  }
+  return std::nullopt;
 }
 
-// The simulator's schedule for a logged GEMM, and the command that runs it.
+// The operands' type as the arithmetic sees it, for the compute types that are simulated.
+std::optional<DType> simulated_input(const LoggedGemm& gemm) {
+  if (gemm.compute_type == "COMPUTE_32F_FAST_TF32" && gemm.input_type == "fp32") return DType::tf32;
+  const bool plain = gemm.compute_type == "COMPUTE_32F" || gemm.compute_type == "COMPUTE_16F";
+  return plain ? dtype_named(gemm.input_type) : std::nullopt;
+}
+
+// These act on the finished sum, so they leave its order as it is.
+bool follows_the_sum(const std::string& setting) {
+  return setting == "aScalePointer" || setting == "bScalePointer" || setting == "beta=1";
+}
+
+// The simulator's schedule for a logged GEMM, and a command that computes the same product.
 void add_schedule(Json& json, const LoggedGemm& gemm, const std::string& gpu) {
-  auto input = dtype_named(gemm.input_type);
-  if (gemm.compute_type.ends_with("TF32")) input = DType::tf32;
-  auto schedule = input ? known_schedule(algo_text(gemm.algo), gpu, *input, gemm.k) : std::nullopt;
-  if (schedule && gemm.compute_type == "COMPUTE_16F") schedule->accumulate = DType::fp16;
-  json["schedule"] = schedule ? schedule_text(*schedule) : "not known";
-  if (!schedule || !gemm.pass || !input) return;
+  json["schedule"] = "not known";
+  const auto input = simulated_input(gemm);
+  const auto output = dtype_named(gemm.output_type);
+  if (!input || !output || !gemm.unknown_algo_fields.empty() ||
+      !std::ranges::all_of(gemm.settings, follows_the_sum))
+    return;
+  auto schedule = known_schedule(algo_text(gemm.algo), gpu, *input, gemm.k);
+  if (!schedule) return;
+  if (gemm.compute_type == "COMPUTE_16F") schedule->accumulate = DType::fp16;
+  json["schedule"] = schedule_text(*schedule);
+  if (!gemm.settings.empty() || is_fp8(*output)) return;
+  // The simulator's bits do not depend on the transposes, so any pass of these sizes will do.
+  const Pass pass = gemm.pass.value_or(Pass::forward);
   const std::array<std::array<Index, 3>, 3> sizes{
       {{gemm.m, gemm.k, gemm.n}, {gemm.m, gemm.n, gemm.k}, {gemm.k, gemm.n, gemm.m}}};
-  const auto [tokens, in, out] = sizes[static_cast<std::size_t>(*gemm.pass)];
+  const auto [tokens, in, out] = sizes[static_cast<std::size_t>(pass)];
   json["command"] = fmt::format(
-      "shardiff run column-linear --tokens {} --in {} --out {} --ranks 1 --dtype {} --backend "
+      "shardiff run column-linear --tokens {} --in {} --out {} --ranks 1 --dtype {}{}{} --backend "
       "sim:{} {}",
-      tokens, in, out, name_of(*input), gpu,
-      shell_command({"--algo", word_for(*gemm.pass) + '@' + schedule_text(*schedule)}));
+      tokens, in, out, name_of(*input),
+      *output == storage_of(*input) ? "" : " --out-dtype " + gemm.output_type,
+      gemm.bias ? "" : " --bias none", gpu,
+      shell_command({"--algo", word_for(pass) + '@' + schedule_text(*schedule)}));
+}
+
+Json logged_gemm_json(const LoggedGemm& gemm, const char* side, const std::string& gpu) {
+  Algorithm algorithm =
+      described_algorithm(gemm.algo, dtype_named(gemm.output_type).value_or(DType::fp32));
+  algorithm.name = gemm.algorithm();
+  Json json =
+      gemm_json({"", gemm.pass.value_or(Pass::forward), gemm.m, gemm.n, gemm.k, algorithm}, side);
+  if (!gemm.pass) json["pass"] = "other";
+  json.update({{"problem", gemm.problem()},
+               {"dtype", gemm.input_type},
+               {"settings", gemm.settings},
+               {"calls", gemm.calls}});
+  if (!gpu.empty()) add_schedule(json, gemm, gpu);
+  return json;
+}
+
+// The GEMMs of one shape in each of two logs.
+using ShapeUses = std::array<std::vector<const LoggedGemm*>, 2>;
+
+// An entry of `changed`, if `describe` tells the two logs' GEMMs apart.
+std::optional<Json> change_in(const ShapeUses& uses, const char* what,
+                              const std::function<std::string(const LoggedGemm&)>& describe) {
+  std::array<std::set<std::string>, 2> seen;
+  for (const std::size_t side : {0U, 1U}) {
+    for (const LoggedGemm* gemm : uses[side]) seen[side].insert(describe(*gemm));
+  }
+  if (seen[0] == seen[1]) return std::nullopt;
+  return Json{{"problem", uses[0].front()->problem()},
+              {"what", what},
+              {"first", seen[0]},
+              {"second", seen[1]}};
+}
+
+std::vector<Json> changes_in(const ShapeUses& uses) {
+  if (auto change = change_in(uses, "problem", &LoggedGemm::arithmetic)) return {*change};
+  std::map<std::string, ShapeUses> by_problem;
+  for (const std::size_t side : {0U, 1U}) {
+    for (const LoggedGemm* gemm : uses[side]) by_problem[gemm->arithmetic()][side].push_back(gemm);
+  }
+  std::vector<Json> changes;
+  for (const auto& [arithmetic, same_problem] : by_problem) {
+    auto change = change_in(same_problem, "algorithm", &LoggedGemm::algorithm);
+    // cuBLAS promises equal bits only for an equal number of multiprocessors.
+    if (!change) {
+      change = change_in(same_problem, "algorithm", [](const LoggedGemm& gemm) {
+        return fmt::format("{} smCountTarget={}", gemm.algorithm(), gemm.sm_count);
+      });
+    }
+    if (change) changes.push_back(*change);
+  }
+  return changes;
+}
+
+void compare_logs(const std::vector<CublasLog>& logs, Json& report) {
+  std::map<std::string, ShapeUses> by_shape;
+  for (const std::size_t side : {0U, 1U}) {
+    for (const auto& gemm : logs[side].gemms) by_shape[gemm.shape()][side].push_back(&gemm);
+  }
+  const auto unpaired = static_cast<Index>(std::erase_if(by_shape, [](const auto& entry) {
+    return entry.second[0].empty() || entry.second[1].empty();
+  }));
+  Json changed = Json::array();
+  for (const auto& [shape, uses] : by_shape) {
+    for (const auto& change : changes_in(uses)) changed.push_back(change);
+  }
+  const bool whole = unpaired + logs[0].damaged_lines + logs[1].damaged_lines == 0;
+  std::string verdict = whole ? "identical" : "same";
+  if (by_shape.empty()) verdict = "inconclusive";
+  if (!changed.empty()) verdict = "rounding";
+  if (std::ranges::any_of(changed, [](const Json& change) { return change["what"] == "problem"; }))
+    verdict = "changed";
+  report.update({{"verdict", verdict}, {"compared", by_shape.size()}, {"changed", changed}});
+  if (unpaired > 0)
+    add_notes(
+        report,
+        {fmt::format("In one log only, as shard shapes are: {}. --format markdown lists them all.",
+                     counted(unpaired, "shape"))});
 }
 
 }  // namespace
 
-Json log_report(const Strings& logs, const Json& settings) {
-  if (logs.size() > 2)
-    throw InputError("--log takes one log, or two to compare; not {}", logs.size());
+Json log_report(const Strings& paths, const Json& settings) {
+  if (paths.size() > 2)
+    throw InputError("--log takes one log, or two to compare; not {}", paths.size());
   const std::string gpu = simulated_gpu_of(parse_case(settings));
   Json report = new_report("algos", settings, {});
-  report["verdict"] = "identical";
+  report["verdict"] = "listed";
   Strings notes;
   Index narrow = 0;
-  std::map<std::string, std::array<std::set<std::string>, 2>> used;
-  for (std::size_t side = 0; side < logs.size(); ++side) {
-    const CublasLog log = read_cublas_log(logs[side]);
-    report["logs"].push_back(public_path(logs[side]));
+  std::vector<CublasLog> logs;
+  for (const auto& path : paths) {
+    const CublasLog& log = logs.emplace_back(read_cublas_log(path));
+    report["logs"].push_back(public_path(path));
     if (log.damaged_lines > 0)
       notes.push_back(fmt::format("{} of {} could not be read.",
-                                  counted(log.damaged_lines, "matmul line"),
-                                  public_path(logs[side])));
+                                  counted(log.damaged_lines, "matmul line"), public_path(path)));
     for (const auto& gemm : log.gemms) {
-      const Algorithm algorithm =
-          described_algorithm(gemm.algo, dtype_named(gemm.output_type).value_or(DType::fp32));
-      Json json =
-          gemm_json({"", gemm.pass.value_or(Pass::forward), gemm.m, gemm.n, gemm.k, algorithm},
-                    side == 0 ? "first" : "second");
-      if (!gemm.pass) json["pass"] = "other";
-      json.update({{"problem", gemm.problem()}, {"dtype", gemm.input_type}, {"calls", gemm.calls}});
-      if (!gpu.empty()) add_schedule(json, gemm, gpu);
-      report["gemms"].push_back(std::move(json));
-      used[gemm.problem()][side].insert(algorithm.name);
-      narrow += algorithm.narrow_partials ? 1 : 0;
+      report["gemms"].push_back(logged_gemm_json(gemm, logs.size() == 1 ? "first" : "second", gpu));
+      narrow += report["gemms"].back().contains("narrow_partials") ? 1 : 0;
     }
   }
   if (narrow > 0)
@@ -76,22 +167,8 @@ Json log_report(const Strings& logs, const Json& settings) {
         fmt::format("Split-K adds its partial sums in 16 bits in {}: see scheme=in-place and "
                     "scheme=output-type.",
                     counted(narrow, "GEMM")));
-  if (logs.size() == 2) {
-    report["changed"] = Json::array();
-    Index unpaired = 0;
-    for (const auto& [problem, sides] : used) {
-      unpaired += sides[0].empty() || sides[1].empty() ? 1 : 0;
-      if (!sides[0].empty() && !sides[1].empty() && sides[0] != sides[1])
-        report["changed"].push_back(
-            {{"problem", problem}, {"first", sides[0]}, {"second", sides[1]}});
-    }
-    if (!report["changed"].empty()) report["verdict"] = "rounding";
-    if (unpaired > 0)
-      notes.push_back(
-          fmt::format("In one log only, as shard shapes are: {}. --format markdown lists them all.",
-                      counted(unpaired, "shape")));
-  }
   add_notes(report, notes);
+  if (logs.size() == 2) compare_logs(logs, report);
   return report;
 }
 

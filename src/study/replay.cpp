@@ -114,7 +114,7 @@ Json rerun(const Json& report, const Json& overrides, const Strings& files,
         "this report does not list the file of its --inputs, so it cannot be replayed");
   if (settings.contains("inputs")) settings["inputs"] = files.front();
   const ScopedBlasSetting blas(blas_setting_for(report, substitution));
-  return command == "run" ? run_case(settings, {.brief = true}) : algos_report(settings, false);
+  return command == "run" ? run_case(settings, {.brief = true}) : algos_report(settings, {});
 }
 
 }  // namespace

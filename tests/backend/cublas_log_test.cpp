@@ -6,7 +6,7 @@
 
 namespace shardiff {
 
-TEST_CASE("a trace line gives the pass, the shape and the algorithm") {
+TEST_CASE("a trace line gives the shape, the settings and the algorithm") {
   const auto gemm =
       parse_trace_message("cublasLtHSHMatmul",
                           "A=0X1 Adesc=[type=R_16F rows=96 cols=40 ld=96] Bdesc=[type=R_16F "
@@ -15,7 +15,7 @@ TEST_CASE("a trace line gives the pass, the shape and the algorithm") {
                           "algo=[algoId=23 tile=MATMUL_TILE_32x32 stages=MATMUL_STAGES_64x1 "
                           "reductionScheme=REDUCTION_SCHEME_INPLACE numSplitsK=4] beta=?");
   const LoggedGemm read = gemm.value_or(LoggedGemm{});
-  CHECK(read.problem() == "grad_weight 24x96x40 fp16");
+  CHECK(read.problem() == "NT 24x96x40 fp16 beta=? novel=1");
   CHECK(algo_text(read.algo) == "classic,id=23,tile=32x32,stages=64x1,split-k=4,scheme=in-place");
   CHECK(algo_text(parse_algo(algo_text(read.algo))) == algo_text(read.algo));
   CHECK(described_algorithm(read.algo, DType::fp16).narrow_partials);
@@ -31,6 +31,7 @@ TEST_CASE("only measured algorithms get a schedule") {
         "split-k=3");
   CHECK(schedule("id=23,stages=32x2,split-k=2,scheme=in-place", "h100", 2050) ==
         "split-k=2,split-grain=8,split-scheme=in-place,remainder=first,k-block=32");
+  CHECK(schedule("id=66,stages=64xAUTO,scheduling=1", "h100", 64) == "unknown");
   CHECK(schedule("id=41,stages=64x3", "h100", 64) == "unknown");
   CHECK(schedule("id=21,stages=64x3", "a100", 64) == "unknown");
 }

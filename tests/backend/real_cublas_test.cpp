@@ -1,7 +1,9 @@
 // What NVIDIA's own library does without a GPU: it loads, takes descriptors, and logs.
 #include <iostream>
 
+#include "../../src/backend/cuda/logger.hpp"
 #include "../support.hpp"
+#include "shardiff/backend/cuda/cublas_log.hpp"
 #include "shardiff/backend/cuda/matmul.hpp"
 
 namespace shardiff {
@@ -39,18 +41,82 @@ TEST_CASE("the real cuBLASLt takes every attribute at the size that is passed") 
   CHECK(algo_text(config_of(read_fields(*lt, algo))) == name);
 }
 
-TEST_CASE("the real cuBLASLt's logger calls back") {
+TEST_CASE("the real cuBLASLt keeps a scheduling mode that is written back") {
   const CublasLt* lt = real_library();
   if (lt == nullptr) return;
-  constexpr int kApiMask = 16;
-  REQUIRE(lt->cublasLtLoggerOpenFile("/dev/null") == CUBLAS_STATUS_SUCCESS);
-  REQUIRE(lt->cublasLtLoggerSetCallback([](int, const char* function, const char*) {
-    real_log += function;
-  }) == CUBLAS_STATUS_SUCCESS);
-  REQUIRE(lt->cublasLtLoggerSetMask(kApiMask) == CUBLAS_STATUS_SUCCESS);
-  std::ignore = make_preference(*lt, 0, 0);
-  lt->cublasLtLoggerSetMask(0);
-  CHECK(real_log.find("cublasLtMatmulPreferenceSetAttribute") != std::string::npos);
+  cublasLtMatmulAlgo_t algo{};
+  if (!write_fields(*lt, fields_of(parse_algo("id=0,scheduling=1")), algo)) {
+    std::cout << "SKIPPED the test of the scheduling mode: this cuBLASLt has none\n";
+    return;
+  }
+  cublasLtMatmulAlgo_t rebuilt{};
+  REQUIRE(write_fields(*lt, read_fields(*lt, algo), rebuilt));
+  CHECK(algo_text(config_of(read_fields(*lt, rebuilt))) == "id=0,scheduling=1");
+  CHECK(std::ranges::equal(algo.data, rebuilt.data));
+}
+
+TEST_CASE("the real cuBLASLt's own words follow its status") {
+  const CublasLt* lt = real_library();
+  if (lt == nullptr) return;
+  listen_to_logger(*lt);
+  const cublasLtMatmulAlgo_t blank{};
+  std::uint32_t mask = 0;
+  std::size_t written = 0;
+  const auto status = lt->cublasLtMatmulAlgoCapGetAttribute(
+      &blank, CUBLASLT_ALGO_CAP_REDUCTION_SCHEME_MASK, &mask, sizeof(mask), &written);
+  const std::string name = lt->cublasLtGetStatusName(status);
+  CHECK(lt->describe(status).starts_with(name + " (Failed to "));
+  CHECK(lt->describe(status) == name);
+}
+
+TEST_CASE("descriptors are read as the real cuBLASLt prints them") {
+  const CublasLt* lt = real_library();
+  if (lt == nullptr) return;
+  const Tensor x = filled(DType::e4m3, {48, 512}, 0);
+  const MatmulShape shape(Gemm{Pass::forward, x, filled(DType::e4m3, {256, 512}, 0), DType::bf16});
+  const MatmulDescriptors made(*lt, shape, &x);
+  // With no device the check fails, but it logs its arguments first.
+  const auto logged = [&] {
+    constexpr int kApiMask = 16;
+    real_log.clear();
+    listen_to_logger(*lt);
+    lt->cublasLtLoggerSetCallback(
+        [](int, const char*, const char* message) { real_log = message; });
+    lt->cublasLtLoggerSetMask(kApiMask);
+    const cublasLtMatmulAlgo_t algo{};
+    cublasLtMatmulHeuristicResult_t result{};
+    lt->cublasLtMatmulAlgoCheck(nullptr, made.operation.get(), made.a.get(), made.b.get(),
+                                made.d.get(), made.d.get(), &algo, &result);
+    const auto gemm = parse_descriptors(real_log);
+    lt->cublasLtLoggerSetMask(0);
+    return gemm.value_or(LoggedGemm{});
+  };
+  CHECK(logged().problem() == "forward 48x256x512 e4m3 -> bf16 + bias");
+
+  const auto set = [&](int attribute, auto value) {
+    return lt->cublasLtMatmulDescSetAttribute(
+               made.operation.get(), static_cast<cublasLtMatmulDescAttributes_t>(attribute),
+               static_cast<const void*>(&value), sizeof(value)) == CUBLAS_STATUS_SUCCESS;
+  };
+  const auto set_layout = reinterpret_cast<decltype(&::cublasLtMatrixLayoutSetAttribute)>(
+      lt->library.symbol("cublasLtMatrixLayoutSetAttribute"));
+  const std::int32_t row_major = CUBLASLT_ORDER_ROW;
+  const std::int32_t e5m2 = CUDA_R_8F_E5M2;
+  REQUIRE(set_layout(made.a.get(), CUBLASLT_MATRIX_LAYOUT_ORDER, &row_major, 4) == 0);
+  REQUIRE(set_layout(made.b.get(), CUBLASLT_MATRIX_LAYOUT_TYPE, &e5m2, 4) == 0);
+  REQUIRE(set(CUBLASLT_MATMUL_DESC_EPILOGUE, std::uint32_t{CUBLASLT_EPILOGUE_GELU}));
+  REQUIRE(set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, std::int8_t{1}));
+  REQUIRE(set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, static_cast<const void*>(&x)));
+  REQUIRE(set(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, std::int32_t{100}));
+  Strings expected{"A.order=ORDER_ROW", "B.type=e5m2", "epilogue=EPILOGUE_GELU", "aScalePointer",
+                   "fastAccumulationFlag=1"};
+  constexpr int kAScaleMode = 31;  // from cuBLAS 12.8 on
+  if (set(kAScaleMode, std::int32_t{2}))
+    expected.insert(expected.begin() + 3, "aScaleMode=VEC32_UE8M0");
+  const LoggedGemm changed = logged();
+  CHECK(changed.settings == expected);
+  CHECK(std::tuple(changed.sm_count, changed.bias, changed.pass.has_value()) ==
+        std::tuple(100, false, false));
 }
 
 }  // namespace shardiff

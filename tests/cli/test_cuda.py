@@ -1,17 +1,42 @@
 """The CUDA backend against tests/stand_in. None of this says anything about a real GPU."""
 
-import json
 import os
-import subprocess
+import re
+import sys
 import unittest
 from pathlib import Path
 
-from harness import ROOT, SHARDIFF, SMALL, Case, main, tensor
+from harness import SMALL, Case, main
+from stand_in import SHAPE, STAND_IN, StandIn
 
-STAND_IN = os.environ.get("SHARDIFF_STAND_IN")
-LIBRARIES = ["libcuda.so.1", "libcublasLt.so.13", "libcublas.so.13", "libnccl.so.2"]
-# The stand-in's heuristic splits k for the shard of this shape, and not for the whole.
-SHAPE = "--tokens 16 --in 200 --out 64 --ranks 2"
+NEW_TORCH = """
+from types import SimpleNamespace as Space
+cuda = Space(is_available=lambda: True)
+backends = Space(
+    cuda=Space(cublas_workspace_size=lambda: 4 << 20, cublaslt_workspace_size=lambda: 2 << 20)
+)
+"""
+OLD_TORCH = """
+import os
+from types import SimpleNamespace as Space
+def linear(*operands):
+    with open(os.environ["CUBLASLT_LOG_FILE"], "w") as log:
+        log.write("[cublasLt][1][Trace][cublasLtMatmul] A=0X1 workSpaceSizeInBytes=8388608 beta=0")
+cuda = Space(is_available=lambda: True, synchronize=lambda: None)
+backends, nn = Space(cuda=None), Space(functional=Space(linear=linear))
+float16, ones = None, lambda *sizes, **options: [None]
+"""
+
+
+@unittest.skipUnless(STAND_IN, "this build has no CUDA backend")
+class Kernels(Case):
+    def test_the_ptx_leaves_no_operation_to_the_compilers_choice(self):
+        ptx = Path(os.environ["SHARDIFF_PTX"]).read_text()
+        instructions = set(re.findall(r"^\s+(?:@!?%p\d+ )?([a-z]+\.[\w.]+)", ptx, re.MULTILINE))
+        self.assertLessEqual({"add.rn.f32", "mul.rn.f32", "div.rn.f32"}, instructions)
+        # Without .rn, the assembler is free to fuse a product and a sum.
+        loose = r"^(fma|mad)\b.*\.b?f\d|\.ftz|\.approx|^div\.full|^(add|sub|mul)\.f\d"
+        self.assertEqual([name for name in instructions if re.search(loose, name)], [])
 
 
 @unittest.skipIf(Path("/dev/nvidiactl").exists(), "this machine has a GPU")
@@ -24,26 +49,6 @@ class WithoutGpu(Case):
             "doctor --record out",
         ):
             self.refuses("NVIDIA driver" if STAND_IN else "built without CUDA", command, status=3)
-
-    def test_gpu_check_carries_on_after_failures(self):
-        command = [ROOT / "scripts" / "gpu-check", self.dir, SHARDIFF]
-        done = subprocess.run(
-            command, capture_output=True, text=True, env=self.env | {"PYTHON": "false"}
-        )
-        self.assertEqual(
-            (done.returncode, done.stdout.splitlines()[-1]), (1, "0 passed, 17 failed, 1 skipped")
-        )
-
-
-@unittest.skipUnless(STAND_IN, "this build has no CUDA backend")
-class StandIn(Case):
-    def setUp(self):
-        super().setUp()
-        self.plain_env = dict(self.env)
-        (self.dir / "lib").mkdir()
-        for name in LIBRARIES:
-            (self.dir / "lib" / name).symlink_to(STAND_IN)
-        self.env["LD_LIBRARY_PATH"] = str(self.dir / "lib")
 
 
 class Backend(StandIn):
@@ -76,62 +81,6 @@ class Backend(StandIn):
         self.assertEqual(classic("", env={"STAND_IN_FAULT": "no-heuristic"}), [True, True, True])
         self.shardiff("run row-linear --dtype fp16 --accumulate fp16", SMALL, status=1)
 
-    def test_algos_finds_the_other_class_and_the_way_out(self):
-        report = self.report("algos --out-dtype fp32", SHAPE)
-        full, shard = report["gemms"][:2]
-        self.assertEqual(sum(len(group["algorithms"]) for group in full["classes"]), 22)
-        self.assertIn("split-k=2", shard["chosen"])
-        self.assertEqual(full["classes"][0]["schedule"], "serial")
-        self.assertEqual(
-            [(a["same_class"], a["split_sum"]) for a in report["answers"]],
-            [(False, False), (False, True), (True, False)],
-        )
-        for flags, verdict in (
-            ("", "rounding"),
-            ("--algo " + report["answers"][0]["algo"], "identical"),
-        ):
-            self.assertEqual(
-                tensor(self.report("run column-linear --out-dtype fp32", SHAPE, flags), "output")[
-                    "verdict"
-                ],
-                verdict,
-            )
-
-    def test_exhaustive_adds_algorithms_but_no_class(self):
-        usual, every = (
-            self.report("algos --tokens 4 --in 70 --out 4 --ranks 1", flag)["gemms"][0]
-            for flag in ("", "--exhaustive")
-        )
-        self.assertEqual(
-            {group["hash"] for group in usual["classes"]},
-            {group["hash"] for group in every["classes"]},
-        )
-        self.assertGreater(
-            len(every["classes"][0]["algorithms"]), len(usual["classes"][0]["algorithms"])
-        )
-        self.assertEqual((len(usual["cut_off"]), every["cut_off"]), (1, []))
-
-    def test_broken_algorithms_are_caught(self):
-        for fault, problem in (
-            ("drops-terms", "last 1 term"),
-            ("unwritten", "unwritten"),
-            ("overrun", "outside its output"),
-        ):
-            classes = self.report("algos", SHAPE, status=1, env={"STAND_IN_FAULT": fault})["gemms"][
-                0
-            ]["classes"]
-            broken = [group for group in classes if group["problems"]]
-            self.assertEqual(
-                {name[:5] for group in broken for name in group["algorithms"]}, {"id=21"}
-            )
-            self.assertIn(problem, " ".join(broken[0]["problems"]))
-        self.assertNotIn(
-            "id=21",
-            json.dumps(
-                self.report("algos", SHAPE, env={"STAND_IN_FAULT": "refuses-to-start"})["gemms"]
-            ),
-        )
-
     def test_every_failure_exits_3_with_its_reason(self):
         for fault, reason in {
             "busy": "make a context",
@@ -152,18 +101,49 @@ class Backend(StandIn):
         self.refuses("cannot run id=66", "run row-linear --algo id=66,tile=8x8", status=3)
 
     def test_libraries_come_from_where_they_are_asked_for(self):
-        (self.dir / "own").mkdir()
-        for name in LIBRARIES[1:]:
-            (self.dir / "lib" / name).rename(self.dir / "own" / name)
-        python = self.dir / "python"
-        python.write_text(
-            f"#!/bin/sh\nls -d {self.dir}/own/* | sed 's/^/7f00-7f01 r-xp 0 0:0 1  /'\n"
-        )
-        python.chmod(0o755)
+        self.move_libraries_into_wheels()
         for flags in ("--cublas own", "--cublas own/libcublas.so.13", "--from-python ./python"):
             self.assertEqual(
                 self.report("run row-linear", SMALL, flags)["environment"]["cublas"], "13.0.0"
             )
+
+    def test_workspaces_are_pytorchs(self):
+        def sizes(flags="", **variables):
+            facts = self.report("run row-linear", SMALL, flags, env=variables)["environment"]
+            return int(facts["cublas_workspace"]) >> 10, int(facts["cublaslt_workspace"]) >> 10
+
+        self.assertEqual(sizes(), (32768, 1024))
+        small = {"CUBLAS_WORKSPACE_CONFIG": ":16:8"}
+        self.assertEqual(sizes(**small), (128, 128))
+        self.assertEqual(sizes(**small, TORCH_CUBLASLT_UNIFIED_WORKSPACE="0"), (128, 1024))
+        for fake, expected in ((NEW_TORCH, (4096, 2048)), (OLD_TORCH, (32768, 8192))):
+            (self.dir / "torch.py").write_text(fake)
+            flags = f"--cublas lib --from-python {sys.executable}"
+            self.assertEqual(sizes(flags, PYTHONPATH=str(self.dir)), expected)
+
+    def test_errors_carry_the_librarys_own_words(self):
+        self.refuses(
+            "(the kernel could not be launched)",
+            "run row-linear",
+            SMALL,
+            status=3,
+            env={"STAND_IN_FAULT": "gemm"},
+        )
+        self.refuses(
+            "(no kernel has this configuration)", "run row-linear --algo id=66,tile=8x8", status=3
+        )
+
+    def test_a_classic_pin_runs_only_if_it_is_true(self):
+        for pin in ("classic", "classic,id=66", "classic,id=66,tile=64x64,stages=64xAUTO"):
+            self.shardiff("run row-linear --algo", pin, SMALL)
+        for pin in ("classic,id=21,tile=64x64,stages=32x3", "classic,id=66,split-k=2"):
+            self.refuses(
+                "classic call runs classic,id=66", "run row-linear --algo", pin, SMALL, status=3
+            )
+
+    def test_doctor_fails_a_gpu_that_refuses_a_dtype_that_it_has(self):
+        report = self.report("doctor --backend cuda", status=3, env={"STAND_IN_FAULT": "no-bf16"})
+        self.assertEqual(report["verdict"], "failed")
 
     def test_a_gpus_report_replays_on_the_simulator(self):
         self.shardiff("run column-linear --out-dtype fp32 --json known.json", SHAPE)

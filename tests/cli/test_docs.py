@@ -10,7 +10,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 class Docs(Case):
-    def test_every_command_gives_the_status_and_verdict_shown(self):
+    def test_every_command_gives_the_status_and_output_shown(self):
         (self.dir / "configs").symlink_to(ROOT / "configs")
         ran = 0
         for page in PAGES:
@@ -24,8 +24,9 @@ class Docs(Case):
                         printed = self.shardiff(
                             *arguments, status=int(line.endswith("# exits 1"))
                         ).stdout
-                        for verdict in re.findall(r"^[A-Z-]{2,}  ", shown, re.MULTILINE):
-                            self.assertIn(verdict, printed)
+                        # Columns and line breaks follow from lines that a page may leave out.
+                        for quoted in shown.splitlines():
+                            self.assertIn(" ".join(quoted.split()), " ".join(printed.split()))
                         ran += 1
         self.assertGreater(ran, 20)
 

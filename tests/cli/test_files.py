@@ -1,9 +1,9 @@
-"""compare and check on the user's own files, and algos on the user's own logs."""
+"""compare and check on the user's own files."""
 
 import json
 import math
 
-from harness import FILES, Case, faults, main, save, tensor, trace
+from harness import FILES, Case, faults, main, save, tensor
 
 VALUES = [math.sin(7 * i * i + 1) for i in range(48)]
 
@@ -156,23 +156,6 @@ class Check(Case):
             {"times": 4},
             [fit["fit"] for fit in judged("1.5 3.0 --dtype fp32", 1)["norms"]["candidates"]],
         )
-
-
-class Logs(Case):
-    def test_two_logs_give_the_gemms_that_changed(self):
-        (self.dir / "a").write_text(
-            "noise\n" + 2 * trace(64, 66) + trace(32, 66) + trace(16, 66)[:90]
-        )
-        (self.dir / "b").write_text(trace(64, 66) + trace(32, 41))
-        report = self.report("algos --log a --log b --backend sim:h100")
-        self.assertEqual(
-            [change["problem"] for change in report["changed"]], ["forward 8x32x256 bf16"]
-        )
-        self.assertEqual([g["schedule"] for g in report["gemms"]], ["serial"] * 3 + ["not known"])
-        self.assertEqual(report["gemms"][0]["calls"], 2)
-        self.assertIn("could not be read", report["notes"][0])
-        self.shardiff(report["gemms"][0]["command"].removeprefix("shardiff"))
-        self.refuses("CUBLASLT_LOG_MASK=2", "algos --log", FILES / "index.json")
 
 
 if __name__ == "__main__":

@@ -6,9 +6,9 @@ from harness import ROOT, VALIDATOR, Case, faults, main, tensor
 
 
 class Scenarios(Case):
-    def cases(self, name, status):
+    def cases(self, name, status, flags=""):
         lines = self.shardiff(
-            "run", ROOT / "configs" / f"{name}.json", "--json -", status=status
+            "run", ROOT / "configs" / f"{name}.json", flags, "--json -", status=status
         ).stdout.splitlines()
         reports = [json.loads(line) for line in lines]
         for report in reports:
@@ -53,10 +53,16 @@ class Scenarios(Case):
         )
 
     def test_apex(self):
-        rates = [report["trials"]["rate"] for report in self.cases("apex-column-linear", 0)]
-        self.assertEqual(rates, sorted(rates))
-        self.assertEqual(rates[0], 0)
-        self.assertGreater(rates[-1], 0.5)
+        def rates(flags):
+            return [r["trials"]["rate"] for r in self.cases("apex-column-linear", 0, flags)]
+
+        # How often it fails depends on the core's order of additions. That it fails does not.
+        own = rates("")
+        self.assertEqual(own[0], 0)
+        self.assertGreater(min(own[2:]), 0.01)
+        ordered = rates("--algo ordered")
+        self.assertEqual(ordered, sorted(ordered))
+        self.assertGreater(ordered[-1], 0.5)
 
     def test_accelerate(self):
         report = self.report("run", ROOT / "configs" / "accelerate-tied-weights.json", status=1)

@@ -129,6 +129,17 @@ class Replay(Study):
             self.report("replay r.json --backend sim:h100", status=1)["verdict"], "changed"
         )
 
+    @unittest.skipUnless(HAS_AVX2, "OpenBLAS's Haswell kernels need AVX2")
+    def test_a_report_replays_on_its_own_core_unless_another_is_asked_for(self):
+        self.env.pop("OPENBLAS_CORETYPE", None)
+        self.shardiff(
+            "run row-linear --dtype fp32 --json r.json", env={"OPENBLAS_CORETYPE": "Prescott"}
+        )
+        report = self.report("replay r.json")
+        self.assertEqual((report["verdict"], report["environments"]), ("same", {}))
+        report = self.report("replay r.json", status=1, env={"OPENBLAS_CORETYPE": "Haswell"})
+        self.assertIn("OPENBLAS_CORETYPE is set", report["notes"][0])
+
     def test_user_files_are_found_by_their_hashes(self):
         tensors = {"input": ([1, 2], [1, 2]), "weight": ([1, 2], [3, 4])}
         self.shardiff("run row-linear --json r.json --inputs", save(self.dir / "x", tensors).name)

@@ -1,5 +1,4 @@
-// Three algorithm ids: 66 (split-K, the usual choice), 21 (the remainder of k first) and 41, whose
-// schedule shardiff does not know. Faults are planted in id 21.
+// The entry points of cuBLAS and cuBLASLt.
 #include <cublasLt.h>
 #include <cublas_v2.h>
 #include <fmt/format.h>
@@ -8,32 +7,14 @@
 #include <array>
 #include <bit>
 #include <cstring>
-#include <map>
+#include <vector>
 
-#include "shardiff/backend/schedule.hpp"
-#include "shardiff/backend/sim/sim_backend.hpp"
-#include "stand_in.hpp"
+#include "gemm.hpp"
 
 namespace stand_in {
 namespace {
 
-using shardiff::DType;
-using shardiff::Index;
-using shardiff::Tensor;
-using Attributes = std::map<int, std::uint64_t>;
-
-struct Matrix {
-  cudaDataType type;
-  Index rows, cols, ld;
-};
-struct Operation {
-  cublasComputeType_t compute;
-  cudaDataType scale;
-  Attributes set;
-};
-// Indexed by cublasLtMatmulAlgoConfigAttributes_t.
-using Algo = std::array<std::uint32_t, 16>;
-constexpr std::array<std::size_t, 9> kConfigSizes{4, 4, 4, 4, 4, 4, 4, 2, 2};
+constexpr std::array<std::size_t, 11> kConfigSizes{4, 4, 4, 4, 4, 4, 4, 2, 2, 0, 2};
 
 cublasLtLoggerCallback_t logger = nullptr;
 int log_mask = 0;
@@ -48,104 +29,6 @@ cublasStatus_t set_attribute(Attributes& attributes, int which, const void* valu
                              const std::map<int, std::size_t>& sizes_of) {
   if (!sizes_of.contains(which) || sizes_of.at(which) != size) return CUBLAS_STATUS_INVALID_VALUE;
   std::memcpy(&(attributes[which] = 0), value, size);
-  return CUBLAS_STATUS_SUCCESS;
-}
-
-DType dtype_of(cudaDataType type) {
-  return std::map<cudaDataType, DType>{{CUDA_R_32F, DType::fp32},
-                                       {CUDA_R_16F, DType::fp16},
-                                       {CUDA_R_16BF, DType::bf16},
-                                       {CUDA_R_8F_E4M3, DType::e4m3},
-                                       {CUDA_R_8F_E5M2, DType::e5m2}}
-      .at(type);
-}
-
-// op(X) of a column-major matrix, as a row-major tensor.
-std::optional<Tensor> device_matrix(const void* device, const Matrix& matrix, bool transposed) {
-  const Index count = matrix.ld * matrix.cols;
-  const std::byte* memory = host_memory(device, count * bytes_of(dtype_of(matrix.type)));
-  if (memory == nullptr || matrix.ld < matrix.rows ||
-      reinterpret_cast<std::uintptr_t>(device) % 256 != 0)
-    return std::nullopt;
-  const Tensor storage(dtype_of(matrix.type), {count},
-                       std::shared_ptr<const std::byte>(memory, [](const std::byte*) {}));
-  return (transposed ? strided(storage, {matrix.cols, matrix.rows}, {matrix.ld, 1}, 0)
-                     : strided(storage, {matrix.rows, matrix.cols}, {1, matrix.ld}, 0))
-      .in_memory();
-}
-
-// Small results are split along k, which is how a shard comes to differ from the whole.
-Algo usual_choice(const Matrix& d, Index k, std::uint64_t scheme_mask, std::size_t workspace) {
-  const bool split = d.rows * d.cols <= 512 && !fault("unknown-default") && k >= 128 &&
-                     (scheme_mask & 2U) != 0 && workspace > 0;
-  return {fault("unknown-default") ? 41U : 66U,
-          CUBLASLT_MATMUL_TILE_64x64,
-          split ? 2U : 1U,
-          split ? 2U : 0U,
-          0,
-          0,
-          CUBLASLT_MATMUL_STAGES_64xAUTO};
-}
-
-bool runs(const Algo& algo) {
-  const bool split = algo[2] > 1;
-  const bool scheme_fits =
-      split ? std::has_single_bit(algo[3]) && algo[3] <= 4 && algo[0] != 41 && algo[2] <= 4
-            : algo[3] == 0;
-  return scheme_fits && algo[1] == CUBLASLT_MATMUL_TILE_64x64 &&
-         algo[6] ==
-             (algo[0] == 21 ? CUBLASLT_MATMUL_STAGES_32x3 : CUBLASLT_MATMUL_STAGES_64xAUTO) &&
-         algo[8] <= 2;
-}
-
-// D = op(A) op(B) + beta D + bias. As a row-major product that is op(B)' op(A)'.
-cublasStatus_t multiply(const Operation& operation, const Algo& algo, const void* a,
-                        const Matrix& a_form, const void* b, const Matrix& b_form,
-                        const void* alpha, const void* beta, void* d, const Matrix& d_form) {
-  Attributes set = operation.set;
-  const bool half = operation.compute == CUBLAS_COMPUTE_16F;
-  const auto scalar = [&](const void* value) {
-    return half ? shardiff::Fp16::decode(*static_cast<const std::uint16_t*>(value))
-                : *static_cast<const float*>(value);
-  };
-  const auto left = device_matrix(b, b_form, set[CUBLASLT_MATMUL_DESC_TRANSB] != CUBLAS_OP_T);
-  const auto right = device_matrix(a, a_form, set[CUBLASLT_MATMUL_DESC_TRANSA] == CUBLAS_OP_T);
-  const auto before = device_matrix(d, d_form, true);
-  if (!left || !right || !before || !has_context() || scalar(alpha) != 1 ||
-      (operation.scale == CUDA_R_16F) != half)
-    return CUBLAS_STATUS_INVALID_VALUE;
-  if (left->cols() != right->cols() ||
-      before->shape() != shardiff::Shape{left->rows(), right->rows()})
-    return CUBLAS_STATUS_INVALID_VALUE;
-  if (is_fp8(left->dtype()) && (set[CUBLASLT_MATMUL_DESC_TRANSA] != CUBLAS_OP_T ||
-                                set[CUBLASLT_MATMUL_DESC_TRANSB] != CUBLAS_OP_N))
-    return CUBLAS_STATUS_NOT_SUPPORTED;
-  if (fault("gemm")) return CUBLAS_STATUS_EXECUTION_FAILED;
-
-  shardiff::Gemm gemm{shardiff::Pass::forward, *left, *right, before->dtype()};
-  if (algo[0] == 21 && fault("drops-terms")) gemm = gemm.along_k({0, gemm.k() - 1});
-  if (scalar(beta) == 1) gemm.addend = before;
-  if (set[CUBLASLT_MATMUL_DESC_EPILOGUE] == CUBLASLT_EPILOGUE_BIAS) {
-    const auto bias = device_matrix(std::bit_cast<void*>(set[CUBLASLT_MATMUL_DESC_BIAS_POINTER]),
-                                    {d_form.type, d_form.rows, 1, d_form.rows}, true);
-    if (!bias) return CUBLAS_STATUS_INVALID_VALUE;
-    gemm.bias = bias->flattened();
-  }
-  gemm.options.tf32 = operation.compute == CUBLAS_COMPUTE_32F_FAST_TF32;
-  using enum shardiff::SplitScheme;
-  gemm.options.schedule = {
-      .split_k = std::max<Index>(algo[2], 1),
-      .grain = algo[0] == 21 && gemm.k() % 64 != 0 ? 8 : 64,
-      .remainder = algo[0] == 21 ? shardiff::Remainder::first : shardiff::Remainder::last,
-      .k_block = 32,
-      .scheme =
-          std::array{compute_type, in_place, compute_type, compute_type, output_type}.at(algo[3]),
-      .accumulate = half ? DType::fp16 : DType::fp32,
-      .promote_every = algo[0] == 41 ? 48 : 0};
-  const Tensor result = shardiff::make_sim_backend("h100")->gemm(gemm).values;
-  std::byte* out = host_memory(d, result.byte_count());
-  result.copy(0, result.size() - (algo[0] == 21 && fault("unwritten") ? 1 : 0), out);
-  if (algo[0] == 21 && fault("overrun")) out[result.byte_count()] = std::byte{1};
   return CUBLAS_STATUS_SUCCESS;
 }
 
@@ -181,6 +64,12 @@ cublasStatus_t create(Handle* handle, T value) {
 }
 
 }  // namespace
+
+cublasStatus_t failure(cublasStatus_t status, const char* reason) {
+  if (logger != nullptr && (log_mask & 1) != 0) logger(1, "cublasLtMatmul", reason);
+  return status;
+}
+
 }  // namespace stand_in
 
 using namespace stand_in;
@@ -249,7 +138,10 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDe
   const Index k = behind<Operation>(operation).set[CUBLASLT_MATMUL_DESC_TRANSA] == CUBLAS_OP_T
                       ? behind<Matrix>(a).rows
                       : behind<Matrix>(a).cols;
-  *found = fault("no-heuristic") ? 0 : 1;
+  if (k == 1 || behind<Matrix>(d).rows == 1)
+    return failure(CUBLAS_STATUS_INVALID_VALUE, "a weight has one row or column");
+  const bool no_fp8 = fault("no-fp8") && behind<Matrix>(a).type == CUDA_R_8F_E4M3;
+  *found = fault("no-heuristic") || no_fp8 ? 0 : 1;
   results[0] = {std::bit_cast<cublasLtMatmulAlgo_t>(
       usual_choice(behind<Matrix>(d), k, limits[CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK],
                    limits[CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES]))};
@@ -304,7 +196,9 @@ cublasStatus_t cublasLtMatmulAlgoCheck(cublasLtHandle_t, cublasLtMatmulDesc_t,
                                        const cublasLtMatmulAlgo_t* algo,
                                        cublasLtMatmulHeuristicResult_t* result) {
   result->workspaceSize = std::bit_cast<Algo>(*algo)[2] > 1 ? 4096 : 0;
-  return runs(std::bit_cast<Algo>(*algo)) ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_SUPPORTED;
+  return runs(std::bit_cast<Algo>(*algo))
+             ? CUBLAS_STATUS_SUCCESS
+             : failure(CUBLAS_STATUS_NOT_SUPPORTED, "no kernel has this configuration");
 }
 cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t operation, const void* alpha,
                               const void* a, cublasLtMatrixLayout_t a_form, const void* b,
@@ -317,8 +211,10 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t operation, 
       host_memory(workspace, static_cast<Index>(workspace_size)) != nullptr &&
       reinterpret_cast<std::uintptr_t>(workspace) % 256 == 0;
   if (c != d || c_form != d_form || !has_workspace) return CUBLAS_STATUS_INVALID_VALUE;
-  if (!runs(fields) || (fields[0] == 21 && fault("refuses-to-start")))
-    return CUBLAS_STATUS_NOT_SUPPORTED;
+  if (!runs(fields) || fault("lt-refuses") || (fields[0] == 21 && fault("refuses-to-start")))
+    return failure(CUBLAS_STATUS_NOT_SUPPORTED, "a pointer is not aligned");
+  if (fault("lt-fails"))
+    return failure(CUBLAS_STATUS_EXECUTION_FAILED, "the kernel could not be launched");
   return multiply(behind<Operation>(operation), fields, a, behind<Matrix>(a_form), b,
                   behind<Matrix>(b_form), alpha, beta, d, behind<Matrix>(d_form));
 }
@@ -347,7 +243,7 @@ cublasStatus_t cublasGemmEx(cublasHandle_t, cublasOperation_t a_op, cublasOperat
                             void* c, cudaDataType c_type, int ldc, cublasComputeType_t compute,
                             cublasGemmAlgo_t algo) {
   if (a_type != b_type || algo != CUBLAS_GEMM_DEFAULT_TENSOR_OP ||
-      (c_type != a_type && c_type != CUDA_R_32F))
+      (c_type != a_type && c_type != CUDA_R_32F) || (fault("no-bf16") && a_type == CUDA_R_16BF))
     return CUBLAS_STATUS_NOT_SUPPORTED;
   return classic_call({compute, compute == CUBLAS_COMPUTE_16F ? CUDA_R_16F : CUDA_R_32F, {}}, a_op,
                       b_op, {m, n, k}, alpha, a, a_type, lda, b, ldb, beta, c, c_type, ldc);

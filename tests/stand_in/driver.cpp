@@ -1,15 +1,21 @@
 #include <cuda.h>
 
+#include <algorithm>
+#include <atomic>
 #include <bit>
+#include <chrono>
 #include <cstdlib>
 #include <cstring>
+#include <list>
 #include <map>
 #include <mutex>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "shardiff/backend/kernels.hpp"
 #include "shardiff/backend/sim/tensor_core.hpp"
+#include "shardiff/numeric/text.hpp"
 #include "stand_in.hpp"
 
 namespace stand_in {
@@ -25,12 +31,19 @@ std::uint64_t next_address = std::uint64_t{1} << 56U;
 bool started = false;
 thread_local bool context_is_current = false;
 
+std::atomic<Ending> queued_ending = Ending::normal;
+std::atomic<std::uint64_t> last_gemm = 0;
+float clock_microseconds = 0;
+std::list<float> event_times;
+
 CUresult given(bool valid) {
+  if (queued_ending == Ending::illegal_address) return CUDA_ERROR_ILLEGAL_ADDRESS;
   if (!context_is_current) return CUDA_ERROR_INVALID_CONTEXT;
   return valid ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
 std::byte* memory_at(CUdeviceptr address, std::size_t size) {
+  last_gemm = 0;
   return host_memory(std::bit_cast<void*>(address), static_cast<Index>(size));
 }
 
@@ -67,7 +80,13 @@ bool run_dots(const shardiff::TensorCoreDots& dots, Index cases) {
 
 bool fault(std::string_view name) {
   const char* asked = std::getenv("STAND_IN_FAULT");
-  return asked != nullptr && name == asked;
+  return asked != nullptr && std::ranges::count(shardiff::split(asked, ','), name) > 0;
+}
+
+bool queue_gemm(std::uint64_t identity, Ending ending) {
+  clock_microseconds += 10;
+  if (ending != Ending::normal) queued_ending = ending;
+  return last_gemm.exchange(identity) != identity;
 }
 
 bool has_context() { return context_is_current; }
@@ -95,8 +114,9 @@ CUresult cuInit(unsigned flags) {
   stand_in::started = flags == 0 && !fault("no-device");
   return stand_in::started ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE;
 }
-CUresult cuGetErrorString(CUresult, const char** text) {
-  return *text = "a stand-in's error", CUDA_SUCCESS;
+CUresult cuGetErrorString(CUresult status, const char** text) {
+  *text = status == CUDA_ERROR_ILLEGAL_ADDRESS ? "an illegal address" : "a stand-in's error";
+  return CUDA_SUCCESS;
 }
 CUresult cuDriverGetVersion(int* version) { return *version = 13000, CUDA_SUCCESS; }
 CUresult cuDeviceGetCount(int* count) {
@@ -109,7 +129,8 @@ CUresult cuDeviceGetName(char* name, int size, CUdevice) {
   return std::strncpy(name, "Stand-in GPU", static_cast<std::size_t>(size)), CUDA_SUCCESS;
 }
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice) {
-  return *value = which == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 9 : 0, CUDA_SUCCESS;
+  const int major = fault("ampere") ? 8 : 9;
+  return *value = which == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? major : 0, CUDA_SUCCESS;
 }
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) {
   *context = reinterpret_cast<CUcontext>(&stand_in::started);
@@ -124,7 +145,9 @@ CUresult cuMemAlloc(CUdeviceptr* address, std::size_t size) {
   const std::scoped_lock hold(stand_in::memory_lock);
   *address = stand_in::next_address;
   stand_in::next_address += ((size / 256) + 2) * 256;
-  stand_in::allocations[*address] = {static_cast<std::byte*>(std::malloc(size)), std::free};
+  // Workspaces are large and never touched, and calloc leaves their pages unmapped.
+  void* memory = size > std::size_t{8} << 20U ? std::calloc(size, 1) : std::malloc(size);
+  stand_in::allocations[*address] = {static_cast<std::byte*>(memory), std::free};
   stand_in::sizes[*address] = size;
   return given(size > 0);
 }
@@ -176,13 +199,22 @@ CUresult cuStreamQuery(CUstream) {
   return fault("nccl-hang") || fault("nccl-error") ? CUDA_ERROR_NOT_READY : given(true);
 }
 CUresult cuEventCreate(CUevent* event, unsigned) {
-  return *event = reinterpret_cast<CUevent>(&stand_in::started), given(true);
+  return *event = reinterpret_cast<CUevent>(&stand_in::event_times.emplace_back()), given(true);
 }
-CUresult cuEventRecord(CUevent event, CUstream) { return given(event != nullptr); }
-CUresult cuEventSynchronize(CUevent event) { return given(event != nullptr); }
+// An event takes 20 microseconds itself.
+CUresult cuEventRecord(CUevent event, CUstream) {
+  *reinterpret_cast<float*>(event) = stand_in::clock_microseconds += 20;
+  return given(true);
+}
+CUresult cuEventSynchronize(CUevent event) {
+  while (stand_in::queued_ending == stand_in::Ending::never)
+    std::this_thread::sleep_for(std::chrono::seconds(1));
+  return given(event != nullptr);
+}
 #undef cuEventElapsedTime
-CUresult cuEventElapsedTime(float* milliseconds, CUevent, CUevent) {
-  return *milliseconds = 0.01F, given(true);
+CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent stop) {
+  *milliseconds = (*reinterpret_cast<float*>(stop) - *reinterpret_cast<float*>(start)) / 1000;
+  return given(true);
 }
 }
 // NOLINTEND(readability-inconsistent-declaration-parameter-name, readability-named-parameter)

@@ -2,7 +2,7 @@
 # each of their names.
 stand_in = shared_module(
   'stand_in',
-  files('cublas.cpp', 'driver.cpp') + (has_nccl ? files('nccl.cpp') : []),
+  files('cublas.cpp', 'driver.cpp', 'gemm.cpp') + (has_nccl ? files('nccl.cpp') : []),
   dependencies: core,
   link_args: '-Wl,-Bsymbolic',
   override_options: ['optimization=0'],

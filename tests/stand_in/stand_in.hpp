@@ -8,7 +8,7 @@
 // their arguments as the headers describe them, and say nothing about real hardware.
 namespace stand_in {
 
-// Whether STAND_IN_FAULT asks for this failure.
+// Whether STAND_IN_FAULT, a list with commas, asks for this failure.
 bool fault(std::string_view name);
 
 // The host memory behind a device address, or null unless one allocation holds all of it.
@@ -16,5 +16,11 @@ bool fault(std::string_view name);
 std::byte* host_memory(const void* device, std::int64_t size);
 
 bool has_context();
+
+// What a GEMM leaves behind, to be noticed at the next wait, as on a GPU.
+enum class Ending : std::uint8_t { normal, illegal_address, never };
+// Queues a GEMM, which takes 10 microseconds. False if it only repeats the one before, with no
+// memory touched in between: those of a timed batch need not be computed.
+bool queue_gemm(std::uint64_t identity, Ending ending);
 
 }  // namespace stand_in

@@ -73,6 +73,15 @@ struct Candidates {
 };
 
 struct Attempt {
+  enum class End : std::uint8_t {
+    ran,
+    refused,  // it does not support this GEMM after all
+    failed,   // it started and reported an error
+    fatal,    // it faulted or hung, and nothing more can run in that process
+  };
+  End end = End::ran;
+  std::string reason;               // why it did not run
+  std::optional<Algorithm> ran_as;  // where only running it shows which algorithm it is
   std::uint64_t fingerprint = 0;
   std::optional<double> microseconds;
   Strings problems;  // such as output that changes between runs
@@ -82,9 +91,9 @@ struct Attempt {
 class GemmBench {
  public:
   virtual ~GemmBench() = default;
+  // Runs none of them.
   [[nodiscard]] virtual Candidates enumerate(bool exhaustive) = 0;
-  // Nothing if the algorithm turns out not to support this GEMM.
-  [[nodiscard]] virtual std::optional<Attempt> attempt(const Algorithm& algorithm) = 0;
+  [[nodiscard]] virtual Attempt attempt(const Algorithm& algorithm, bool timed) = 0;
   [[nodiscard]] virtual Tensor last_result() = 0;
 };
 
@@ -109,6 +118,7 @@ class Backend {
                               const std::function<void(Range)>& work);
 };
 
+[[nodiscard]] bool runs_on_gpu(const Case& config);
 [[nodiscard]] std::unique_ptr<Backend> make_backend(const Case& config);
 
 // The algorithm that --algo pins for a pass, or nothing.

@@ -93,6 +93,9 @@ struct LibraryPaths {
   std::string cublas;
   std::string nccl;
   std::string python;
+  // In bytes, once that Python's PyTorch has been asked. They are no options.
+  std::optional<Index> cublas_workspace{};
+  std::optional<Index> cublaslt_workspace{};
 };
 
 // One experiment, as plain data. options.cpp says what each field means.

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cmath>
+
 #include "shardiff/backend/backend.hpp"
 #include "shardiff/ops/reference.hpp"
 
@@ -20,6 +22,11 @@ struct AlgorithmClass {
   [[nodiscard]] bool contains(const std::string& name) const;
 };
 
+struct FailedAlgorithm {
+  std::string name;  // empty if no one algorithm is to blame
+  std::string reason;
+};
+
 struct GemmStudy {
   Pass pass;
   std::string side;
@@ -30,7 +37,11 @@ struct GemmStudy {
   std::string heuristic;
   std::vector<AlgorithmClass> classes;
   Strings cut_off;
+  Index refused = 0;  // algorithms that passed their check, and would not start
+  std::vector<FailedAlgorithm> failed{};
 
+  // Null if the chosen one did not run.
+  [[nodiscard]] const Algorithm* chosen_algorithm() const;
   [[nodiscard]] const AlgorithmClass* chosen_class() const;
 };
 
@@ -39,6 +50,7 @@ struct PassAnswer {
   Pass pass;
   bool split_sum = false;
   bool same_class = false;
+  bool compared = true;        // false if a default algorithm did not run
   std::string algo;            // an --algo with which the bits were seen to be equal
   std::optional<double> cost;  // the shards' time with it, over their time without
   std::string nearby;          // flags of a nearby shape whose default algorithms agree
@@ -54,7 +66,8 @@ struct AlgorithmStudy {
 
 struct ClassSearch {
   bool exhaustive = false;
-  std::vector<Region> parts;  // to hash
+  double seconds = HUGE_VAL;    // after which only the default and the heuristic's choice are run
+  std::vector<Region> parts{};  // to hash
 };
 
 // Runs every algorithm on `ordinary`, whose error is judged, and on a twin whose terms cancel,

@@ -37,6 +37,8 @@ class Side {
   [[nodiscard]] const Problem& problem() const { return *problem_; }
   [[nodiscard]] const Role& role(const std::string& name) const;
   [[nodiscard]] Split split_of(const Role& result) const;
+  // Slices and micro-batches that the settings say are added in the result's type. Often 0.
+  [[nodiscard]] Index known_slices(const Role& result) const;
   // The strictest arithmetic that the dtypes allow, and the assumptions that go with it.
   [[nodiscard]] Arithmetic arithmetic(const Role& result) const;
   [[nodiscard]] Assumptions assumptions(const Role& result) const;

@@ -38,4 +38,10 @@ class Unsupported : public BackendError {
   using BackendError::BackendError;
 };
 
+// A process that worked for this one died or hung. Another can take its place.
+class WorkerLost : public BackendError {
+ public:
+  using BackendError::BackendError;
+};
+
 }  // namespace shardiff

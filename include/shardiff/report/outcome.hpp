@@ -7,6 +7,9 @@
 // Whether a report is good news.
 namespace shardiff {
 
+// Nothing was found, but something that a pass would claim was not examined.
+inline constexpr int kInconclusiveStatus = 4;
+
 // By the report's verdict and its --fail-on, unless it records a status of its own.
 [[nodiscard]] int exit_status(const Json& report);
 

@@ -4,9 +4,13 @@
 
 namespace shardiff {
 
-[[nodiscard]] Json algos_report(const Json& settings, bool exhaustive);
+struct AlgosRequest {
+  bool exhaustive = false;
+  std::optional<double> budget{};  // seconds for each GEMM
+};
+[[nodiscard]] Json algos_report(const Json& settings, const AlgosRequest& request);
 
 // One or two cuBLASLt logs. With --backend sim:GPU, each GEMM also gets its schedule there.
-[[nodiscard]] Json log_report(const Strings& logs, const Json& settings);
+[[nodiscard]] Json log_report(const Strings& paths, const Json& settings);
 
 }  // namespace shardiff

@@ -14,10 +14,11 @@ constexpr std::array<std::pair<const char*, std::string AlgoConfig::*>, 4> kShap
      {"stages", &AlgoConfig::stages},
      {"inner", &AlgoConfig::inner},
      {"cluster", &AlgoConfig::cluster}}};
-constexpr std::array<std::pair<const char*, Index AlgoConfig::*>, 3> kCountFields{
+constexpr std::array<std::pair<const char*, Index AlgoConfig::*>, 4> kCountFields{
     {{"split-k", &AlgoConfig::split_k},
      {"swizzle", &AlgoConfig::swizzle},
-     {"custom", &AlgoConfig::custom}}};
+     {"custom", &AlgoConfig::custom},
+     {"scheduling", &AlgoConfig::scheduling}}};
 
 void set_algo_field(AlgoConfig& config, const std::string& key, const std::string& value) {
   if (key == "id") return parse_value(value, config.id);
@@ -81,7 +82,7 @@ std::optional<Schedule> known_schedule(const std::string& algo, const std::strin
                                        Index k) {
   const AlgoConfig config = parse_algo(algo);
   const Index id = config.id.value_or(-1);
-  if (gpu != "h100" || config.split_k < 0) return std::nullopt;
+  if (gpu != "h100" || config.split_k < 0 || config.scheduling != 0) return std::nullopt;
   Schedule schedule{.split_k = std::max<Index>(config.split_k, 1),
                     .scheme = config.scheme.value_or(SplitScheme::compute_type)};
   if (id == 16 && input == DType::fp32 && schedule.split_k == 1) return schedule;

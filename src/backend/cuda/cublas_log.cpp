@@ -1,114 +1,101 @@
+// A file of cuBLASLt's log, as it was written or as it was pasted.
 #include "shardiff/backend/cuda/cublas_log.hpp"
 
+#include <algorithm>
+#include <cctype>
 #include <map>
+#include <set>
 
-#include "shardiff/backend/cuda/algo_config.hpp"
 #include "shardiff/io/text_file.hpp"
 #include "shardiff/numeric/error.hpp"
 
 namespace shardiff {
 namespace {
 
-// The value of `key=` in a message or in one of its bracketed groups. Empty if it is absent.
-std::string_view logged_value_of(std::string_view text, std::string_view key) {
-  const std::string marker = std::string(key) + '=';
-  for (auto at = text.find(marker); at != std::string_view::npos; at = text.find(marker, at + 1)) {
-    if (at > 0 && text[at - 1] != ' ' && text[at - 1] != '[') continue;
-    const auto value = text.substr(at + marker.size());
-    if (!value.starts_with('[')) return value.substr(0, value.find_first_of(" ]\r"));
-    return value.find(']') == std::string_view::npos ? "" : value.substr(1, value.find(']') - 1);
+// beta is the last field that matters. Without one, only the workspace may follow the algorithm.
+bool continues_record(std::string_view record, std::string_view line) {
+  constexpr std::size_t kLongestRecord = 8192;
+  constexpr auto kAbsent = std::string_view::npos;
+  const bool has_beta = record.find(" beta=") != kAbsent && !record.ends_with(" beta=");
+  if (record.empty() || has_beta || record.size() > kLongestRecord) return false;
+  const auto algo = record.find(" algo=[");
+  return algo == kAbsent || record.find(']', algo) != record.size() - 1 ||
+         line.starts_with("workSp");
+}
+
+// A line was broken either at a space, which may be lost, or in the middle of a field.
+bool breaks_between_fields(std::string_view record, std::string_view line) {
+  const auto last = record.substr(record.find_last_of(" [") + 1);
+  const auto* const key_end =
+      std::ranges::find_if(line, [](unsigned char c) { return std::isalnum(c) == 0; });
+  const bool starts_with_key = key_end != line.begin() && key_end != line.end() && *key_end == '=';
+  return starts_with_key && !last.ends_with('=') &&
+         last.find_first_of("=]") != std::string_view::npos;
+}
+
+// Calls `use` with what follows [Trace][ in each record, joined into one line.
+void for_each_trace(const std::string& path, const std::function<void(std::string_view)>& use) {
+  constexpr std::string_view kLevel = "][Trace][";
+  std::string record;
+  for_each_line(path, [&](std::string_view line) {
+    line = trimmed(line);
+    if (line.ends_with('\\')) line = trimmed(line.substr(0, line.size() - 1));
+    if (line.empty()) return;
+    const bool starts_record = line.find("[cublasLt]") != std::string_view::npos;
+    if (!starts_record && continues_record(record, line)) {
+      record.append(breaks_between_fields(record, line) ? " " : "").append(line);
+      return;
+    }
+    if (!record.empty()) use(record);
+    const auto level = starts_record ? line.find(kLevel) : std::string_view::npos;
+    record = level == std::string_view::npos ? "" : line.substr(level + kLevel.size());
+  });
+  if (!record.empty()) use(record);
+}
+
+// A linear layer's forward pass is a plain product with a transposed weight. Its gradients have
+// the transposes of many other products, so they are named only beside that forward pass. fp8 is
+// multiplied in one layout whatever the pass, and batches are attention's.
+void name_passes(std::vector<LoggedGemm>& gemms) {
+  const auto is_plain = [](const LoggedGemm& gemm) {
+    const Strings types{"fp16", "bf16", "fp32", "fp64"};
+    return gemm.batch == 1 && std::ranges::count(types, gemm.input_type) > 0 &&
+           std::ranges::none_of(gemm.settings, [](const std::string& setting) {
+             return setting.find(".order=") != std::string::npos;
+           });
+  };
+  std::set<Shape> layers;  // tokens, in, out
+  for (auto& gemm : gemms) {
+    if (!gemm.pass && is_plain(gemm) && gemm.transposes == "TN") gemm.pass = Pass::forward;
+    if (gemm.pass == Pass::forward && gemm.transposes == "TN")
+      layers.insert({gemm.m, gemm.k, gemm.n});
   }
-  return "";
-}
-
-Index logged_integer(std::string_view text, std::string_view key, Index fallback) {
-  return to_integer(logged_value_of(text, key)).value_or(fallback);
-}
-
-// MATMUL_TILE_64x64 gives 64x64.
-std::string logged_shape(std::string_view algo, std::string_view key) {
-  const auto value = logged_value_of(algo, key);
-  const auto shape = value.substr(value.rfind('_') + 1);
-  return shape == "UNDEFINED" || shape == "AUTO" ? "" : std::string(shape);
-}
-
-std::string logged_type(std::string_view descriptor) {
-  static const std::map<std::string_view, DType> types{
-      {"R_16F", DType::fp16}, {"R_16BF", DType::bf16},    {"R_32F", DType::fp32},
-      {"R_64F", DType::fp64}, {"R_8F_E4M3", DType::e4m3}, {"R_8F_E5M2", DType::e5m2}};
-  const auto type = logged_value_of(descriptor, "type");
-  return std::string(types.contains(type) ? name_of(types.at(type)) : type);
-}
-
-AlgoConfig logged_algo(std::string_view algo) {
-  AlgoConfig config{.id = to_integer(logged_value_of(algo, "algoId")),
-                    .tile = logged_shape(algo, "tile"),
-                    .stages = logged_shape(algo, "stages"),
-                    .split_k = logged_integer(algo, "numSplitsK", 1),
-                    .swizzle = logged_integer(algo, "ctaSwizzling", 0),
-                    .custom = logged_integer(algo, "customOption", 0),
-                    .inner = logged_shape(algo, "innerShape"),
-                    .cluster = logged_shape(algo, "clusterShape")};
-  if (config.split_k == 0) config.split_k = 1;
-  const auto scheme = logged_value_of(algo, "reductionScheme");
-  if (scheme.ends_with("INPLACE")) config.scheme = SplitScheme::in_place;
-  if (scheme.ends_with("COMPUTE_TYPE")) config.scheme = SplitScheme::compute_type;
-  if (scheme.ends_with("OUTPUT_TYPE")) config.scheme = SplitScheme::output_type;
-  return config;
-}
-
-bool is_matmul(std::string_view function) {
-  return function.starts_with("cublasLt") && function.ends_with("Matmul");
+  for (auto& gemm : gemms) {
+    if (gemm.pass || !is_plain(gemm)) continue;
+    if (gemm.transposes == "NN" && layers.contains({gemm.m, gemm.n, gemm.k}))
+      gemm.pass = Pass::grad_input;
+    if (gemm.transposes == "NT" && layers.contains({gemm.k, gemm.n, gemm.m}))
+      gemm.pass = Pass::grad_weight;
+  }
 }
 
 }  // namespace
 
-std::string LoggedGemm::problem() const {
-  return fmt::format("{} {}x{}x{} {}{}{}{}{}", pass ? word_for(*pass) : "other", m, n, k,
-                     input_type, output_type == input_type ? "" : " -> " + output_type,
-                     compute_type == "COMPUTE_32F" ? "" : ' ' + compute_type, bias ? " + bias" : "",
-                     batch > 1 ? fmt::format(" batch {}", batch) : "");
-}
-
-std::optional<LoggedGemm> parse_trace_message(std::string_view function, std::string_view message) {
-  const auto a = logged_value_of(message, "Adesc");
-  const auto d = logged_value_of(message, "Ddesc");
-  const auto compute = logged_value_of(message, "computeDesc");
-  const bool a_transposed = logged_value_of(compute, "transa") == "OP_T";
-  const bool b_transposed = logged_value_of(compute, "transb") == "OP_T";
-  LoggedGemm gemm{.m = logged_integer(d, "cols", 0),
-                  .n = logged_integer(d, "rows", 0),
-                  .k = logged_integer(a, a_transposed ? "rows" : "cols", 0),
-                  .batch = logged_integer(d, "batchCount", 1),
-                  .input_type = logged_type(a),
-                  .output_type = logged_type(d),
-                  .compute_type = std::string(logged_value_of(compute, "computeType")),
-                  .bias = logged_value_of(compute, "epilogue").ends_with("BIAS"),
-                  .algo = logged_algo(logged_value_of(message, "algo"))};
-  if (!is_matmul(function) || gemm.m < 1 || gemm.n < 1 || gemm.k < 1 || !gemm.algo.id)
-    return std::nullopt;
-  gemm.algo.classic = function != "cublasLtMatmul";
-  if (!b_transposed) gemm.pass = a_transposed ? Pass::forward : Pass::grad_input;
-  if (b_transposed && !a_transposed) gemm.pass = Pass::grad_weight;
-  return gemm;
-}
-
 CublasLog read_cublas_log(const std::string& path) {
   CublasLog log;
   std::map<std::string, std::size_t> seen;
-  constexpr std::string_view kLevel = "][Trace][";
-  for_each_line(path, [&](std::string_view line) {
-    const auto level = line.find(kLevel);
-    if (level == std::string::npos || line.find("[cublasLt]") == std::string::npos) return;
-    const std::string_view rest = trimmed(line.substr(level + kLevel.size()));
-    const auto function = rest.substr(0, rest.find(']'));
-    const auto gemm = parse_trace_message(function, rest.substr(function.size()));
+  for_each_trace(path, [&](std::string_view record) {
+    const auto function = record.substr(0, record.find(']'));
+    const auto gemm =
+        parse_trace_message(function, record.substr(std::min(function.size() + 1, record.size())));
     if (!gemm) {
       log.damaged_lines += is_matmul(function) ? 1 : 0;
       return;
     }
     const auto [entry, is_new] =
-        seen.try_emplace(gemm->problem() + algo_text(gemm->algo), log.gemms.size());
+        seen.try_emplace(fmt::format("{} {} {} {}", gemm->shape(), gemm->arithmetic(),
+                                     gemm->algorithm(), gemm->sm_count),
+                         log.gemms.size());
     if (is_new) {
       log.gemms.push_back(*gemm);
     } else {
@@ -120,6 +107,7 @@ CublasLog read_cublas_log(const std::string& path) {
         "{} has no cuBLASLt matmul in it. Run the program with CUBLASLT_LOG_MASK=2 "
         "CUBLASLT_LOG_FILE=gemms.log",
         path);
+  name_passes(log.gemms);
   return log;
 }
 

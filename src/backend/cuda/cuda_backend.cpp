@@ -9,6 +9,22 @@
 namespace shardiff {
 namespace {
 
+// The classic call chooses for itself, so a pin that says more than "classic" can only be checked.
+AlgoConfig run_classic_call(const Matmul& matmul, const std::string& pinned) {
+  const Gemm& gemm = matmul.problem;
+  const auto [status, used] = matmul.run_classic_and_identify();
+  matmul.context.lt.check(
+      status, fmt::format("multiply {} into {}", name_of(gemm.a.dtype()), name_of(gemm.out)));
+  const Strings true_pins{"classic", algo_text({.classic = true, .id = used.id}), algo_text(used)};
+  if (!pinned.empty() && std::ranges::count(true_pins, algo_text(parse_algo(pinned))) == 0) {
+    throw Unsupported(
+        "for {} the classic call runs {}, and cannot be made to run {}. Leave out 'classic,' to "
+        "run that through cuBLASLt",
+        gemm_key(gemm.pass, gemm.m(), gemm.n(), gemm.k()), algo_text(used), pinned);
+  }
+  return used;
+}
+
 class CudaBackend : public Backend {
  public:
   explicit CudaBackend(const Case& config)
@@ -43,7 +59,7 @@ class CudaBackend : public Backend {
                                                          : context_.search_workspace.size()),
                         "run a GEMM");
     const AlgoConfig used =
-        algo ? config_of(read_fields(context_.lt, *algo)) : matmul.run_classic_and_identify();
+        algo ? config_of(read_fields(context_.lt, *algo)) : run_classic_call(matmul, pinned);
     return {matmul.result(), described_algorithm(used, gemm.out)};
   }
 

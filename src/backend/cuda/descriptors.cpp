@@ -1,6 +1,7 @@
 // Translates between this program's terms and cuBLASLt's. Attribute sizes must match exactly.
 #include <algorithm>
 
+#include "logger.hpp"
 #include "shardiff/backend/cuda/matmul.hpp"
 #include "shardiff/numeric/error.hpp"
 
@@ -42,6 +43,9 @@ std::uint32_t shape_value(std::string_view kind, const std::string& name) {
 constexpr std::array<std::uint32_t, 3> kSchemeValues{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE,
                                                      CUBLASLT_REDUCTION_SCHEME_OUTPUT_TYPE,
                                                      CUBLASLT_REDUCTION_SCHEME_INPLACE};
+
+// No header names this attribute, and older libraries lack it. The log calls it schedulingMode.
+constexpr auto kSchedulingMode = static_cast<cublasLtMatmulAlgoConfigAttributes_t>(10);
 
 template <class Fields, class Visit>
 void each_settable_field(Fields& fields, Visit visit) {
@@ -155,15 +159,22 @@ AlgoFields read_fields(const CublasLt& lt, const cublasLtMatmulAlgo_t& algo) {
   get(CUBLASLT_ALGO_CONFIG_ID, fields.id);
   each_settable_field(fields, get);
   if (fields.split_k == 0) fields.split_k = 1;
+  std::size_t written = 0;
+  if (lt.cublasLtMatmulAlgoConfigGetAttribute(&algo, kSchedulingMode, &fields.scheduling,
+                                              sizeof(fields.scheduling),
+                                              &written) != CUBLAS_STATUS_SUCCESS)
+    forget_logged_error();
   return fields;
 }
 
 bool write_fields(const CublasLt& lt, const AlgoFields& fields, cublasLtMatmulAlgo_t& algo) {
   bool accepted = true;
-  each_settable_field(fields, [&](cublasLtMatmulAlgoConfigAttributes_t attribute, auto value) {
+  const auto set = [&](cublasLtMatmulAlgoConfigAttributes_t attribute, auto value) {
     accepted = accepted && lt.cublasLtMatmulAlgoConfigSetAttribute(
                                &algo, attribute, &value, sizeof(value)) == CUBLAS_STATUS_SUCCESS;
-  });
+  };
+  each_settable_field(fields, set);
+  if (fields.scheduling != 0) set(kSchedulingMode, fields.scheduling);
   return accepted;
 }
 
@@ -175,7 +186,8 @@ AlgoConfig config_of(const AlgoFields& fields) {
                     .swizzle = fields.swizzle,
                     .custom = fields.custom,
                     .inner = shape_name("INNER_SHAPE", fields.inner),
-                    .cluster = shape_name("CLUSTER_SHAPE", fields.cluster)};
+                    .cluster = shape_name("CLUSTER_SHAPE", fields.cluster),
+                    .scheduling = fields.scheduling};
   if (const auto* scheme = std::ranges::find(kSchemeValues, fields.scheme);
       scheme != kSchemeValues.end())
     config.scheme = static_cast<SplitScheme>(scheme - kSchemeValues.begin());
@@ -191,7 +203,8 @@ AlgoFields fields_of(const AlgoConfig& config) {
           static_cast<std::uint32_t>(config.swizzle),
           static_cast<std::uint32_t>(config.custom),
           static_cast<std::uint16_t>(shape_value("INNER_SHAPE", config.inner)),
-          static_cast<std::uint16_t>(shape_value("CLUSTER_SHAPE", config.cluster))};
+          static_cast<std::uint16_t>(shape_value("CLUSTER_SHAPE", config.cluster)),
+          static_cast<std::uint16_t>(config.scheduling)};
 }
 
 }  // namespace shardiff

@@ -138,12 +138,16 @@ void Device::launch_with_copies(const Kernel& kernel) {
       kernel);
 }
 
+void Device::wait_for_work() const {
+  driver().check(driver().cuEventRecord(stop_, nullptr), "finish a GEMM");
+  driver().check(driver().cuEventSynchronize(stop_), "finish a GEMM");
+}
+
 double Device::microseconds_for(const std::function<void()>& work) const {
   const Driver& cu = driver();
   cu.check(cu.cuEventRecord(start_, nullptr), "start a timer");
   work();
-  cu.check(cu.cuEventRecord(stop_, nullptr), "stop a timer");
-  cu.check(cu.cuEventSynchronize(stop_), "finish a GEMM");
+  wait_for_work();
   float milliseconds = 0;
   cu.check(cu.elapsed_time(&milliseconds, start_, stop_), "read a timer");
   return 1000.0 * milliseconds;

@@ -1,58 +1,22 @@
 #include "shardiff/backend/cuda/libraries.hpp"
 
 #include <dlfcn.h>
-#include <spawn.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
-#include <array>
-#include <cstring>
 #include <filesystem>
 
-#include "shardiff/io/mapped_file.hpp"
+#include "logger.hpp"
+#include "shardiff/backend/cuda/torch_setup.hpp"
 #include "shardiff/numeric/error.hpp"
 
 namespace shardiff {
 namespace {
-
-// The files that are mapped in a Python process once it has imported PyTorch.
-Strings files_loaded_by_torch(std::string python) {
-  std::string flag = "-c";
-  std::string script = "import torch; print(open('/proc/self/maps').read())";
-  std::array<char*, 4> argv{python.data(), flag.data(), script.data(), nullptr};
-  const FileHandle output(std::tmpfile(), std::fclose);
-  if (!output) throw BackendError("cannot make a temporary file: {}", std::strerror(errno));
-  posix_spawn_file_actions_t actions;
-  posix_spawn_file_actions_init(&actions);
-  posix_spawn_file_actions_adddup2(&actions, fileno(output.get()), STDOUT_FILENO);
-  pid_t child = 0;
-  const int failure = posix_spawnp(&child, python.c_str(), &actions, nullptr, argv.data(), environ);
-  posix_spawn_file_actions_destroy(&actions);
-  if (failure != 0)
-    throw BackendError("--from-python: cannot run {}: {}", python, std::strerror(failure));
-  int status = 0;
-  if (waitpid(child, &status, 0) != child || status != 0)
-    throw BackendError("--from-python: {} cannot import torch", python);
-  Strings files;
-  for (const auto& line :
-       split(map_descriptor(fileno(output.get()), "Python's output").text(), '\n')) {
-    if (line.find('/') != std::string::npos) files.push_back(line.substr(line.find('/')));
-  }
-  return files;
-}
 
 // `given` is the library itself, its companion or their folder.
 Strings library_candidates(const std::string& stem, const Strings& versions,
                            const std::string& given, const std::string& python) {
   const std::string name = stem + ".so";
   Strings candidates;
-  if (given.empty() && !python.empty()) {
-    static const Strings loaded = files_loaded_by_torch(python);
-    for (const auto& file : loaded) {
-      if (std::filesystem::path(file).filename().string().starts_with(name)) return {file};
-    }
-    throw BackendError("--from-python: that PyTorch does not load {}. Is it a CUDA build?", name);
-  }
+  if (given.empty() && !python.empty()) return {pytorchs_library(python, stem)};
   const std::filesystem::path path = given.empty() ? "" : std::filesystem::absolute(given);
   if (!given.empty() && !std::filesystem::is_directory(path)) {
     const std::string file = path.filename();
@@ -111,12 +75,16 @@ void Driver::check(CUresult status, std::string_view doing) const {
                      reason != nullptr ? reason : "no reason given", static_cast<int>(status));
 }
 
+std::string CublasLt::describe(cublasStatus_t status) const {
+  return cublasLtGetStatusName(status) + logged_reason();
+}
+
 void CublasLt::check(cublasStatus_t status, std::string_view doing) const {
-  if (status == CUBLAS_STATUS_SUCCESS) return;
-  if (status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_ARCH_MISMATCH) {
-    throw Unsupported("cuBLAS cannot {} on this GPU: {}", doing, cublasLtGetStatusName(status));
-  }
-  throw BackendError("cuBLAS could not {}: {}", doing, cublasLtGetStatusName(status));
+  if (status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_ARCH_MISMATCH)
+    throw Unsupported("cuBLAS cannot {} on this GPU: {}", doing, describe(status));
+  if (status != CUBLAS_STATUS_SUCCESS)
+    throw BackendError("cuBLAS could not {}: {}", doing, describe(status));
+  forget_logged_error();
 }
 
 const Driver& driver() {

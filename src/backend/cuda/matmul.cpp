@@ -7,7 +7,8 @@
 #include <map>
 #include <numeric>
 
-#include "shardiff/backend/cuda/cublas_log.hpp"
+#include "logger.hpp"
+#include "shardiff/backend/cuda/torch_setup.hpp"
 #include "shardiff/numeric/error.hpp"
 
 namespace shardiff {
@@ -28,16 +29,14 @@ Index classic_workspace_size(int major) {
   return total;
 }
 
-Index lt_workspace_size() {
+// PyTorch keeps both workspaces in one buffer of the classic size, unless it is told not to.
+Index lt_workspace_size(const LibraryPaths& paths, Index classic) {
   const char* given = std::getenv("CUBLASLT_WORKSPACE_SIZE");
-  return to_integer(given != nullptr ? given : "").value_or(kKibibyte) * kKibibyte;
-}
-
-// The logger's callback takes no argument of ours.
-std::optional<LoggedGemm> last_traced;
-
-void note_trace(int /*level*/, const char* function, const char* message) {
-  if (auto gemm = parse_trace_message(function, message)) last_traced = std::move(gemm);
+  const Index wanted = paths.cublaslt_workspace.value_or(
+      to_integer(given != nullptr ? given : "").value_or(kKibibyte) * kKibibyte);
+  const char* unified = std::getenv("TORCH_CUBLASLT_UNIFIED_WORKSPACE");
+  return unified != nullptr && std::string_view(unified) == "0" ? wanted
+                                                                : std::min(wanted, classic);
 }
 
 // cuBLASLt multiplies fp8 only in the forward layout, so the operands are transposed into it.
@@ -64,21 +63,20 @@ CublasContext& CublasContext::open(Index ordinal, const LibraryPaths& paths) {
   static auto& opened = *new std::map<Index, CublasContext>;
   Device& device = Device::open(ordinal);
   if (opened.contains(ordinal)) return opened.at(ordinal);
+  const LibraryPaths resolved = with_pytorchs_cublas(paths);
   CublasContext context{device, cublas_lt(paths), cublas(paths)};
   const CublasLt& lt = context.lt;
+  listen_to_logger(lt);
   lt.check(lt.cublasLtCreate(&context.lt_handle), "start cuBLASLt (is it newer than the driver?)");
   lt.check(context.classic.cublasCreate(&context.classic_handle), "start");
-  context.classic_workspace = DeviceMemory(classic_workspace_size(device.major()));
-  context.torch_lt_workspace = lt_workspace_size();
+  context.classic_workspace =
+      DeviceMemory(resolved.cublas_workspace.value_or(classic_workspace_size(device.major())));
+  context.torch_lt_workspace = lt_workspace_size(resolved, context.classic_workspace.size());
   context.search_workspace = DeviceMemory(std::max(256 * kMebibyte, context.torch_lt_workspace));
   lt.check(context.classic.cublasSetWorkspace(
                context.classic_handle, context.classic_workspace.at(),
                static_cast<std::size_t>(context.classic_workspace.size())),
            "set its workspace");
-  // Besides calling back, the logger would print to standard output.
-  if (std::getenv("CUBLASLT_LOG_FILE") == nullptr)
-    lt.check(lt.cublasLtLoggerOpenFile("/dev/null"), "redirect its log");
-  lt.check(lt.cublasLtLoggerSetCallback(note_trace), "set its logger");
   return opened.emplace(ordinal, context).first->second;
 }
 
@@ -101,7 +99,8 @@ std::vector<cublasLtMatmulAlgo_t> Matmul::heuristic(Index workspace, std::uint32
   const auto status = context.lt.cublasLtMatmulAlgoGetHeuristic(
       context.lt_handle, descriptors_.operation.get(), descriptors_.a.get(), descriptors_.b.get(),
       descriptors_.d.get(), descriptors_.d.get(), preference.get(), count, results.data(), &found);
-  if (status == CUBLAS_STATUS_NOT_SUPPORTED) return {};
+  // It calls some shapes invalid that the classic call takes, such as a weight of one row.
+  if (status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_INVALID_VALUE) return {};
   context.lt.check(status, "suggest an algorithm");
   std::vector<cublasLtMatmulAlgo_t> algos;
   for (int i = 0; i < found; ++i) {
@@ -120,6 +119,7 @@ std::optional<cublasLtMatmulAlgo_t> Matmul::initialised(std::int32_t id) const {
 
 bool Matmul::supports(const cublasLtMatmulAlgo_t& algo) const {
   cublasLtMatmulHeuristicResult_t result{};
+  forget_logged_error();
   const auto status = context.lt.cublasLtMatmulAlgoCheck(
       context.lt_handle, descriptors_.operation.get(), descriptors_.a.get(), descriptors_.b.get(),
       descriptors_.d.get(), descriptors_.d.get(), &algo, &result);
@@ -142,8 +142,8 @@ std::optional<cublasLtMatmulAlgo_t> Matmul::torch_choice() const {
   const auto algos = heuristic(context.torch_lt_workspace, mask, 1);
   if (algos.empty() && required) {
     throw Unsupported(
-        "cuBLASLt has no algorithm for {} x {} x {} in {} on this GPU{}", shape.n, shape.m, shape.k,
-        name_of(problem.a.dtype()),
+        "cuBLASLt has no algorithm for {} x {} x {} in {} on this GPU{}{}", shape.n, shape.m,
+        shape.k, name_of(problem.a.dtype()), logged_reason(),
         fp8 ? ". fp8 needs compute capability 8.9, sizes that are multiples of 16, and e4m3" : "");
   }
   return algos.empty() ? std::nullopt : std::optional(algos.front());
@@ -157,10 +157,12 @@ cublasLtMatmulAlgo_t Matmul::rebuild(const AlgoConfig& config) const {
       return suggested;
   }
   const AlgoFields fields = fields_of(config);
+  forget_logged_error();
   auto algo = initialised(fields.id);
   if (!algo || !write_fields(context.lt, fields, *algo) || !supports(*algo)) {
-    throw Unsupported("cuBLASLt cannot run {} for {}. Pin it for one pass, as --algo PASS@ALGO",
-                      algo_text(config), gemm_key(problem.pass, shape.n, shape.m, shape.k));
+    throw Unsupported("cuBLASLt cannot run {} for {}{}. Pin it for one pass, as --algo PASS@ALGO",
+                      algo_text(config), gemm_key(problem.pass, shape.n, shape.m, shape.k),
+                      logged_reason());
   }
   return *algo;
 }
@@ -180,6 +182,7 @@ cublasStatus_t Matmul::run(const cublasLtMatmulAlgo_t& algo, Index workspace) co
   const auto alpha = scalar_bits(1, shape.scale);
   const auto beta = scalar_bits(problem.addend ? 1 : 0, shape.scale);
   void* d = output_.at(kGuardBytes);
+  forget_logged_error();
   return context.lt.cublasLtMatmul(
       context.lt_handle, descriptors_.operation.get(), &alpha, a_.at(), descriptors_.a.get(),
       b_.at(), descriptors_.b.get(), &beta, d, descriptors_.d.get(), d, descriptors_.d.get(), &algo,
@@ -216,18 +219,12 @@ cublasStatus_t Matmul::run_classic() const {
                       shape.out, m, shape.compute, CUBLAS_GEMM_DEFAULT_TENSOR_OP);
 }
 
-AlgoConfig Matmul::run_classic_and_identify() const {
-  constexpr int kTraceMask = 2;
-  last_traced.reset();
-  context.lt.check(context.lt.cublasLtLoggerSetMask(kTraceMask), "turn its log on");
-  const auto status = run_classic();
-  // Left on, formatting the log would be counted in the timings.
-  context.lt.check(context.lt.cublasLtLoggerSetMask(0), "turn its log off");
-  context.lt.check(
-      status, fmt::format("multiply {} into {}", name_of(problem.a.dtype()), name_of(problem.out)));
-  AlgoConfig config = last_traced ? last_traced->algo : AlgoConfig{};
+std::pair<cublasStatus_t, AlgoConfig> Matmul::run_classic_and_identify() const {
+  cublasStatus_t status{};
+  AlgoConfig config =
+      traced_algorithm(context.lt, [&] { status = run_classic(); }).value_or(AlgoConfig{});
   config.classic = true;
-  return config;
+  return {status, config};
 }
 
 Tensor Matmul::result() const {

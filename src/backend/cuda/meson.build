@@ -25,16 +25,26 @@ foreach number : ['70', '75', '80', '90', '100']
 endforeach
 targets += '-gencode=arch=compute_@0@,code=compute_@0@'.format(newest)
 
+compile_kernels = [
+  nvcc, '-ccbin', cpp.cmd_array()[-1], '-std=c++20', '-O3', '--fmad=false',
+  '-Wno-deprecated-gpu-targets', get_option('werror') ? ['-Werror', 'all-warnings'] : [],
+  '-I', meson.project_source_root() / 'include', '-MD', '-MF', '@DEPFILE@', '@INPUT@', '-o', '@OUTPUT@',
+]
+# For a test to read.
+kernels_ptx = custom_target(
+  'kernels.ptx',
+  input: 'kernels.cu',
+  output: 'kernels.ptx',
+  depfile: 'kernels-ptx.d',
+  command: [compile_kernels, '--ptx', '-arch=compute_' + newest],
+  build_by_default: false,
+)
 fatbin = custom_target(
   'kernels.fatbin',
   input: 'kernels.cu',
   output: 'kernels.fatbin',
   depfile: 'kernels.d',
-  command: [
-    nvcc, '-ccbin', cpp.cmd_array()[-1], '-std=c++20', '-O3', '--fmad=false', '--fatbin', targets,
-    '-Wno-deprecated-gpu-targets', get_option('werror') ? ['-Werror', 'all-warnings'] : [],
-    '-I', meson.project_source_root() / 'include', '-MD', '-MF', '@DEPFILE@', '@INPUT@', '-o', '@OUTPUT@',
-  ],
+  command: [compile_kernels, '--fatbin', targets],
 )
 generated += custom_target(
   'kernels.o',

@@ -99,7 +99,10 @@ class AlgorithmSearch {
   }
 
   void walk_ids() {
-    const auto ids = algorithm_ids(matmul_);
+    auto ids = algorithm_ids(matmul_);
+    // If time runs out, the families that the heuristic uses have been tried.
+    std::ranges::stable_partition(
+        ids, [&](int id) { return std::ranges::count(suggested_, id, &AlgoFields::id) > 0; });
     Index unfinished = 0;
     for (const int id : ids) {
       const auto base = matmul_.initialised(id);
@@ -191,9 +194,7 @@ Candidates search_algorithms(const Matmul& matmul, bool exhaustive) {
   AlgorithmSearch search(matmul, exhaustive);
   if (const auto choice = matmul.torch_choice()) search.found.default_choice = search.add(*choice);
   if (!is_fp8(matmul.problem.a.dtype())) {
-    matmul.prepare(0, true);
-    search.found.algorithms.push_back(
-        described_algorithm(matmul.run_classic_and_identify(), matmul.problem.out));
+    search.found.algorithms.push_back(described_algorithm({.classic = true}, matmul.problem.out));
     if (search.found.default_choice.empty())
       search.found.default_choice = search.found.algorithms.back().name;
   }

@@ -14,6 +14,10 @@ namespace shardiff {
 std::optional<Explanation> replayed_accumulator(const Suspect& suspect) {
   const Index own_terms =
       suspect.reference.length / std::max<Index>(1, std::ssize(suspect.assumed.rank_ends));
+  // Slices that are known to be added in 16 bits are such a running sum themselves, so only
+  // rounding within a slice says anything new.
+  const Index terms_in_slice =
+      own_terms / std::max<Index>(suspect.side.known_slices(suspect.role), 1);
   const DType dtype = suspect.side.compute_dtype();
   // Along the tokens, micro-batches would look the same.
   const bool along_tokens =
@@ -35,7 +39,7 @@ std::optional<Explanation> replayed_accumulator(const Suspect& suspect) {
   };
   const double plain = rms_on_corner(0);
   for (const Index step : {16, 8, 4, 1}) {
-    if (own_terms < 4 * step || !(rms_on_corner(step) < 0.8 * plain)) continue;
+    if (terms_in_slice < 4 * step || !(rms_on_corner(step) < 0.8 * plain)) continue;
     const Finding finding = precision_finding(
         Cause::low_precision_accumulation,
         fmt::format("it matches a running sum that is rounded to {} after every {}", name_of(dtype),

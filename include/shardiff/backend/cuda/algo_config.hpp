@@ -20,6 +20,7 @@ struct AlgoConfig {
   Index custom = 0;
   std::string inner;
   std::string cluster;
+  Index scheduling = 0;
 };
 
 // Such as "id=66,tile=64x64,stages=64xAUTO,split-k=3,scheme=compute-type".

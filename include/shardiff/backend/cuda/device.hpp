@@ -44,6 +44,8 @@ class Device {
   void launch(const char* kernel, Index blocks, unsigned threads, void* arguments);
   // The same for a kernel whose spans are the host's: they are copied there and back.
   void launch_with_copies(const Kernel& kernel);
+  // Throws BackendError if a kernel has faulted. Every later call in this process then fails too.
+  void wait_for_work() const;
   [[nodiscard]] double microseconds_for(const std::function<void()>& work) const;
 
  private:

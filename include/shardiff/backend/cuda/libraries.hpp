@@ -87,6 +87,8 @@ struct CublasLt {
   SHARDIFF_IMPORT(cublasLtLoggerSetMask);
   SHARDIFF_IMPORT(cublasLtLoggerOpenFile);
 
+  // The status's name, with what the library has just logged about it.
+  [[nodiscard]] std::string describe(cublasStatus_t status) const;
   // Throws Unsupported for a refusal, and BackendError for a failure.
   void check(cublasStatus_t status, std::string_view doing) const;
 };

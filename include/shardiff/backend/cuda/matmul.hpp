@@ -55,6 +55,7 @@ struct AlgoFields {
   std::uint32_t custom = 0;
   std::uint16_t inner = 0;
   std::uint16_t cluster = 0;
+  std::uint16_t scheduling = 0;
 };
 [[nodiscard]] AlgoFields read_fields(const CublasLt& lt, const cublasLtMatmulAlgo_t& algo);
 [[nodiscard]] bool write_fields(const CublasLt& lt, const AlgoFields& fields,
@@ -85,7 +86,7 @@ class Matmul {
   [[nodiscard]] cublasStatus_t run(const cublasLtMatmulAlgo_t& algo, Index workspace) const;
   [[nodiscard]] cublasStatus_t run_classic() const;
   // Runs the classic call, and learns its algorithm from cuBLASLt's logger.
-  [[nodiscard]] AlgoConfig run_classic_and_identify() const;
+  [[nodiscard]] std::pair<cublasStatus_t, AlgoConfig> run_classic_and_identify() const;
 
   [[nodiscard]] Tensor result() const;
   [[nodiscard]] std::uint64_t fingerprint() const;
