@@ -15,9 +15,12 @@ from __future__ import annotations
 import json
 import math
 import os
+import re
+import time
+import traceback
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import partial
@@ -35,7 +38,11 @@ ATTENTION_NOTE = (
     "The projections inside nn.MultiheadAttention were not captured, and PyTorch does not take "
     "its fused inference path while a capture is running."
 )
+GATED_NOTE = "Norms that also take a gate or a residual have no reference, and were not captured."
 Edge = tuple[Any, int]  # an autograd node, and which of its inputs
+
+# How many captures this process has begun in each folder. Ranks that agree are in one capture.
+CAPTURES_BEGUN: Counter[Path] = Counter()
 
 # The leading arguments of the functions that show which operands a layer really used.
 SIGNATURES: dict[Callable[..., Any], tuple[str, ...]] = {
@@ -67,6 +74,11 @@ def first_tensor(value: Any) -> Tensor | None:
     return next((item for item in items if isinstance(item, Tensor)), None)
 
 
+def has_second_input(arguments: list[Any]) -> bool:
+    inputs = [a for a in arguments if isinstance(a, Tensor) and a.is_floating_point()]
+    return any(other.shape == inputs[0].shape for other in inputs[1:])
+
+
 def layout_of(tensor: Tensor) -> str | None:
     """A DTensor's placement as a shardiff layout. Plain tensors leave it to their shapes."""
     split = [p for p in getattr(tensor, "placements", ()) if not p.is_replicate()]
@@ -91,8 +103,49 @@ def is_readable(gradient: Tensor) -> bool:
     return local.layout == torch.strided and local.untyped_storage().nbytes() >= local.nbytes
 
 
+def has_finite_gradient(parameter: Tensor) -> bool:
+    gradient = parameter.grad
+    return (
+        gradient is None or not is_readable(gradient) or bool(local_copy(gradient).isfinite().all())
+    )
+
+
 def edge_of(tensor: Tensor) -> Edge:
     return (tensor.grad_fn, tensor.output_nr) if tensor.grad_fn else (id(tensor), 0)
+
+
+def norm_form(
+    kind: str, x: Tensor, y: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[str, Tensor | None]:
+    """The kind and the gain that give a norm's output, from some of its rows.
+
+    A class's name does not say whether it subtracts the mean, or multiplies by 1 + weight.
+    """
+    width = x.shape[-1]
+    fits = all(t is None or t.shape == (width,) for t in (weight, bias))
+    if x.shape != y.shape or x.numel() == 0 or not fits:
+        return kind, weight
+    x, y = (t.reshape(-1, width) for t in (x, y))
+    x, y = (t[:: -(-len(t) // 256)].double() for t in (x, y))
+    y = y if bias is None else y - bias.double()
+
+    def misfit(form: tuple[str, Tensor | None]) -> float:
+        centred = x - x.mean(-1, keepdim=True) if form[0] == "layernorm" else x
+        unit = centred * (centred.square().mean(-1, keepdim=True) + eps).rsqrt()
+        return float((y - (unit if form[1] is None else unit * form[1].double())).square().nansum())
+
+    def clearly_best(*forms: tuple[str, Tensor | None]) -> tuple[str, Tensor | None]:
+        best = min(forms, key=misfit)
+        return best if misfit(best) < misfit(forms[0]) / 4 else forms[0]
+
+    other = "rmsnorm" if kind == "layernorm" else "layernorm"
+    if weight is None:
+        return clearly_best((kind, None), (other, None))
+    # Some add the 1 in fp32, and some in the weight's own dtype.
+    wide = weight.to(torch.promote_types(weight.dtype, torch.float32)) + 1
+    own = (weight + 1).to(wide.dtype)
+    one_plus = min(wide, own, key=lambda gain: min(misfit((k, gain)) for k in (kind, other)))
+    return clearly_best(*((k, gain) for k in (kind, other) for gain in (weight, one_plus)))
 
 
 def torch_settings() -> dict[str, str]:
@@ -144,6 +197,12 @@ class Capture(TorchFunctionMode):
         self.layouts: dict[str, str] = {}
         self.layers: list[dict[str, Any]] = []
         self.notes: list[str] = []
+        self.frozen: list[str] = []
+        self.unseen: list[str] = []
+        self.recomputed: set[str] = set()
+        self.skipped: set[str] = set()
+        self.reached: set[str] = set()  # the parameters that the backward pass came to
+        self.watched: dict[tuple[str, int], Tensor] = {}
         self.layer_names: set[str] = set()
         self.calls: Counter[str] = Counter()
         self.running: list[tuple[str, Call | None]] = []
@@ -163,17 +222,33 @@ class Capture(TorchFunctionMode):
             enter = partial(self.enter, label, kind)
             hooks = [
                 module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True),
+                module.register_forward_pre_hook(partial(self.watch_parameters, name)),
                 module.register_forward_hook(self.leave, always_call=True),
             ]
             for hook in hooks:
                 self.cleanup.callback(hook.remove)
+        self.watch_parameters("", self.model)
+
+    def watch_parameters(self, prefix: str, module: nn.Module, _args: Any = None) -> None:
+        """Runs again before each forward, since FSDP puts other tensors in their place for it."""
+        for name, parameter in module.named_parameters(prefix, remove_duplicate=False):
+            known = (name, id(parameter)) in self.watched
+            if not known and parameter.requires_grad and not nn.parameter.is_lazy(parameter):
+                self.watched[name, id(parameter)] = parameter
+                arrive = partial(lambda key, _grad: self.reached.add(key), name)
+                self.cleanup.callback(parameter.register_hook(arrive).remove)  # type: ignore[no-untyped-call]
+
+    def wants(self, name: str) -> bool:
+        return not self.only or any(fnmatchcase(name, pattern) for pattern in self.only)
 
     def begin(
         self, name: str, kind: str, module: nn.Module | None, x: Tensor | None
     ) -> Call | None:
-        wanted = not self.only or any(fnmatchcase(name, pattern) for pattern in self.only)
+        if not self.wants(name) or x is None:
+            return None
         # Activation checkpointing runs layers again during the backward pass.
-        if not wanted or x is None or torch._C._current_graph_task_id() >= 0:
+        if torch._C._current_graph_task_id() >= 0:
+            self.recomputed.add(name)
             return None
         self.calls[name] += 1
         call = Call(name if self.calls[name] == 1 else f"{name}#{self.calls[name]}", kind, module)
@@ -186,6 +261,9 @@ class Capture(TorchFunctionMode):
 
     def enter(self, name: str, kind: str | None, module: nn.Module, args: Any, kwargs: Any) -> None:
         x = first_tensor([*args, *kwargs.values()])
+        if kind in ("layernorm", "rmsnorm") and has_second_input([*args, *kwargs.values()]):
+            kind = None
+            self.skipped |= {name} if self.wants(name) else set()
         self.running.append((name, self.begin(name, kind, module, x) if kind else None))
 
     def leave(self, module: nn.Module, _args: Any, result: Any) -> None:
@@ -208,11 +286,21 @@ class Capture(TorchFunctionMode):
         known = (getattr(module, name, None) for name in ("eps", "variance_epsilon", "epsilon"))
         default = torch.finfo(torch.promote_types(output.dtype, torch.float32)).eps
         call.constants.setdefault("eps", next((eps for eps in known if eps is not None), default))
-        one_plus = "gemma" in type(module).__name__.lower()
-        if "weight" in call.operands and (
-            one_plus or getattr(module, "zero_centered_gamma", False)
-        ):
-            self.tensors[f"{call.name}/weight"] = self.tensors[f"{call.name}/weight"].float() + 1
+        x, weight, bias = (
+            self.tensors.get(f"{call.name}/{r}") for r in ("input", "weight", "bias")
+        )
+        assert x is not None
+        # A norm with no gain may hold a single 1 in its place.
+        if weight is not None and weight.dim() == 0:
+            weight = weight.expand(x.shape[-1]).contiguous()
+            call.operands.pop("weight")
+        y = local_copy(output).flatten(-call.width)
+        call.kind, gain = norm_form(call.kind, x, y, weight, bias, call.constants["eps"])
+        # Where the values cannot tell, as on rows of zeros, Transformer Engine's flag still can.
+        if gain is weight and weight is not None and getattr(module, "zero_centered_gamma", False):
+            gain = weight if x.any() else weight.float() + 1
+        if gain is not None:
+            self.tensors[f"{call.name}/weight"] = gain
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -246,6 +334,8 @@ class Capture(TorchFunctionMode):
         call.operands[role] = tensor
         if tensor.requires_grad:
             call.edges[role] = edge_of(tensor)
+        elif role != "input":
+            self.frozen.append(f"{call.name}/{role}")
         self.keep(call, role, tensor)
 
     def keep(self, call: Call, role: str, tensor: Tensor, add: bool = False) -> None:
@@ -274,7 +364,7 @@ class Capture(TorchFunctionMode):
 
     def finish(self, call: Call, output: Tensor) -> None:
         if call.kind == "linear" and "weight" not in call.operands:
-            self.notes.append(f"The weight of {call.name} was never seen, so it was not judged.")
+            self.unseen.append(call.name)
             return
         self.keep(call, "output", output)
         self.note_feature_shards(call)
@@ -432,26 +522,78 @@ class Capture(TorchFunctionMode):
         )
         return total
 
-    def save(self, folder: Path, rank: int, world: int) -> None:
+    def parameter_states(self) -> dict[str, str]:
+        states = {}
+        for name, parameter in self.model.named_parameters():
+            module, _, role = name.rpartition(".")
+            label = self.rename(module) or "model"
+            if not self.wants(label) or parameter.is_meta:
+                continue
+            state = "trainable" if parameter.requires_grad else "frozen"
+            if name in self.reached:
+                state = "reached" if has_finite_gradient(parameter) else "non-finite"
+            states[f"{label}.{role}"] = state
+        return states
+
+    def forget_gradients(self) -> None:
+        self.vectors.clear()
+        self.parameters.clear()
+        self.tensors = {k: v for k, v in self.tensors.items() if not re.search(r"/grad_\w+$", k)}
+
+    def save(self, path: Path, facts: dict[str, Any]) -> None:
         self.settle_gradients()
-        if not self.layers:
-            raise RuntimeError(
-                "no layer was captured: check `only`, and run the model inside the with"
-            )
         manifest = {
             "format": FORMAT,
-            "world": world,
+            **facts,
             "layers": self.layers,
             "layouts": {key: layout for key, layout in self.layouts.items() if key in self.tensors},
             "settings": torch_settings(),
-            "notes": self.notes,
+            "notes": self.notes + [GATED_NOTE] * bool(self.skipped),
+            "only": self.only,
+            "parameters": self.parameter_states(),
+            "frozen": self.frozen,
+            "unseen": self.unseen,
+            "skipped": sorted(self.skipped),
+            "recomputed": sorted(self.recomputed),
         }
-        draft = folder / f"rank{rank}.part"
+        draft = path.with_suffix(".part")
         try:
             save_file(self.tensors, draft, {"shardiff": json.dumps(manifest)})
-            draft.replace(draft.with_suffix(".safetensors"))
+            draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
+
+
+def process_start() -> float:
+    """When this process began, in the seconds of time.time(). Only Linux says."""
+    stat = Path("/proc/self/stat")
+    if not stat.exists():
+        return 0
+    ticks = int(stat.read_text().rpartition(")")[2].split()[19])
+    return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK")
+
+
+def remove_earlier_files(folder: Path, rank: int, world: int) -> None:
+    """Leaves nothing of an earlier run, even if some rank of this one never gets here.
+
+    Another rank may have saved already. It cannot have done so before this process began, since
+    the ranks have met since then, so a file that is older is stale.
+    """
+    began = process_start()
+    for path in folder.glob("rank*.safetensors"):
+        number = path.stem.removeprefix("rank")
+        with suppress(FileNotFoundError):  # another rank was faster
+            if number.isdigit() and (
+                int(number) == rank or int(number) >= world or path.stat().st_mtime < began
+            ):
+                path.unlink()
+
+
+def raised_in_backward(error: BaseException) -> bool:
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(
+        frame.f_globals.get("__name__", "").startswith("torch.autograd") for frame, _ in frames
+    )
 
 
 @contextmanager
@@ -470,14 +612,35 @@ def capture(
     sharded: False for an unsharded model in a distributed job. Rank 0 alone then writes it.
     group: the ranks that share the model. By default, all of them.
     rename: maps module names, where the two models spell them differently.
+
+    An earlier capture in the folder is removed. If the code raises, what there is gets saved, and
+    marked incomplete.
     """
     distributed = dist.is_available() and dist.is_initialized()
     rank = dist.get_rank(group) if distributed else 0
     world = dist.get_world_size(group) if distributed and sharded else 1
-    Path(folder).mkdir(parents=True, exist_ok=True)
+    path = Path(folder).resolve() / f"rank{rank}.safetensors"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    writes = 0 <= rank < world
+    if writes:
+        remove_earlier_files(path.parent, rank, world)
+    CAPTURES_BEGUN[path.parent] += 1
+    facts: dict[str, Any] = {"world": world, "number": CAPTURES_BEGUN[path.parent]}
     recorder = Capture(model, [only] if isinstance(only, str) else only, rename)
-    with recorder.cleanup, recorder:
-        recorder.watch()
-        yield recorder
-    if rank < world:
-        recorder.save(Path(folder), rank, world)
+    try:
+        with recorder.cleanup, recorder:
+            recorder.watch()
+            yield recorder
+    except BaseException as error:
+        # A gradient may be half added up.
+        if raised_in_backward(error):
+            recorder.forget_gradients()
+        # The user's error matters more than one in saving, which leaves no file to mislead.
+        with suppress(Exception):
+            if writes:
+                recorder.save(path, facts | {"raised": type(error).__name__})
+        raise
+    if writes and not recorder.layers:
+        raise RuntimeError("no layer was captured: check `only`, and run the model inside the with")
+    if writes:
+        recorder.save(path, facts)

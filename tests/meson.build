@@ -18,6 +18,7 @@ unit_sources = files(
   'diagnose/causes_test.cpp',
   'diagnose/correct_code_test.cpp',
   'diagnose/jump_test.cpp',
+  'diagnose/passes_test.cpp',
   'diff/difference_test.cpp',
   'diff/join_test.cpp',
   'io/readers_test.cpp',
@@ -66,7 +67,7 @@ endforeach
 environment.set('SHARDIFF', shardiff.full_path())
 environment.set('PYTHONDONTWRITEBYTECODE', '1')
 foreach suite, names : {
-  'cli': ['run', 'files', 'bad_input', 'faults', 'studies', 'show', 'logs', 'cuda', 'algos', 'mpi', 'shared'],
+  'cli': ['run', 'files', 'bad_input', 'faults', 'inconclusive', 'studies', 'show', 'logs', 'cuda', 'algos', 'mpi', 'shared'],
   'slow': ['docs', 'scenarios', 'gpu_check'],
   'torch': ['capture'],
 }

@@ -108,7 +108,8 @@ int launch_ranks(const Strings& arguments, Index ranks, bool share_one_gpu) {
     if (WIFSIGNALED(status))
       throw BackendError("rank {} died ({}), so the others were ended", ended.mapped(),
                          strsignal(WTERMSIG(status)));
-    if (WEXITSTATUS(status) > 1) return WEXITSTATUS(status);  // it has said why
+    if (WEXITSTATUS(status) == 2 || WEXITSTATUS(status) == 3)
+      return WEXITSTATUS(status);  // an error, and it has said why
     if (ended.mapped() == 0) verdict_status = WEXITSTATUS(status);
   }
   return verdict_status;

@@ -1,6 +1,7 @@
 // All ranks in one process, adding in a stated order. docs/operators.md gives each order.
 #include <algorithm>
 #include <bit>
+#include <span>
 
 #include "shardiff/collective/group.hpp"
 #include "shardiff/numeric/buffer.hpp"
@@ -34,7 +35,7 @@ class RunSum {
   [[nodiscard]] Values own(Index member) const { return {terms_of(member), terms_of(member + 1)}; }
 
   [[nodiscard]] Values add(Values total, const float* terms) const {
-    std::transform(total.begin(), total.end(), terms, total.begin(), std::plus{});
+    std::ranges::transform(total, std::span(terms, total.size()), total.begin(), std::plus{});
     round_all(dtype_, total.data(), std::ssize(total));
     return total;
   }

@@ -25,7 +25,8 @@ Gap rounding_gap(const Tensor& unsharded, const Tensor& sharded) {
 }
 
 // docs/error-model.md gives the reasons for these factors, and the tolerances test measures them.
-Suggestion suggest_tolerance(const TensorJudgement& tensor, const Gap& gap, bool one_factor) {
+std::optional<Suggestion> suggest_tolerance(const TensorJudgement& tensor, const Gap& gap,
+                                            bool one_factor) {
   constexpr double kHeadroom = 3.5;
   const DType dtype = coarser(tensor.dtype, tensor.sharded_dtype);
   const Index different = tensor.difference.different;
@@ -58,7 +59,8 @@ Suggestion suggest_tolerance(const TensorJudgement& tensor, const Gap& gap, bool
     suggestion.catches = rounded_up(1.1 * (suggestion.rtol + (3 * unit_roundoff(dtype)) +
                                            ((suggestion.atol + gap.max) / gap.expected_max)));
   }
-  return suggestion;
+  constexpr double kGrossError = 0.25;
+  return suggestion.catches <= kGrossError ? std::optional(suggestion) : std::nullopt;
 }
 
 }  // namespace shardiff

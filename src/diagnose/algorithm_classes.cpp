@@ -33,9 +33,10 @@ void judge_class(const Gemm& gemm, const Tensor& result, const Algorithm& algori
   group.unjudged = error.score.unjudged;
   group.verdict = std::max(judgement.verdict, Verdict::rounding);
   if (!is_fault(group.verdict)) return;
-  group.problems.push_back(judgement.causes.empty() ? "its result is wrong in " +
-                                                          error.location.value_or(Location{}).text
-                                                    : judgement.causes.front().finding.evidence);
+  group.problems.push_back(
+      judgement.causes.empty() || !is_fault(verdict_of(judgement.causes.front().finding.cause))
+          ? "its result is wrong in " + error.location.value_or(Location{}).text
+          : judgement.causes.front().finding.evidence);
 }
 
 // Tries schedules on a corner of the result. No tile shape changes an element's order of additions.

@@ -62,7 +62,7 @@ std::optional<Finding> cause_without_operands(const Tensor& expected, const Join
                              expected.size() <= Index{1} << 22 || ranks > 1;
   const auto match =
       plainly_wrong ? match_shards(expected, held, ranks > 1 ? ranks : 24, close) : std::nullopt;
-  return match ? std::optional(Finding{match->cause, match->evidence}) : std::nullopt;
+  return match ? std::optional(finding_of(*match)) : std::nullopt;
 }
 
 ComparedTensor compare_tensor(const std::string& name, const Tensor& expected,

@@ -19,6 +19,8 @@ constexpr double kSmallestDoubtful = 1e-5;
 // A loss such as DPO's is a steep function of one long sum, whose error then scales every gradient.
 constexpr double kLossGrowth = 200;
 constexpr double kMostFromLoss = 0.4;
+// More zeros than this on one side are a mask or a lost region, not gates near a tie.
+constexpr double kMostFlipped = 0.01;
 
 // How far a tensor's scale is off, if that is all that is. Rounding mostly scatters.
 double scale_error(const TensorJudgement& tensor, double before) {
@@ -35,23 +37,47 @@ enum class Growth : std::uint8_t { usual, doubtful, jumped, rescaled };
 struct Earlier {
   double any = 0;
   double activations = 0;  // parameters' gradients can be all noise, and are no layer's input
+
+  [[nodiscard]] double before(const TensorJudgement& tensor) const {
+    return tensor.has_tokens ? activations : any;
+  }
 };
 
+// Relative to the tensor's size. Subnormal numbers, such as fp16's small gradients, have fewer
+// bits.
+double one_rounding(const TensorJudgement& tensor) {
+  const DType dtype = coarser(tensor.dtype, tensor.sharded_dtype);
+  return unit_roundoff(dtype) *
+         (tensor.rms > 0 ? std::max(1.0, smallest_normal(dtype) / tensor.rms) : 1);
+}
+
+double certain_difference(const TensorJudgement& tensor, const Earlier& earlier) {
+  const double unit = one_rounding(tensor);
+  return std::max(kCertainGrowth * std::max(earlier.before(tensor), unit), kSmallestCertain);
+}
+
+// The largest factor on a gradient that the loss may have made of the differences before it.
+double most_from_loss(const TensorJudgement& tensor, const Earlier& earlier) {
+  if (tensor.phase != Phase::backward || earlier.activations == 0) return 0;
+  return std::min(kLossGrowth * std::max(earlier.activations, one_rounding(tensor)), kMostFromLoss);
+}
+
 Growth growth_of(const TensorJudgement& tensor, const Earlier& earlier) {
-  const double unit = unit_roundoff(coarser(tensor.dtype, tensor.sharded_dtype));
+  const double unit = one_rounding(tensor);
   const double before = std::max(earlier.activations, unit);
   if (const double error = scale_error(tensor, before);
       error > std::max(kDoubtfulGrowth * before, kSmallestCertain)) {
-    const bool loss_may_explain = tensor.phase == Phase::backward && earlier.activations > 0 &&
-                                  error < std::min(kLossGrowth * before, kMostFromLoss);
-    return loss_may_explain ? Growth::doubtful : Growth::rescaled;
+    return error < most_from_loss(tensor, earlier) ? Growth::doubtful : Growth::rescaled;
   }
   if (tensor.phase == Phase::update) return Growth::usual;
-  const auto grew = [&](double times, double smallest) {
-    return tensor.relative_difference > std::max(times * std::max(earlier.any, unit), smallest);
-  };
-  if (grew(kCertainGrowth, kSmallestCertain)) return Growth::jumped;
-  return grew(kDoubtfulGrowth, kSmallestDoubtful) ? Growth::doubtful : Growth::usual;
+  const double doubtful =
+      std::max(kDoubtfulGrowth * std::max(earlier.before(tensor), unit), kSmallestDoubtful);
+  double difference = tensor.relative_difference;
+  // The share of gates that flip is about the relative difference of their inputs.
+  if (difference > doubtful && tensor.difference_beside_gates && earlier.activations > 0)
+    difference = tensor.difference_beside_gates(std::min(2 * before, kMostFlipped));
+  if (difference > certain_difference(tensor, earlier)) return Growth::jumped;
+  return difference > doubtful ? Growth::doubtful : Growth::usual;
 }
 
 // A tolerance that was fitted to the growth would hide it, should it be a fault.
@@ -71,14 +97,14 @@ void find_jump(Judgement& judgement) {
   std::string previous;
   std::optional<Jump> doubtful;
   for (auto& tensor : judgement.tensors) {
-    if (is_fault(tensor.verdict)) return;
+    if (is_fault(tensor.verdict) || tensor.own_fault) return;
     const Growth growth =
         !tensor.is_result && tensor.inherited ? growth_of(tensor, earlier) : Growth::usual;
     const bool rescaled = growth == Growth::rescaled;
     const Jump jump{.after = previous,
                     .before = tensor.stage,
                     .phase = tensor.phase,
-                    .from = growth == Growth::jumped ? earlier.any : earlier.activations,
+                    .from = growth == Growth::jumped ? earlier.before(tensor) : earlier.activations,
                     .to = tensor.relative_difference,
                     .tensor = tensor.name,
                     .factor = rescaled ? tensor.factor : std::nullopt};
@@ -89,6 +115,9 @@ void find_jump(Judgement& judgement) {
     }
     if (growth == Growth::doubtful && !doubtful) doubtful = jump;
 
+    if (tensor.has_tokens)
+      judgement.least_jump = std::max({judgement.least_jump, certain_difference(tensor, earlier),
+                                       most_from_loss(tensor, earlier)});
     earlier.any = std::max(earlier.any, tensor.relative_difference);
     if (tensor.has_tokens)
       earlier.activations = std::max(earlier.activations, tensor.relative_difference);

@@ -93,6 +93,8 @@ NormsJudgement judge_logged_norms(const LoggedNorms& norms) {
       casts + sums +
       (expected > 0 ? (printing_error(norms.expected) + printing_error(norms.actual)) / expected
                     : 0);
+  // Gradients that are all zeros agree however they are counted.
+  if (expected == 0 && actual == 0) judgement.verdict = Verdict::inconclusive;
   if (actual == expected) return judgement;
   judgement.verdict = std::abs(judgement.ratio - 1) <= judgement.rounding_limit ? Verdict::rounding
                                                                                 : Verdict::defect;

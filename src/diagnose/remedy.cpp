@@ -4,6 +4,14 @@ namespace shardiff {
 
 std::string_view remedy_for(Cause cause) {
   switch (cause) {
+    case Cause::narrow_partials:
+      return "To keep split-K's partial sums in fp32, set "
+             "torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False, or its "
+             "fp16 twin. Accumulate micro-batches in an fp32 gradient.";
+    case Cause::dropped_terms:
+      return "Check the kernel's handling of a last, partial tile or split-K slice, and any mask, "
+             "padding or micro-batch that leaves terms out. On a GPU, shardiff algos tests each "
+             "algorithm at this shape.";
     case Cause::low_precision_operands:
       return "Keep the operands in their dtype: for TF32, set "
              "torch.backends.cuda.matmul.allow_tf32 = False. If it is intended, pass --allow "

@@ -124,6 +124,32 @@ Arithmetic Side::arithmetic(const Role& result) const {
   return strict;
 }
 
+Shards Side::shards_of(const Role& result, const Shape& shape) const {
+  const Joined& held = tensors.at(result.name);
+  const Shape& own = held.tensor().shape();
+  if (held.tensor().size() == 0 || shape.empty()) return {};
+  const bool flat = held.layout.kind == Layout::Kind::flat;
+  const bool cut = flat || held.layout.kind == Layout::Kind::dim;
+  // A result that was gathered afterwards still has the shards that its operands show.
+  const Split split = held.layout.kind == Layout::Kind::replica ? split_of(result) : Split{};
+  const auto dim = cut ? std::optional(held.layout.dim) : dimension_of(result, split);
+  if (!dim || *dim >= std::ssize(own) || (own != shape && *dim != 0)) return {};
+  // In elements of the held tensor, for each step along the reference's dimension.
+  const Index given = flat ? 1 : stride_of(own, *dim);
+  const Index wanted = stride_of(shape, *dim);
+  Shards shards{*dim};
+  Index end = 0;
+  for (const auto& piece : cut ? held.pieces : split.pieces) {
+    if (piece.range.size == 0 || end == shape[*dim]) continue;
+    if (piece.range.begin * given != end * wanted || piece.range.size * given % wanted != 0)
+      return {};
+    shards.ranks.push_back(piece.rank);
+    shards.ranges.push_back({end, piece.range.size * given / wanted});
+    end = shards.ranges.back().end();
+  }
+  return end == shape[*dim] && shards.ranges.size() > 1 ? shards : Shards{};
+}
+
 Assumptions Side::assumptions(const Role& result) const {
   Assumptions assumed{.compute = arithmetic(result).compute};
   const Split split = split_of(result);

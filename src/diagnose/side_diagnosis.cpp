@@ -1,5 +1,7 @@
 #include "shardiff/diagnose/side_diagnosis.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 
 #include "shardiff/diagnose/differences.hpp"
@@ -25,26 +27,31 @@ void locate_error(const Suspect& suspect, Index copy, Index sample, Outcome& out
   const Score located =
       score(reference, {{tensor, suspect.strict}}, {.sample = sample, .locate = true}).front();
   outcome.error.location = locate(located.outliers, suspect.held, rank, reference.shape);
+  if (const Index shard = suspect.failed.worst_shard; located.outliers.count == 0 && shard >= 0) {
+    Location& location = *outcome.error.location;
+    location.ranks = {suspect.shards.ranks[shard]};
+    location.text += fmt::format(", most of all on rank {}", location.ranks.front());
+  }
   outcome.error.proven = located.outliers.beyond_bound > 0 && assumptions.compute != DType::fp64;
 }
 
 }  // namespace
 
-Outcome diagnose(SideRecord& record, const Role& role, const Tensor& counterpart,
-                 const std::vector<Score>& scores, const JudgeOptions& options) {
+Outcome diagnose(SideRecord& record, const Role& role, const Standard& standard,
+                 const Tensor& counterpart, const std::vector<Score>& scores,
+                 const JudgeOptions& options) {
   const Side& side = *record.side;
   const Index copy = worst_of(scores);
   Outcome outcome{{scores[copy]}, {}};
   const bool agree = scores.size() == 1;
-  if (scores[copy].passes() && agree && !could_hide_fault(scores[copy], side.arithmetic(role)))
-    return outcome;
+  if (scores[copy].passes() && agree && !could_hide_cause(scores[copy], standard)) return outcome;
 
-  Suspect suspect(side, role, counterpart, scores[copy], options);
+  Suspect suspect(side, role, standard, counterpart, scores[copy], options.sample);
   suspect.known = record.causes;
   std::optional<Explanation> explanation = Explanation{std::nullopt, scores[copy]};
   const auto upstream = record.outcomes.find(role.follows);
   if (scores[copy].passes()) {
-    if (auto hidden = hidden_fault(suspect)) explanation = hidden;
+    if (auto hidden = hidden_cause(suspect)) explanation = hidden;
   } else if (const auto followed =
                  upstream != record.outcomes.end() ? follows_own_norm(suspect) : std::nullopt) {
     if (!upstream->second.faulty()) return {{followed->score}, {}};
@@ -65,9 +72,12 @@ Outcome diagnose(SideRecord& record, const Role& role, const Tensor& counterpart
     if (!role.follows.empty() && upstream == record.outcomes.end())
       record.implied_norms = {role.name, implied_norms(suspect)};
     locate_error(suspect, copy, options.sample, outcome);
-    if (outcome.error.location && explanation && !explanation->observation.empty())
+    if (outcome.error.location && explanation && !explanation->observation.empty()) {
       outcome.error.location->text += "; " + explanation->observation;
+      outcome.error.location->observed = true;
+    }
   } else if (explanation) {
+    if (!scores[copy].passes()) outcome.error.strict = scores[copy];
     outcome.error.score = explanation->score;
   }
   return outcome;

@@ -11,17 +11,23 @@
 #include "shardiff/diagnose/side_diagnosis.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/numeric/sums.hpp"
+#include "shared_inaccuracy.hpp"
 
 namespace shardiff {
 namespace {
 
-std::vector<Claim> claims_of(const Side& side, const Role& role) {
+std::vector<Claim> claims_of(const Side& side, const Role& role, const Standard& standard) {
   std::vector<Claim> claims;
-  const Arithmetic arithmetic = side.arithmetic(role);
   for (const auto& copy : side.tensors.at(role.name).copies)
-    claims.push_back({copy.tensor, arithmetic});
+    claims.push_back(standard.claim(copy.tensor, standard.strict));
   return claims;
 }
+
+// One side's standard for a result, and how each of its copies does under it.
+struct Scored {
+  Standard standard;
+  std::vector<Score> scores{};
+};
 
 class StageJudge {
  public:
@@ -98,7 +104,8 @@ class StageJudge {
                                    (finding.fit.contains("mantissa_bits") &&
                                     finding.fit.at("mantissa_bits") >= allowance.fewest_bits));
                          });
-    report_cause(judgement_.causes, {finding, side, {tensor}, stage_.name, allowed});
+    report_cause(judgement_.causes,
+                 {finding, side, {tensor}, stage_.name, allowed, finding.basis.has_value()});
     return allowed ? Verdict::rounding : verdict_of(finding.cause);
   }
 
@@ -111,6 +118,7 @@ class StageJudge {
     TensorJudgement tensor = compared(role);
     const Gap gap = measure_gap(expected(role), held(role).tensor());
     tensor.relative_difference = gap.relative_rms();
+    tensor.rms = gap.expected_rms;
     // Where a few elements or tokens carry a tensor, their rounding looks like a factor.
     const double energy = square(gap.expected_rms) * static_cast<double>(expected(role).size());
     const bool few_tokens = role.has_tokens() && expected(role).rows() < 4;
@@ -119,31 +127,36 @@ class StageJudge {
     tensor.verdict = report(*finding, "sharded", tensor.name);
     differing_operands_[role.name] = *finding;
     operand_causes_.try_emplace(finding->cause, *finding);
-    if (tensor.inherited && !held(role).replicas_agree())
-      tensor.disagreement = disagreeing_replicas(held(role));
+    if (tensor.inherited) question_inheritance(sharded, role, expected(role), gap, tensor);
+    operand_gaps_[role.name] = tensor.relative_difference;
     if (!listed) judgement_.tensors.push_back(std::move(tensor));
   }
 
-  [[nodiscard]] std::vector<std::vector<Score>> strict_scores(const Role& role,
-                                                              bool same_bits) const {
+  // In the order of `sides_`. Sides with the same operands share one pass over the reference.
+  [[nodiscard]] std::vector<Scored> strict_scores(const Role& role, bool same_bits) const {
     const ScoreOptions options{.sample = options_.sample};
-    const auto reference_of = [&](const Side& side) {
-      return side.problem().reference(role.name, side.assumptions(role));
-    };
-    std::vector<std::vector<Score>> scores;
-    if (sides_.size() == 1 || !sharded_ || !sharded_->shares_problem ||
-        sharded_->compute_dtype() != unsharded_.compute_dtype()) {
-      for (const auto& record : sides_)
-        scores.push_back(score(reference_of(*record.side), claims_of(*record.side, role), options));
-      return scores;
+    const bool shared = sides_.size() == 2 && sharded_ && sharded_->shares_problem &&
+                        sharded_->compute_dtype() == unsharded_.compute_dtype();
+    std::vector<Scored> scored;
+    std::vector<std::vector<Claim>> claims;
+    for (const auto& record : sides_) {
+      const Side& side = *record.side;
+      const Reference reference = shared && !scored.empty()
+                                      ? scored.front().standard.reference
+                                      : side.problem().reference(role.name, side.assumptions(role));
+      scored.push_back({Standard(side, role, reference, options_)});
+      claims.push_back(claims_of(side, role, scored.back().standard));
+      if (!shared) scored.back().scores = score(reference, claims.back(), options);
     }
-    auto claims = claims_of(*sharded_, role);
-    const Claim own = claims_of(unsharded_, role).front();
-    if (!same_bits || own.arithmetic != claims.back().arithmetic) claims.push_back(own);
-    auto all = score(reference_of(*sharded_), claims, options);
-    const Score unsharded = all.back();
-    all.resize(held(role).copies.size());
-    return {{unsharded}, all};
+    if (!shared) return scored;
+    const bool alike = same_bits && scored[0].standard.strict == scored[1].standard.strict;
+    if (!alike) claims[1].push_back(claims[0].front());
+    scored[1].scores = score(scored[0].standard.reference, claims[1], options);
+    scored[0].scores = {scored[1].scores.back()};
+    scored[1].scores.resize(held(role).copies.size());
+    // With the same bits, the unsharded result is tested shard by shard too.
+    if (alike) scored[0].standard.shards = scored[1].standard.shards;
+    return scored;
   }
 
   // With no one value for an operand there is no reference for the results that need it.
@@ -152,26 +165,72 @@ class StageJudge {
         role.needs, [&](const auto& need) { return side.tensors.at(need).replicas_agree(); });
   }
 
-  void judge_sides(const Role& role, TensorJudgement& tensor) {
-    const auto scores = strict_scores(role, tensor.verdict == Verdict::identical);
+  void diagnose_sides(const Role& role, const TensorJudgement& tensor) {
+    const auto scored = strict_scores(role, tensor.verdict == Verdict::identical);
     for (std::size_t i = 0; i < sides_.size(); ++i) {
       SideRecord& record = sides_[i];
       if (!can_judge(*record.side, role)) continue;
-      Outcome outcome = diagnose(record, role, expected(role), scores[i], options_);
+      Outcome outcome =
+          diagnose(record, role, scored[i].standard, expected(role), scored[i].scores, options_);
       const auto known = record.side->hints.narrow_accumulator.find(tensor.name);
       if (!outcome.faulty() && known != record.side->hints.narrow_accumulator.end()) {
         outcome.finding = {
             Cause::low_precision_accumulation,
             fmt::format("its GEMM is set to accumulate in {}", name_of(known->second))};
       }
-      if (outcome.unexplained) tensor.verdict = Verdict::defect;
-      if (outcome.finding && (outcome.faulty() || tensor.verdict != Verdict::identical)) {
-        tensor.verdict =
-            std::max(tensor.verdict, report(*outcome.finding, record.name, tensor.name));
-        record.causes.insert(outcome.finding->cause);
-      }
-      (record.side == &unsharded_ ? tensor.unsharded : tensor.sharded) = outcome.error;
+      if (outcome.finding) record.causes.insert(outcome.finding->cause);
       record.outcomes[role.name] = std::move(outcome);
+    }
+  }
+
+  // If both sides of a capture are off alike, notes that, and returns the power that is left.
+  std::optional<double> note_shared_inaccuracy(const Role& role, const TensorJudgement& tensor,
+                                               const Gap& gap) {
+    if (!evidence_.captured || sides_.size() != 2 || !held(role).replicas_agree())
+      return std::nullopt;
+    const Outcome* first = sides_[0].outcome_of(role);
+    const Outcome* second = sides_[1].outcome_of(role);
+    if (!first || !second) return std::nullopt;
+    double operands = 0;
+    for (const auto& need : role.needs)
+      operands = std::max(operands, operand_gaps_.contains(need) ? operand_gaps_.at(need) : 0);
+    const double rounding = few_roundings(coarser(sharded_->compute_dtype(), tensor.dtype));
+    const auto power = power_despite_shared_error(*first, *second, gap, rounding + (6 * operands));
+    if (!power) return std::nullopt;
+    const auto& finding = (first->faulty() ? first : second)->finding;
+    judgement_.shared_inaccuracies.emplace_back(
+        tensor.name,
+        finding ? fmt::format("{}: {}", word_for(finding->cause), finding->evidence) : "");
+    return power;
+  }
+
+  // Faults first, then why the bits differ, and then the allowances that a pass needed.
+  void report_causes(const Role& role, TensorJudgement& tensor, bool shared) {
+    const bool differs = tensor.verdict != Verdict::identical;
+    bool said_why = shared;
+    for (const auto& record : sides_) {
+      const Outcome* outcome = record.outcome_of(role);
+      if (!outcome || shared) continue;
+      if (outcome->unexplained) tensor.verdict = Verdict::defect;
+      if (!outcome->finding) continue;
+      // These two allow for the data, whichever way the work is split.
+      const Cause cause = outcome->finding->cause;
+      said_why = said_why ||
+                 (cause != Cause::reduction_order && cause != Cause::gemm_algorithm &&
+                  !record.side->split_of(role).summed) ||
+                 outcome->faulty();
+      if (outcome->faulty())
+        tensor.verdict =
+            std::max(tensor.verdict, report(*outcome->finding, record.name, tensor.name));
+    }
+    if (differs) blame_operands(role, tensor);
+    if (sharded_ && differs && tensor.verdict == Verdict::rounding && !tensor.inherited &&
+        !said_why)
+      report(explain_rounding(evidence_, *sharded_, role, tensor), "sharded", tensor.name);
+    for (const auto& record : sides_) {
+      const Outcome* outcome = record.outcome_of(role);
+      if (outcome && !shared && outcome->finding && !outcome->faulty())
+        report(*outcome->finding, record.name, tensor.name);
     }
   }
 
@@ -195,23 +254,31 @@ class StageJudge {
   void judge_result(const Role& role) {
     TensorJudgement tensor = compared(role);
     const bool differs = tensor.verdict != Verdict::identical;
-    judge_sides(role, tensor);
-    if (differs) blame_operands(role, tensor);
-    const bool said_why = std::ranges::any_of(sides_, [&](const SideRecord& r) {
-      return r.outcomes.contains(role.name) && r.outcomes.at(role.name).finding;
-    });
-    if (sharded_ && differs && tensor.verdict == Verdict::rounding && !tensor.inherited &&
-        !said_why) {
-      report(explain_rounding(evidence_, *sharded_, role, tensor), "sharded", tensor.name);
+    Gap gap;
+    if (sides_.size() == 2 && (differs || tensor.difference.elements <= kLargestIdenticalToAdvise))
+      gap = rounding_gap(expected(role), held(role).tensor());
+    tensor.relative_difference = gap.non_finite > 0 ? HUGE_VAL : gap.relative_rms();
+    diagnose_sides(role, tensor);
+    const auto shared_power = note_shared_inaccuracy(role, tensor, gap);
+    bool unjudged = false;
+    for (const auto& record : sides_) {
+      const Outcome* outcome = record.outcome_of(role);
+      if (!outcome) continue;
+      auto& error = record.side == &unsharded_ ? tensor.unsharded : tensor.sharded;
+      error = outcome->error;
+      if (shared_power) {
+        error = SideError{outcome->error.strict.value_or(outcome->error.score)};
+        error->score.power = {.whole = *shared_power};
+      }
+      unjudged = unjudged || outcome->error.score.unjudged > 0;
     }
-    if (sides_.size() == 2) {
-      const Gap gap = differs || tensor.difference.elements <= kLargestIdenticalToAdvise
-                          ? rounding_gap(expected(role), held(role).tensor())
-                          : Gap{};
-      tensor.relative_difference = gap.non_finite > 0 ? HUGE_VAL : gap.relative_rms();
-      if (!is_fault(tensor.verdict) && tensor.sharded && gap.expected_max > 0)
-        tensor.suggested = suggest_tolerance(tensor, gap, stage_.formula == &kClipFormula);
+    report_causes(role, tensor, shared_power.has_value());
+    if (unjudged && is_pass(tensor.verdict)) {
+      tensor.verdict = Verdict::inconclusive;
+      tensor.inherited = false;
     }
+    if (is_pass(tensor.verdict) && tensor.sharded && gap.expected_max > 0)
+      tensor.suggested = suggest_tolerance(tensor, gap, stage_.formula == &kClipFormula);
     if (with_maps_ && tensor.difference.different > 0 && tensor.difference.elements > 1 &&
         (!evidence_.captured || is_fault(tensor.verdict))) {
       tensor.map = map_difference(expected(role), held(role));
@@ -233,6 +300,7 @@ class StageJudge {
   std::vector<SideRecord> sides_;
   std::set<std::string> earlier_tensors_;
   std::map<std::string, Finding> differing_operands_;
+  std::map<std::string, double> operand_gaps_;
   std::map<Cause, Finding> operand_causes_;  // the first of each kind
 };
 

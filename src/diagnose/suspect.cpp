@@ -25,9 +25,10 @@ Problem cast_operands(const Problem& problem, Cast cast) {
 
 }  // namespace
 
-Suspect::Suspect(const Side& its_side, const Role& its_role, Tensor other_side, Score strict_score,
-                 const JudgeOptions& options)
-    : cast_problem_(its_side.stage.formula == &kLinearFormula && is_16_bit(its_side.compute_dtype())
+Suspect::Suspect(const Side& its_side, const Role& its_role, const Standard& standard,
+                 Tensor other_side, Score strict_score, Index sample)
+    : Standard(standard),
+      cast_problem_(its_side.stage.formula == &kLinearFormula && is_16_bit(its_side.compute_dtype())
                         ? std::make_unique<const Problem>(
                               cast_operands(its_side.problem(), {its_side.compute_dtype()}))
                         : nullptr),
@@ -36,20 +37,8 @@ Suspect::Suspect(const Side& its_side, const Role& its_role, Tensor other_side, 
       held(side.tensors.at(role.name)),
       counterpart(std::move(other_side)),
       failed(std::move(strict_score)),
-      split(side.split_of(role)),
-      strict(side.arithmetic(role)),
-      assumed(side.assumptions(role)),
-      reference(side.problem().reference(role.name, assumed)),
-      lenient(strict),
       problem(cast_problem_ ? *cast_problem_ : side.problem()),
-      sample_(options.sample) {
-  lenient.partial = coarser(strict.result, side.compute_dtype());
-  if (is_16_bit(lenient.partial) && reference.length > 0) lenient.roundings += most_slices();
-  if (may_use_tensor_cores()) lenient.truncation = kFp32Unit;
-  if (reference.product &&
-      std::ranges::count(options.allow, Cause::low_precision_operands, &Allowance::cause) > 0)
-    lenient.operand_unit = unit_roundoff(DType::tf32);
-}
+      sample_(sample) {}
 
 Parts Suspect::whole(const Reference& expected) const {
   Parts parts;
@@ -85,7 +74,9 @@ std::optional<Score> Suspect::fits(const Parts& parts, const Arithmetic& arithme
   }
   std::optional<Score> worst;
   for (const auto& part : parts) {
-    const Score next = score(part.reference, {{part.actual, arithmetic}}, options).front();
+    Claim claimed = claim(part.actual, arithmetic);
+    if (part.reference.shape != reference.shape) claimed.shards = {};
+    const Score next = score(part.reference, {claimed}, options).front();
     if (!next.passes()) return std::nullopt;
     if (!worst || std::pair(next.excused, next.rms) > std::pair(worst->excused, worst->rms))
       worst = next;
@@ -105,39 +96,51 @@ std::optional<Score> Suspect::fits_leniently(const PartsUnder& parts) const {
 }
 
 Score Suspect::score_of(const Reference& expected, const Arithmetic& arithmetic) const {
-  return score(expected, {{held.tensor(), arithmetic}}, {.sample = sample_}).front();
+  return score(expected, {claim(held.tensor(), arithmetic)}, {.sample = sample_}).front();
 }
 
 Problem Suspect::with_cast_operands(Cast cast) const { return cast_operands(side.problem(), cast); }
 
-bool Suspect::may_use_tensor_cores() const {
-  return reference.product && strict.wide_unit == kFp32Unit &&
-         std::ranges::all_of(role.needs, [&](const std::string& name) {
-           return name == "bias" ||
-                  holds_only(DType::tf32, first_elements(problem.operands.at(name), 4096));
-         });
+Region Suspect::window_of_shard(std::size_t shard, Index elements) const {
+  Region within = reference.everything();
+  if (shards.dim + 1 == std::ssize(reference.shape) && !shards.ranges.empty()) {
+    within.cols = shards.ranges[shard];
+  } else if (!shards.ranges.empty()) {
+    const Index step = stride_of(reference.shape, shards.dim) / reference.cols();
+    within.rows = {shards.ranges[shard].begin * step, shards.ranges[shard].size * step};
+  }
+  const Index worst = std::max<Index>(failed.max.at, 0);
+  return window_in(within, worst / reference.cols(), worst % reference.cols(), elements);
 }
 
-bool Suspect::has_fp8_operands() const {
-  return reference.product && std::ranges::any_of(role.needs, [&](const std::string& name) {
-           return is_fp8(problem.operands.at(name).dtype());
-         });
+Region Suspect::window(Index elements) const {
+  if (failed.worst_shard >= 0)
+    return window_of_shard(static_cast<std::size_t>(failed.worst_shard), elements);
+  const Index worst = std::max<Index>(failed.max.at, 0);
+  return window_in(reference.everything(), worst / reference.cols(), worst % reference.cols(),
+                   elements);
 }
 
-Index Suspect::most_slices() const {
-  const Index own_terms = reference.length / (split.summed ? std::ssize(split.pieces) : 1);
-  // A linear layer's parameter gradients are accumulated over micro-batches of any size.
-  if (side.stage.formula == &kLinearFormula && !role.has_tokens())
-    return std::clamp<Index>(own_terms, 1, 64);
-  // A tensor core takes 16 terms a step, so rounding more often than this is a 16-bit accumulator.
-  if (reference.product) return std::clamp<Index>(own_terms / 32, 1, own_terms >= 4096 ? 32 : 16);
-  return std::clamp<Index>(own_terms / 8, 1, 16);
+std::vector<double> Suspect::values_in(const Region& region) const {
+  return read_region(held.tensor().reshaped(reference.shape), region);
+}
+
+Part Suspect::part_of_shard(std::size_t shard, const Reference& expected) const {
+  const Range range = shards.ranges[shard];
+  return {slice(held.tensor().reshaped(reference.shape), shards.dim, range),
+          sliced(expected, shards.dim, range)};
 }
 
 std::optional<Explanation> explained(const std::optional<Score>& score, Finding finding) {
   if (!score) return std::nullopt;
   finding.fit["residual_sigmas"] = score->rms;
+  if (!finding.basis) finding.basis = Basis::recomputed;
   return Explanation{std::move(finding), *score};
+}
+
+std::optional<Explanation> allowed(const std::optional<Score>& score, Finding finding) {
+  finding.basis = Basis::allowed;
+  return explained(score, std::move(finding));
 }
 
 }  // namespace shardiff

@@ -4,7 +4,6 @@
 #include <cmath>
 #include <limits>
 
-#include "shardiff/numeric/random.hpp"
 #include "shardiff/numeric/sums.hpp"
 
 namespace shardiff {
@@ -19,18 +18,21 @@ struct NoiseWeights {
   double operands;
   double value;
   double floor;
+  double lost_terms;   // the same, where a small subnormal term can vanish from every element
   double exact_below;  // an integer sum whose squares total less than this has no error
 };
 
 NoiseWeights noise_weights(const Reference& reference, const Arithmetic& a) {
   constexpr double kLeast = std::numeric_limits<double>::min();
-  if (reference.exact) return {0, 0, 0, 0, 0, 0, kLeast, -1};
+  if (reference.exact) return {0, 0, 0, 0, 0, 0, kLeast, 0, -1};
   const auto length = static_cast<double>(reference.length);
   const auto roundings = static_cast<double>(a.roundings);
   const double result_unit = std::max(unit_roundoff(a.result), a.wide_unit);
   const double subnormal = std::max({smallest_normal(a.result) * result_unit,
                                      smallest_normal(a.partial) * unit_roundoff(a.partial),
                                      a.underflow * unit_roundoff(a.partial)});
+  // Each product that is subnormal in the accumulator is rounded by up to half a step.
+  const double lost_products = length * square(kFp32Subnormal * a.wide_unit / kFp32Unit) / 12;
   const bool sum = reference.length > 0;
   const double coarsest = unit_roundoff(coarser(coarser(a.result, a.partial), a.compute));
   return {
@@ -41,7 +43,8 @@ NoiseWeights noise_weights(const Reference& reference, const Arithmetic& a) {
       .narrow = square(std::max(unit_roundoff(a.compute), a.wide_unit)) + square(a.operand_unit),
       .operands = square(a.operand_unit),
       .value = square(result_unit) / 2,
-      .floor = std::max(square(subnormal) * (roundings + 1), kLeast),
+      .floor = std::max((square(subnormal) * (roundings + 1)) + lost_products, kLeast),
+      .lost_terms = square(reference.product ? a.underflow * unit_roundoff(a.partial) : subnormal),
       .exact_below = reference.integral && a.accumulator_variance == 0 && a.operand_unit == 0
                          ? 1 / coarsest
                          : -1};
@@ -50,9 +53,10 @@ NoiseWeights noise_weights(const Reference& reference, const Arithmetic& a) {
 // Works through a tile a row at a time, in buffers that stay in cache.
 class RowTallier {
  public:
-  RowTallier(const Reference& reference, const Terms& terms, const Claim& claim,
+  RowTallier(const Reference& reference, const Region& tile, const Terms& terms, const Claim& claim,
              const ScoreOptions& options, Tally& tally)
-      : terms_(terms),
+      : tile_(tile),
+        terms_(terms),
         claim_(claim),
         options_(options),
         tally_(tally),
@@ -66,10 +70,13 @@ class RowTallier {
         variance_(n_),
         systematic_(n_),
         inner_(n_),
+        running_(n_),
+        clearness_(n_),
         z2_(n_) {}
 
   SHARDIFF_VECTORISED void add_row(Index i) {
-    offset_ = i * n_;
+    offset_ = ((tally_.region.rows.begin + i - tile_.rows.begin) * tile_.cols.size) +
+              tally_.region.cols.begin - tile_.cols.begin;
     first_ = ((tally_.region.rows.begin + i) * full_cols_) + tally_.region.cols.begin;
     claim_.actual.read(first_, n_, error_.data());
     std::copy_n(field(&Terms::value), n_, value_.begin());
@@ -87,6 +94,7 @@ class RowTallier {
     tally_.z2 += sum_of(z2_.data(), n_);
     tally_.z4 += dot(z2_.data(), z2_.data(), n_);
     tally_.variance += variance;
+    tally_.most_variance = std::max(tally_.most_variance, largest_magnitude(variance_.data(), n_));
     tally_.most_inner = std::max(tally_.most_inner, largest_magnitude(inner_.data(), n_));
     tally_.most_cast =
         std::max(tally_.most_cast, weights_.narrow * largest_magnitude(field(&Terms::narrow), n_));
@@ -116,10 +124,13 @@ class RowTallier {
       const double inner = systematic + (w.partials * running);
       const double variance =
           inner + (w.narrow * narrow[j]) + (w.operands * squares[j]) + (w.value * value2) + w.floor;
-      systematic_[j] = systematic;
+      systematic_[j] = systematic + w.lost_terms;
       inner_[j] = inner;
       variance_[j] = squares[j] <= w.exact_below ? 0x1p-60 : variance;
-      z2_[j] = square(error_[j] - value_[j]) / variance_[j];
+      running_[j] = running;
+      const double precision = 1 / variance_[j];
+      clearness_[j] = value2 * precision;
+      z2_[j] = square(error_[j] - value_[j]) * precision;
     }
   }
 
@@ -156,7 +167,8 @@ class RowTallier {
       tally_.excused += excused ? 1 : 0;
       left_out += undefined || excused ? 1 : 0;
       z2_[j] = undefined || excused ? 0 : HUGE_VAL;
-      value_[j] = error_[j] = variance_[j] = systematic_[j] = inner_[j] = 0;
+      value_[j] = error_[j] = variance_[j] = systematic_[j] = inner_[j] = running_[j] =
+          clearness_[j] = 0;
     }
     return left_out;
   }
@@ -174,13 +186,22 @@ class RowTallier {
     std::vector<double>& products = z2_;
     std::ranges::copy(value_, products.begin());
     round_all(claim_.arithmetic.result, products.data(), n_);
+    Index inexact = 0;
+    for (Index j = 0; j < n_; ++j) inexact += error_[j] != products[j] ? 1 : 0;
+    tally_.inexact += inexact;
 #pragma GCC ivdep
     for (Index j = 0; j < n_; ++j) products[j] = (error_[j] - products[j]) * value_[j] * weight;
     const double value_squared = dot(value_.data(), value_.data(), n_);
     tally_.value_squared += value_squared;
-    tally_.systematic += weight * sum_of(systematic_.data(), n_);
+    tally_.vv_squared += lane_sum(n_, [&](Index j) { return square(weight * square(value_[j])); });
+    // A row of zeros has no part in the slope, and so none in its bias.
+    if (value_squared > 0) {
+      tally_.running += weight * sum_of(running_.data(), n_);
+      tally_.systematic += weight * sum_of(systematic_.data(), n_);
+    }
     tally_.rows.push_back({sum_of(products.data(), n_), weight * value_squared,
-                           dot(products.data(), products.data(), n_)});
+                           dot(products.data(), products.data(), n_),
+                           largest_magnitude(clearness_.data(), n_)});
 #pragma GCC ivdep
     for (Index j = 0; j < std::ssize(tally_.column_ve); ++j) {
       tally_.column_ve[j] += products[j];
@@ -188,6 +209,7 @@ class RowTallier {
     }
   }
 
+  Region tile_;
   const Terms& terms_;
   const Claim& claim_;
   const ScoreOptions& options_;
@@ -198,25 +220,9 @@ class RowTallier {
   Index n_;
   Index offset_ = 0;
   Index first_ = 0;
-  std::vector<double> zeros_, value_, error_, variance_, systematic_, inner_, z2_;
+  std::vector<double> zeros_, value_, error_, variance_, systematic_, inner_, running_, clearness_,
+      z2_;
 };
-
-// About 1,024 distinct positions of the whole tensor.
-std::vector<double> sample_values(const Reference& reference, const Region& region,
-                                  const Terms& terms) {
-  const Index step = ceil_div(element_count(reference.shape), 1024);
-  const auto salt =
-      static_cast<std::uint64_t>((region.rows.begin * reference.cols()) + region.cols.begin);
-  std::vector<double> samples;
-  for (Index block = 0; block < region.size(); block += step) {
-    const Index at =
-        block + static_cast<Index>(mix_bits(salt + static_cast<std::uint64_t>(block) + 1) %
-                                   static_cast<std::uint64_t>(step));
-    if (at < region.size() && terms.value[at] != 0 && std::isfinite(terms.value[at]))
-      samples.push_back(std::abs(terms.value[at]));
-  }
-  return samples;
-}
 
 }  // namespace
 
@@ -225,16 +231,26 @@ double max_sigma_limit(Index elements) {
   return 6 + (std::max(0.0, std::log2(static_cast<double>(elements)) - 26) / 4);
 }
 
-Tally tally_tile(const Reference& reference, const Region& region, const Terms& terms,
-                 const Claim& claim, const ScoreOptions& options) {
-  Tally tally{.region = region, .samples = sample_values(reference, region, terms)};
+Tally tally_part(const Reference& reference, const Region& tile, const Terms& terms,
+                 const Region& part, const Claim& claim, const ScoreOptions& options) {
+  Tally tally{.region = part};
   if (reference.rows() > 1) {
-    tally.column_ve.resize(region.cols.size);
-    tally.column_vv.resize(region.cols.size);
+    tally.column_ve.resize(part.cols.size);
+    tally.column_vv.resize(part.cols.size);
   }
-  RowTallier rows(reference, terms, claim, options, tally);
-  for (Index i = 0; i < region.rows.size; ++i) rows.add_row(i);
+  RowTallier rows(reference, tile, terms, claim, options, tally);
+  for (Index i = 0; i < part.rows.size; ++i) rows.add_row(i);
   return tally;
+}
+
+double sigma_growth(const Reference& reference, const Arithmetic& from, const Arithmetic& to) {
+  if (reference.exact) return 1;
+  const NoiseWeights a = noise_weights(reference, from);
+  const NoiseWeights b = noise_weights(reference, to);
+  const double of_sums = reference.length > 0 ? (b.accumulation + b.partials + b.operands) /
+                                                    (a.accumulation + a.partials + a.operands)
+                                              : 1;
+  return std::sqrt(std::max({1.0, of_sums, from.compute == to.compute ? 1 : b.narrow / a.narrow}));
 }
 
 }  // namespace shardiff

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <set>
 
+#include "shardiff/diff/gap.hpp"
+
 namespace shardiff {
 namespace {
 
@@ -68,7 +70,12 @@ std::optional<ShardMatch> match_along(const Tensor& expected, const Tensor& actu
       return std::nullopt;
     }
   }
-  if (match.source == match.place) return std::nullopt;
+  // A shard that was lost matches any blank one.
+  const auto in_place_or_blank = [&](Range source, Range place) {
+    const Tensor shard = shard_of(expected, dim, source);
+    return source == place || measure_gap(shard, shard).expected_max == 0;
+  };
+  if (std::ranges::equal(match.source, match.place, in_place_or_blank)) return std::nullopt;
   if (std::set(numbers.begin(), numbers.end()).size() < numbers.size())
     match.cause = Cause::duplicate_shard;
   match.evidence = describe_match(match, numbers);
@@ -100,6 +107,21 @@ std::optional<ShardMatch> match_shards(const Tensor& expected, const Joined& act
       if (extent < shards || expected.size() < 4 * shards) continue;
       if (auto match = match_along(expected, actual.tensor(), along, chunks(extent, shards), same))
         return match;
+    }
+  }
+  // Gate and up are 2 sections and QKV 3. With grouped queries, q counts as up to 8 of them.
+  constexpr Index kMostSections = 10;
+  for (Index sections = 2; sections <= kMostSections && ranks > 1; ++sections) {
+    for (int dim = 0; dim < expected.dimensions(); ++dim) {
+      const Index pieces = ranks * sections;
+      if (expected.extent(dim) % pieces != 0 || expected.size() < 8 * pieces || pieces > 256)
+        continue;
+      auto match =
+          match_along(expected, actual.tensor(), dim, chunks(expected.extent(dim), pieces), same);
+      if (!match) continue;
+      match->sections = sections;
+      match->evidence = fmt::format("with {} pieces on each rank, {}", sections, match->evidence);
+      return match;
     }
   }
   return std::nullopt;

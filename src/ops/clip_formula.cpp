@@ -128,7 +128,9 @@ double norm_drift(const Problem& problem, const Assumptions& assumptions) {
   const auto terms =
       static_cast<double>(std::min(measured.longest, kClipChunk) + std::ssize(problem.operands) +
                           std::ssize(assumptions.rank_ends));
-  const double replayed = std::isfinite(error) && total > 0 ? error / total : 0;
+  // A subnormal square loses up to half a step.
+  const double lost = error + (type == NormType::two ? measured.elements * kFp32Subnormal / 2 : 0);
+  const double replayed = std::isfinite(lost) && total > 0 ? lost / total : 0;
   // A root halves a small relative error, and a large one less so.
   return (square(kFp32Unit) * terms / 4) +
          square(type == NormType::two ? 1 - std::sqrt(std::max(0.0, 1 - replayed)) : replayed);

@@ -79,6 +79,13 @@ class NormModel {
 
   [[nodiscard]] Index distinct_statistics() const { return std::ssize(distinct_rows_); }
 
+  // How much a one-pass variance, which `measured` allows for, can raise the sigma of rstd.
+  [[nodiscard]] double one_pass_growth() const {
+    double most = 0;
+    for (const RowStatistics& s : rows_) most = std::max(most, s.mean_square * square(s.rstd));
+    return centred_ ? std::hypot(1.0, most) : 1;
+  }
+
   [[nodiscard]] double largest_cube() const {
     return rows_.empty() ? 0 : std::pow(std::ranges::max(rows_, {}, &RowStatistics::rstd).rstd, 3);
   }
@@ -95,8 +102,12 @@ class NormModel {
     if (assumptions_.bound) terms.bound = output_bound(region, terms.value);
     for (Index first = 0; first < region.size(); first += cols) {
 #pragma GCC ivdep
+      for (Index j = 0; j < cols; ++j) terms.value[first + j] *= w[j];
+      if (assumptions_.cast == ExtraCast::before_bias)
+        round_all(assumptions_.compute, &terms.value[first], cols);
+#pragma GCC ivdep
       for (Index j = 0; j < cols; ++j) {
-        const double value = (terms.value[first + j] * w[j]) + b[j];
+        const double value = terms.value[first + j] + b[j];
         terms.value[first + j] = value;
         terms.wide[first + j] *= square(w[j]);
         terms.narrow[first + j] = (terms.narrow[first + j] * square(w[j])) + (square(value) / 2);
@@ -112,6 +123,7 @@ class NormModel {
                 .peak = peaks(region)};
     std::vector<double> unit(width_);
     std::vector<double> h(width_);
+    const double narrow_normal2 = square(smallest_normal(assumptions_.compute));
     const auto n = static_cast<double>(width_);
     for (Index i = 0; i < region.rows.size; ++i) {
       const RowStatistics s = rows_[region.rows.begin + i];
@@ -119,6 +131,10 @@ class NormModel {
       dy_.read((region.rows.begin + i) * width_, width_, h.data());
       for (Index j = 0; j < width_; ++j) unit[j] = (unit[j] - s.mean) * s.rstd;
       for (Index j = 0; j < width_; ++j) h[j] *= weight_[j];
+      // The gradient of a value that was cast is cast too. A product of two short mantissas does
+      // not round evenly, so this shifts the result by a few hundredths of a unit.
+      if (assumptions_.cast == ExtraCast::normalised)
+        round_all(assumptions_.compute, h.data(), width_);
       const double shift = centred_ ? sum_of(h.data(), width_) / n : 0;
       const double along = dot(h.data(), unit.data(), width_) / n;
       const double h_power = dot(h.data(), h.data(), width_) / n;
@@ -129,6 +145,11 @@ class NormModel {
       // Kernels that expand the centred terms lose this much to cancellation in narrow rows.
       const double expansion =
           centred_ ? square(2 * kFp32Unit * s.mean_square * std::pow(s.rstd, 3)) * h_power : 0;
+      // Subnormal products lose a fixed amount each. That is multiplied by rstd in h, and by its
+      // cube in the sum of h x, which is divided by n.
+      const double lost = square(s.rstd) + (square(square(s.rstd)) / n);
+      // Autograd rounds the variance's gradient in fp32, and then multiplies it by 2 x.
+      const double lost_in_variance = s.rstd > 0 ? 1 / square(s.rstd) : 0;
       // Autograd rounds the gradient of a narrow statistic too.
       const double rounded_along =
           assumptions_.narrow_statistic
@@ -139,17 +160,19 @@ class NormModel {
       for (Index j = region.cols.begin; j < region.cols.end(); ++j) {
         const double value = s.rstd * (h[j] - shift - (unit[j] * along));
         const double unit2 = square(unit[j]);
+        const double reach = 1 + unit2 + square(s.mean * s.rstd);
         const double size = square(h[j]) + square(shift) +
                             ((1 + unit2) * (scatter + square(along))) + (unit2 * leverage);
         terms.value[offset + j] = value;
         terms.wide[offset + j] =
             (square(s.rstd) *
              ((s.rstd_drift * size) + (s.mean_drift * (leverage + (unit2 * square(shift)))))) +
-            expansion + (rounded_along * unit2);
+            expansion + (rounded_along * unit2) +
+            ((lost + lost_in_variance) * reach * square(kFp32Subnormal));
         terms.narrow[offset + j] =
             (square(s.rstd) *
              (size + (square(s.mean * s.rstd) * (square(along) + (unit2 * square(shift)))))) +
-            (square(value) / 2);
+            (square(value) / 2) + (lost * reach * narrow_normal2);
       }
     }
     if (assumptions_.overflow_at == OverflowAt::cube) spoil_overflowed_rows(region, terms);
@@ -165,11 +188,22 @@ class NormModel {
         assumptions_.measured && has_few_statistics()
             ? static_cast<double>(rows_.size()) / static_cast<double>(distinct_rows_.size())
             : 1;
+    // A term that is cast may be subnormal.
+    const double narrow_normal2 = square(smallest_normal(assumptions_.compute));
 #pragma GCC ivdep
     for (Index i = 0; i < region.size(); ++i) {
       terms.value[i] *= dy[i];
       terms.wide[i] *= repeats * square(dy[i]);
-      terms.narrow[i] *= repeats * square(dy[i]);
+      terms.narrow[i] =
+          repeats * ((terms.narrow[i] * square(dy[i])) + (dy[i] != 0 ? narrow_normal2 : 0));
+    }
+    // A kernel may form dy x and dy rstd first. What a subnormal product loses is then multiplied
+    // by rstd, or by x.
+    for (Index i = 0; i < region.rows.size; ++i) {
+      const RowStatistics& s = rows_[region.rows.begin + i];
+      const double lost = square(kFp32Subnormal) * (square(s.rstd) + s.mean_square);
+      for (Index at = i * region.cols.size; at < (i + 1) * region.cols.size; ++at)
+        terms.wide[at] += lost;
     }
     return terms;
   }
@@ -270,7 +304,7 @@ class NormModel {
             square(unit) + (square(s.mean * s.rstd) / 2);  // the mean may be rounded too
       }
     }
-    if (assumptions_.cast == ExtraCast::normalised)
+    if (assumptions_.cast == ExtraCast::normalised || assumptions_.cast == ExtraCast::before_bias)
       round_all(assumptions_.compute, terms.value.data(), region.size());
     return terms;
   }
@@ -321,7 +355,6 @@ Reference norm_reference(const Problem& problem, const std::string& result,
     reference =
         column_sum_reference([model](const Region& region) { return model->weight_terms(region); },
                              x.rows(), x.cols(), assumptions);
-
   } else {
     const bool forward = result == "output";
     reference = rowwise_reference(x.shape(), [=](const Region& region) {
@@ -330,6 +363,8 @@ Reference norm_reference(const Problem& problem, const std::string& result,
     reference.row_statistic = true;
   }
   reference.shared_roundings = model->has_few_statistics() ? 2 : 0;
+  reference.measured_growth = model->one_pass_growth();
+  reference.adds_bias = result == "output" && problem.operands.contains("bias");
   reference.distinct_statistics = model->distinct_statistics();
   reference.overflowed_size = model->overflowed_size();
   if (reference.overflowed_size > 0)

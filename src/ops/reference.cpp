@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <ranges>
 
 #include "shardiff/numeric/parallel.hpp"
 
@@ -10,6 +11,17 @@ namespace shardiff {
 Region Reference::corner(Index elements) const {
   const Index width = std::min(cols(), elements);
   return {{0, std::min(rows(), ceil_div(elements, std::max<Index>(width, 1)))}, {0, width}};
+}
+
+Region window_in(const Region& within, Index row, Index col, Index elements) {
+  const auto side = static_cast<Index>(std::sqrt(static_cast<double>(elements)));
+  const Index width =
+      std::min(within.cols.size, elements / std::clamp<Index>(within.rows.size, 1, side));
+  const Index height = std::min(within.rows.size, elements / std::max<Index>(width, 1));
+  const auto around = [](Range range, Index centre, Index size) {
+    return Range{std::clamp(centre - (size / 2), range.begin, range.end() - size), size};
+  };
+  return {around(within.rows, row, height), around(within.cols, col, width)};
 }
 
 Reference rowwise_reference(Shape shape, std::function<Terms(const Region&)> tile) {
@@ -35,6 +47,7 @@ std::vector<double> read_region(const Tensor& tensor, const Region& region) {
 Reference sliced(const Reference& reference, int dim, Range range) {
   Reference result = reference;
   result.shape[dim] = range.size;
+  result.running_sums = nullptr;
   if (dim + 1 == std::ssize(reference.shape)) {
     result.tile = [=](Region region) {
       region.cols.begin += range.begin;
@@ -63,6 +76,13 @@ Reference sliced(const Reference& reference, int dim, Range range) {
 Reference scaled(const Reference& reference, double factor) {
   Reference result = reference;
   result.integral = result.exact = false;
+  if (reference.running_sums) {
+    result.running_sums = [=](const Region& region, const std::vector<Index>& ends) {
+      RunningSums sums = reference.running_sums(region, ends);
+      for (double& sum : sums | std::views::join) sum *= factor;
+      return sums;
+    };
+  }
   result.tile = [=](const Region& region) {
     Terms terms = reference.tile(region);
     for (double& value : terms.value) value *= factor;

@@ -102,16 +102,97 @@ std::vector<double> stored_block(const Factor& factor, Range rows, Range cols) {
   return read_region(factor.matrix, factor.transposed ? Region{cols, rows} : Region{rows, cols});
 }
 
+bool is_left_out(Index term, const Assumptions& assumptions) {
+  return std::ranges::any_of(assumptions.without,
+                             [&](Range run) { return term >= run.begin && term < run.end(); });
+}
+
+// The left factor's block, with zeros for the terms that are left out.
+std::vector<double> left_block(const Factor& a, Range rows, Range panel,
+                               const Assumptions& assumptions) {
+  auto block = stored_block(a, rows, panel);
+  for (Index k = 0; k < panel.size && !assumptions.without.empty(); ++k) {
+    if (!is_left_out(panel.begin + k, assumptions)) continue;
+    for (Index i = 0; i < rows.size; ++i)
+      block[a.transposed ? (k * rows.size) + i : (i * panel.size) + k] = 0;
+  }
+  return block;
+}
+
+SHARDIFF_VECTORISED void add_multiple(double factor, const double* terms, Index count,
+                                      double* __restrict sums) {
+  for (Index i = 0; i < count; ++i) sums[i] += factor * terms[i];
+}
+
+// Calls add(element, factor, terms) for each row of the region and each k, and then end(k + 1).
+// Element `element + j` gets the term factor * terms[j].
+void for_each_term(const Factor& a, const Factor& b, Index length, const Region& region,
+                   const Assumptions& assumptions, const auto& add, const auto& end) {
+  const Index rows = region.rows.size;
+  const Index cols = region.cols.size;
+  std::vector<double> right_row(cols);
+  for (Index first = 0; first < length; first += kPanelDepth) {
+    const Range panel{first, std::min(kPanelDepth, length - first)};
+    const auto left = left_block(a, region.rows, panel, assumptions);
+    const auto right = stored_block(b, panel, region.cols);
+    for (Index k = 0; k < panel.size; ++k) {
+      for (Index j = 0; j < cols; ++j)
+        right_row[j] = right[b.transposed ? (j * panel.size) + k : (k * cols) + j];
+      for (Index i = 0; i < rows; ++i)
+        add(i * cols, left[a.transposed ? (k * rows) + i : (i * panel.size) + k], right_row.data());
+      end(first + k + 1);
+    }
+  }
+}
+
+// Keeps a copy of `totals` for each of `ends` that has been reached.
+void note_ends(Index reached, const std::vector<Index>& ends, const std::vector<double>& totals,
+               RunningSums& sums) {
+  while (sums.size() < ends.size() && ends[sums.size()] <= reached) sums.push_back(totals);
+}
+
+RunningSums running_products(const Factor& a, const Factor& b, const Region& region,
+                             const std::vector<Index>& ends) {
+  std::vector<double> totals(region.size());
+  RunningSums sums;
+  note_ends(0, ends, totals, sums);
+  for_each_term(
+      a, b, ends.back(), region, {},
+      [&](Index element, double factor, const double* terms) {
+        add_multiple(factor, terms, region.cols.size, &totals[element]);
+      },
+      [&](Index reached) { note_ends(reached, ends, totals, sums); });
+  return sums;
+}
+
+RunningSums running_column_sums(const std::function<Terms(const Region&)>& terms_of, Range cols,
+                                const std::vector<Index>& ends) {
+  std::vector<double> totals(cols.size);
+  RunningSums sums;
+  note_ends(0, ends, totals, sums);
+  const Index band = ceil_div(kGrain / 4, cols.size);
+  for (Index first = 0; first < ends.back(); first += band) {
+    const Range rows{first, std::min(band, ends.back() - first)};
+    const auto terms = terms_of({rows, cols}).value;
+    for (Index i = 0; i < rows.size; ++i) {
+      add_multiple(1, &terms[i * cols.size], cols.size, totals.data());
+      note_ends(first + i + 1, ends, totals, sums);
+    }
+  }
+  return sums;
+}
+
 SHARDIFF_VECTORISED void square_all(std::vector<double>& values) {
   for (double& value : values) value *= value;
 }
 
-Terms multiply_tile(const Factor& a, const Factor& b, Index length, const Region& region) {
+Terms multiply_tile(const Factor& a, const Factor& b, Index length, const Region& region,
+                    const Assumptions& assumptions) {
   Terms terms{.value = std::vector<double>(region.size()),
               .squares = std::vector<double>(region.size())};
   for (Index k = 0; k < length; k += kPanelDepth) {
     const Range panel{k, std::min(kPanelDepth, length - k)};
-    auto left = stored_block(a, region.rows, panel);
+    auto left = left_block(a, region.rows, panel, assumptions);
     auto right = stored_block(b, panel, region.cols);
     const BlasProduct product{region.rows.size, region.cols.size, panel.size,
                               a.transposed,     b.transposed,     true};
@@ -125,23 +206,13 @@ Terms multiply_tile(const Factor& a, const Factor& b, Index length, const Region
 
 Terms replay_tile(const Factor& a, const Factor& b, Index length, const Region& region,
                   const Assumptions& assumptions) {
-  const Index rows = region.rows.size;
-  const Index cols = region.cols.size;
   SumReplay replay(region.size(), assumptions);
-  std::vector<double> right_row(cols);
-  for (Index first = 0; first < length; first += kPanelDepth) {
-    const Range panel{first, std::min(kPanelDepth, length - first)};
-    const auto left = stored_block(a, region.rows, panel);
-    const auto right = stored_block(b, panel, region.cols);
-    for (Index k = 0; k < panel.size; ++k) {
-      for (Index j = 0; j < cols; ++j)
-        right_row[j] = right[b.transposed ? (j * panel.size) + k : (k * cols) + j];
-      for (Index i = 0; i < rows; ++i)
-        replay.add(i * cols, left[a.transposed ? (k * rows) + i : (i * panel.size) + k],
-                   right_row.data(), cols);
-      replay.terms_end_at(first + k + 1);
-    }
-  }
+  for_each_term(
+      a, b, length, region, assumptions,
+      [&](Index element, double factor, const double* terms) {
+        replay.add(element, factor, terms, region.cols.size);
+      },
+      [&](Index reached) { replay.terms_end_at(reached); });
   return replay.finish();
 }
 
@@ -188,7 +259,11 @@ Terms sum_columns(const std::function<Terms(const Region&)>& terms_of, Index len
   const Index band = ceil_div(kGrain / 4, cols.size);
   for (Index first = 0; first < length; first += band) {
     const Range rows{first, std::min(band, length - first)};
-    const Terms terms = terms_of({rows, cols});
+    Terms terms = terms_of({rows, cols});
+    for (Index i = 0; i < rows.size && !assumptions.without.empty(); ++i) {
+      if (is_left_out(first + i, assumptions))
+        std::fill_n(&terms.value[i * cols.size], cols.size, 0);
+    }
     for (const auto field : {&Terms::value, &Terms::wide, &Terms::narrow, &Terms::peak})
       add_rows(terms.*field, false, cols.size, total.*field);
     add_rows(terms.value, true, cols.size, total.squares);
@@ -213,9 +288,11 @@ Reference product_reference(const Factor& a, const Factor& b, const std::optiona
   Reference reference{std::move(shape), [=](const Region& region) {
                         Terms terms = assumptions.measured
                                           ? replay_tile(a, b, length, region, assumptions)
-                                          : multiply_tile(a, b, length, region);
+                                          : multiply_tile(a, b, length, region, assumptions);
                         const auto offsets = bias ? read_region(*bias, {{0, 1}, region.cols})
                                                   : std::vector<double>{};
+                        if (assumptions.cast == ExtraCast::before_bias)
+                          round_all(assumptions.compute, terms.value.data(), region.size());
                         for (Index i = 0; bias && i < region.size(); ++i) {
                           terms.value[i] += offsets[i % region.cols.size];
                           terms.squares[i] += square(offsets[i % region.cols.size]);
@@ -229,20 +306,27 @@ Reference product_reference(const Factor& a, const Factor& b, const std::optiona
   reference.tile_cols = assumptions.measured ? 128 : 512;
   reference.length = length;
   reference.product = true;
+  reference.adds_bias = bias.has_value();
+  reference.running_sums = [=](const Region& region, const std::vector<Index>& ends) {
+    return running_products(a, b, region, ends);
+  };
   reference.integral =
       holds_integers(a.matrix) && holds_integers(b.matrix) && (!bias || holds_integers(*bias));
   reference.intermediate = "a partial sum";
   return reference;
 }
 
-Reference column_sum_reference(std::function<Terms(const Region&)> terms, Index length, Index cols,
-                               const Assumptions& assumptions) {
-  Reference reference{{cols}, [=, terms = std::move(terms)](const Region& region) {
+Reference column_sum_reference(const std::function<Terms(const Region&)>& terms, Index length,
+                               Index cols, const Assumptions& assumptions) {
+  Reference reference{{cols}, [=](const Region& region) {
                         Terms total = sum_columns(terms, length, region.cols, assumptions);
                         if (assumptions.bound && total.narrow.empty())
                           add_sum_bound(total, length, assumptions);
                         return total;
                       }};
+  reference.running_sums = [=](const Region& region, const std::vector<Index>& ends) {
+    return running_column_sums(terms, region.cols, ends);
+  };
   reference.tile_cols = std::max<Index>(512, kGrain / std::max<Index>(length, 4));
   reference.length = length;
   reference.intermediate = "a partial sum";

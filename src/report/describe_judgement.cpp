@@ -13,8 +13,12 @@ namespace {
 
 std::string sigma_text(const Json& error) {
   if (error.is_null()) return "-";
-  const double rms = number_from(error.at("rms_sigmas"));
-  return rms < 100 ? fmt::format("{:.1f}", rms) : fmt::format("{:.3g}", rms);
+  const auto text = [](const Json& figures) {
+    const double rms = number_from(figures.at("rms_sigmas"));
+    return rms < 100 ? fmt::format("{:.1f}", rms) : fmt::format("{:.3g}", rms);
+  };
+  return text(error) +
+         (error.contains("strict") ? fmt::format(" (strict {})", text(error["strict"])) : "");
 }
 
 void add_tensor_table(const Json& report, Document& document) {
@@ -76,7 +80,9 @@ void add_locations(const Json& report, Document& document) {
                "{} ({}), {}.{}{}", plain_text(tensor.at("name")), side,
                plain_text(error.at("location").at("text")),
                error.at("proven") == true ? " Proven: beyond the worst-case rounding error." : "",
-               has_cause ? "" : " No known cause fits.")});
+               has_cause || error.at("location").value("observed", false)
+                   ? ""
+                   : " No known cause fits.")});
     }
   }
 }
@@ -123,17 +129,47 @@ void add_layer_statements(const Json& report, Document& document) {
   }
 }
 
+// Empty if nothing would have been found.
+std::string power_text(const Json& tensor) {
+  double whole = 0;
+  double in_row = 0;
+  for (const auto& error : tensor.at("error")) {
+    if (error.is_null()) continue;
+    whole = std::max(whole, number_from(error.at("detects")));
+    in_row =
+        std::max(in_row, error.contains("detects_in") ? number_from(error["detects_in"].at("row"))
+                                                      : HUGE_VAL);
+  }
+  if (!(whole > 0 && whole < 1)) return "";
+  return fmt::format(
+      "A scale error of {} in {} would have been found{}.", percent(whole),
+      plain_text(tensor.at("name")),
+      in_row > whole && in_row < 1 ? fmt::format(", or of {} in one row", percent(in_row)) : "");
+}
+
+void add_coverage(const Json& coverage, Document& document) {
+  Strings parts;
+  for (const char* kind : {"modules", "parameters", "gradients", "updates"}) {
+    const Json& count = coverage.at(kind);
+    if (count.at("total") != 0)
+      parts.push_back(fmt::format("{} of {} {}", plain_text(count.at("compared")),
+                                  plain_text(count.at("total")), kind));
+  }
+  const double least = number_from(coverage.at("sensitivity"));
+  std::string text = parts.empty() ? "Nothing." : joined(parts, ", ") + '.';
+  if (tone_of(document.verdict) == Tone::good)
+    text += least < 1 ? fmt::format(" A difference of {} in one of those would have been found.",
+                                    percent(least))
+                      : " In some of those, noise would hide a difference of any size.";
+  document.statements.push_back({"Seen", text});
+}
+
 void add_advice(const Json& report, Document& document) {
   Table all{"Suggested tolerances", {"tensor", "rtol", "atol", "still catches"}, {}, true};
   std::vector<Statement> lines;
   std::string power;
   for (const auto& tensor : report.at("tensors")) {
-    double detects = 0;
-    for (const auto& error : tensor.at("error"))
-      detects = std::max(detects, error.is_null() ? 0 : number_from(error.at("detects")));
-    if (power.empty() && detects > 0 && tensor.at("verdict") != "identical")
-      power = fmt::format("A scale error of {} in {} would have been found.", percent(detects),
-                          plain_text(tensor.at("name")));
+    if (power.empty() && tensor.at("verdict") != "identical") power = power_text(tensor);
     const Json& advice = tensor.at("suggested");
     if (advice.is_null() || tensor.at("verdict") == "identical") continue;
     const Strings& row = all.rows.emplace_back(
@@ -179,6 +215,8 @@ void add_trials(const Json& trials, Document& document) {
 
 std::string verdict_summary(const Json& report) {
   const std::string verdict = report.at("verdict");
+  if (report.value("shared_inaccuracies", 0) > 0 && tone_of(verdict) == Tone::good)
+    return "The sides agree up to rounding. In some results, both are off in the same way.";
   if (verdict == "identical")
     return report.value("one_side", false)
                ? "With one side there is nothing to differ from, and its results are as accurate "
@@ -202,6 +240,7 @@ void describe_judgement(const Json& report, Document& document) {
   add_causes(report, document);
   add_locations(report, document);
   if (tone_of(document.verdict) == Tone::good) add_advice(report, document);
+  if (report.contains("coverage")) add_coverage(report.at("coverage"), document);
   if (report.contains("trials")) add_trials(report.at("trials"), document);
   if (report.contains("shrunk"))
     document.statements.push_back({"Smallest", report.at("shrunk").at("command"), true});

@@ -62,18 +62,20 @@ void add_causes(const Json& report, Document& document) {
     const std::string whose =
         side == "both" ? " on both sides" : fmt::format(" on the {} side", side);
     document.statements.push_back(
-        {"Why", fmt::format("{} in {}{}{}: {}.", plain_text(cause.at("name")),
-                            listed(strings_of(cause.at("tensors")), 3),
-                            is_bad(cause) && side != "actual" ? whose : "",
-                            cause.value("allowed", false) ? " (allowed)" : "",
-                            plain_text(cause.at("evidence")))});
-    if (faulty && cause.contains("remedy") &&
+        {"Why",
+         fmt::format("{} in {}{}{}: {}.", plain_text(cause.at("name")),
+                     listed(strings_of(cause.at("tensors")), 3),
+                     (is_bad(cause) || cause.contains("remedy")) && side != "actual" ? whose : "",
+                     cause.value("allowed", false) ? " (allowed)" : "",
+                     plain_text(cause.at("evidence")))});
+    if ((faulty || !is_bad(cause)) && cause.contains("remedy") &&
         std::ranges::count(remedies, plain_text(cause.at("remedy"))) == 0)
       remedies.push_back(cause.at("remedy"));
   }
   if (shown > 4)
     document.statements.push_back({"Why", fmt::format("The JSON report has {} more.", shown - 4)});
-  for (const auto& remedy : remedies) document.statements.push_back({"Fix", remedy});
+  for (const auto& remedy : remedies)
+    document.statements.push_back({faulty ? "Fix" : "To avoid", remedy});
 }
 
 }  // namespace shardiff

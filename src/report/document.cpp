@@ -35,6 +35,12 @@ Document describe(const Json& report) {
                     .verdict = report.at("verdict"),
                     .summary = report.value("message", "")};
   if (document.summary.empty()) describer_for(report)(report, document);
+  for (const auto& missing : report.value("missing", Json::array())) {
+    document.statements.push_back({"Missing", fmt::format("{}. {}", plain_text(missing.at("what")),
+                                                          plain_text(missing.at("remedy")))});
+  }
+  if (report.contains("missing") && document.verdict == "inconclusive")
+    document.summary = "No fault was found, but there is too little evidence for a pass.";
   for (const auto& note : strings_of(report.value("notes", Json::array())))
     document.statements.push_back({"Note", note});
   Table environment{"Environment", {"setting", "value"}, {}, report.at("command") != "doctor"};

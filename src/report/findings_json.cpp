@@ -44,15 +44,24 @@ Json error_json(const SideError& error, const Shape& shape) {
                {"max_sigmas", figure(score.max.value)},
                {"max_at", index_json(score.max.at, shape)},
                {"slope", figure(score.slope)},
-               {"detects", figure(score.detects())},
+               {"detects", figure(score.power.whole)},
+               {"detects_in",
+                {{"shard", figure(score.power.shard)},
+                 {"row", figure(score.power.row)},
+                 {"element", figure(score.power.element)}}},
                {"judged", score.judged},
                {"proven", error.proven}};
+  if (error.strict) {
+    json["strict"] = {{"rms_sigmas", figure(error.strict->rms)},
+                      {"max_sigmas", figure(error.strict->max.value)}};
+  }
   if (const auto& location = error.location) {
     json["location"] = {{"elements", location->elements},
                         {"ranks", location->ranks},
                         {"rows", ranges_json(location->rows)},
                         {"columns", ranges_json(location->cols)},
-                        {"text", location->text}};
+                        {"text", location->text},
+                        {"observed", location->observed}};
   }
   return json;
 }
@@ -106,6 +115,7 @@ Json finding_json(const Finding& finding) {
   for (const auto& [key, value] : finding.fit) fit[key] = json_number(value);
   Json json = {{"name", word_for(finding.cause)},
                {"verdict", word_for(verdict_of(finding.cause))},
+               {"basis", word_for(finding.rests_on())},
                {"evidence", finding.evidence},
                {"fit", fit}};
   if (const auto remedy = remedy_for(finding.cause); !remedy.empty())
@@ -128,11 +138,17 @@ Json causes_json(const std::vector<ReportedCause>& causes) {
   return list;
 }
 
+void add_missing(Json& report, const std::vector<Missing>& missing) {
+  for (const auto& [what, remedy] : missing)
+    report["missing"].push_back({{"what", what}, {"remedy", remedy}});
+}
+
 Json optional_json(const auto& value) { return value ? Json(*value) : Json(); }
 
 void add_stages(Json& report, const Judgement& judgement) {
   report["first_different"] = optional_json(judgement.first_different);
   report["first_faulty"] = optional_json(judgement.first_faulty);
+  report["layers"] = Json::array();
   for (const auto& stage : judgement.stages) {
     report["layers"].push_back({{"name", stage.name},
                                 {"kind", stage.formula},
@@ -187,6 +203,10 @@ void add_judgement(Json& report, const Judgement& judgement, bool by_stage) {
                                : Json();
     report["tensors"].push_back(std::move(json));
   }
+  if (!report.contains("tensors")) report["tensors"] = Json::array();
+  if (!judgement.shared_inaccuracies.empty())
+    report["shared_inaccuracies"] = judgement.shared_inaccuracies.size();
+  add_missing(report, judgement.missing);
   add_notes(report, judgement.notes);
 }
 
@@ -251,6 +271,7 @@ void add_algorithms(Json& report, const AlgorithmStudy& study) {
     const Finding finding{answer.split_sum ? Cause::split_sum : Cause::gemm_algorithm, answer.text};
     report["causes"].push_back(cause_json({finding, "sharded", {result_of(answer.pass)}}));
   }
+  add_missing(report, study.missing);
   add_notes(report, study.notes);
 }
 
@@ -260,8 +281,13 @@ void add_norms(Json& report, const NormsJudgement& judgement) {
   report["norms"] = {{"ratio", json_number(judgement.ratio)},
                      {"rounding_limit", figure(judgement.rounding_limit)},
                      {"candidates", Json::array()}};
-  for (const auto& candidate : judgement.candidates)
+  for (Finding candidate : judgement.candidates) {
+    candidate.basis = Basis::allowed;  // two numbers cannot confirm one
     report["norms"]["candidates"].push_back(finding_json(candidate));
+  }
+  if (judgement.verdict == Verdict::inconclusive)
+    add_missing(report, {{"Both norms are zero",
+                          "Take them after the backward pass, and before zero_grad()."}});
 }
 
 }  // namespace shardiff

@@ -19,12 +19,13 @@ bool any_tensor(const Json& report, const char* group, const char* count) {
 
 int exit_status(const Json& report) {
   if (report.contains("status")) return report.at("status");
-  if (report.at("verdict") == "inconclusive") return kInconclusiveStatus;
   const auto fail_on = parse_word<FailOn>(report.at("config").value("fail-on", "verdict"));
   const Json trials = report.value("trials", Json::object());
-  const bool bad_verdict = tone_of(plain_text(report.at("verdict"))) != Tone::good;
+  const std::string verdict = plain_text(report.at("verdict"));
+  const int not_good = verdict == "inconclusive" ? kInconclusiveStatus : 1;
+  const int by_verdict = tone_of(verdict) == Tone::good ? 0 : not_good;
   // One side alone has nothing to differ from.
-  if (fail_on == FailOn::verdict || report.value("one_side", false)) return bad_verdict ? 1 : 0;
+  if (fail_on == FailOn::verdict || report.value("one_side", false)) return by_verdict;
   // Tensors that could not be compared pass no test.
   const bool unmatched = report.at("command") == "compare" && report.value("unmatched", 0) > 0;
   const bool bits_differ =
@@ -32,9 +33,13 @@ int exit_status(const Json& report) {
       std::ranges::any_of(report.value("answers", Json::array()),
                           [](const Json& answer) { return answer.at("same_class") == false; });
   const bool mismatched = any_tensor_fails_tolerance(report) || trials.value("failed", 0) > 0;
-  if (!report.contains("tensors"))
-    return (bits_differ && fail_on == FailOn::bits) || bad_verdict ? 1 : 0;
+  if (!report.contains("tensors")) return bits_differ && fail_on == FailOn::bits ? 1 : by_verdict;
   return unmatched || (fail_on == FailOn::bits ? bits_differ : mismatched) ? 1 : 0;
+}
+
+int worse_status(int a, int b) {
+  const auto badness = [](int status) { return status == kInconclusiveStatus ? 1 : 2 * status; };
+  return badness(a) >= badness(b) ? a : b;
 }
 
 Tone tone_of(std::string_view verdict) {

@@ -2,6 +2,8 @@
 
 #include <pwd.h>
 
+#include <algorithm>
+
 #include "shardiff/config/settings.hpp"
 #include "shardiff/report/privacy.hpp"
 
@@ -32,7 +34,9 @@ void set_arguments(Json& report, const Strings& arguments) {
 
 void add_notes(Json& report, const Strings& notes) {
   if (!report.contains("notes")) report["notes"] = Json::array();
-  for (const auto& note : notes) report["notes"].push_back(note);
+  for (const auto& note : notes) {
+    if (std::ranges::count(report["notes"], Json(note)) == 0) report["notes"].push_back(note);
+  }
 }
 
 }  // namespace shardiff

@@ -184,7 +184,7 @@ void sum_up_classes(AlgorithmStudy& study) {
   Index refused = 0;
   for (const auto& gemm : study.gemms) {
     for (const auto& group : gemm.classes) {
-      if (is_fault(group.verdict)) study.verdict = std::max(study.verdict, group.verdict);
+      if (!is_pass(group.verdict)) study.verdict = std::max(study.verdict, group.verdict);
       unjudged = std::max(unjudged, group.unjudged);
     }
     if (!gemm.failed.empty()) study.verdict = Verdict::defect;
@@ -200,9 +200,10 @@ void sum_up_classes(AlgorithmStudy& study) {
                                       counted(refused, "algorithm")));
   }
   if (unjudged > 0) {
-    study.notes.push_back(
-        fmt::format("Up to {} of a result could not be judged: the operands hold NaN or infinity.",
-                    counted(unjudged, "element")));
+    study.missing.push_back(
+        {fmt::format("Up to {} of a result could not be judged: the operands hold NaN or infinity",
+                     counted(unjudged, "element")),
+         "Give --inputs whose values are finite."});
   }
 }
 

@@ -37,6 +37,39 @@ std::string captures_inside(const std::string& folder) {
   return inner.empty() ? "" : ", such as " + listed(inner, 2);
 }
 
+void add_account(const Json& manifest, Capture& capture) {
+  if (!manifest.contains("only")) return;
+  capture.has_account = true;
+  capture.only = manifest["only"];
+  for (const auto& [name, state] : manifest.at("parameters").items()) {
+    CapturedParameter& parameter = capture.parameters[name];
+    parameter.frozen = parameter.frozen || state == "frozen";
+    parameter.non_finite = parameter.non_finite || state == "non-finite";
+    parameter.got_gradient = parameter.got_gradient || parameter.non_finite || state == "reached";
+  }
+  for (const auto& [key, names] : {std::pair{"frozen", &capture.frozen},
+                                   {"unseen", &capture.unseen},
+                                   {"skipped", &capture.skipped},
+                                   {"recomputed", &capture.recomputed}}) {
+    for (const std::string name : manifest.at(key)) names->insert(name);
+  }
+  if (manifest.contains("raised") && capture.raised.empty())
+    capture.raised =
+        fmt::format("rank {} raised {}", capture.ranks.size(), plain_text(manifest["raised"]));
+}
+
+void keep_what_every_rank_has(Capture& capture) {
+  const auto on_every_rank = [ranks = capture.ranks](const std::string& name) {
+    return std::ranges::all_of(ranks, [&](const TensorMap& rank) { return rank.contains(name); });
+  };
+  for (auto& rank : capture.ranks)
+    std::erase_if(rank, [&](const auto& entry) { return !on_every_rank(entry.first); });
+  std::erase_if(capture.stages, [&](const Stage& stage) {
+    return !on_every_rank(stage.prefix + "output") &&
+           names_after(stage.prefix + "clipped.", capture.ranks.front()).empty();
+  });
+}
+
 // `seen` holds the names of the layers that earlier ranks had.
 void add_manifest(const Json& manifest, const std::string& path, std::size_t world,
                   std::set<std::string>& seen, Capture& capture) {
@@ -53,7 +86,9 @@ void add_manifest(const Json& manifest, const std::string& path, std::size_t wor
   }
   for (const auto& [name, layout] : manifest.at("layouts").items())
     capture.layouts[name] = parse_layout(layout);
-  if (capture.stages.empty()) throw InputError("{} lists no layer. Capture it again", path);
+  add_account(manifest, capture);
+  if (capture.stages.empty() && capture.raised.empty())
+    throw InputError("{} lists no layer. Capture it again", path);
   if (capture.ranks.empty()) {
     capture.settings = manifest.at("settings");
     capture.notes = manifest.value("notes", Strings{});
@@ -79,6 +114,7 @@ Strings capture_files(const std::string& folder) {
 Capture read_capture(const Strings& files) {
   Capture capture;
   std::set<std::string> seen;
+  std::optional<Index> first_number;
   for (const auto& path : files) {
     TensorFile file = read_tensor_file(path);
     if (!file.metadata.contains("shardiff"))
@@ -86,13 +122,21 @@ Capture read_capture(const Strings& files) {
           "{} was not written by capture(). For plain tensor files, use check OP FULL RANK...",
           path);
     try {
-      add_manifest(parse_json(file.metadata["shardiff"], path), path, files.size(), seen, capture);
+      const Json manifest = parse_json(file.metadata["shardiff"], path);
+      add_manifest(manifest, path, files.size(), seen, capture);
+      const auto number = manifest.value("number", Index{0});
+      if (!first_number) first_number = number;
+      if (number != first_number) {
+        throw InputError("{} and {} are from different captures. Did every rank enter the with?",
+                         files.front(), path);
+      }
     } catch (const Json::exception& error) {
       throw InputError("the list of layers in {} is damaged ({}). Capture it again", path,
                        error.what());
     }
     capture.ranks.push_back(std::move(file.tensors));
   }
+  if (!capture.raised.empty()) keep_what_every_rank_has(capture);
   return capture;
 }
 

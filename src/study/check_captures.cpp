@@ -1,6 +1,7 @@
 // Pairs the layers of two captures, or takes one alone, and judges them.
 #include <algorithm>
 
+#include "capture_account.hpp"
 #include "shardiff/config/settings.hpp"
 #include "shardiff/diff/join.hpp"
 #include "shardiff/numeric/error.hpp"
@@ -61,34 +62,24 @@ void settle_gradients(Evidence& evidence, const Stage& stage) {
   }
 }
 
-Evidence paired(Capture full, Capture sharded, Strings& notes) {
+Evidence paired(Capture full, Capture sharded) {
+  const bool cut_short = !full.raised.empty() || !sharded.raised.empty();
   Evidence evidence{.full = joined_alone(full),
                     .ranks = std::move(sharded.ranks),
                     .layouts = std::move(sharded.layouts),
                     .layered = true,
                     .captured = true};
-  Strings unpaired;
   for (const auto& stage : full.stages) {
     const auto other = std::ranges::find(sharded.stages, stage.name, &Stage::name);
-    if (other == sharded.stages.end()) {
-      unpaired.push_back(stage.name);
-    } else {
-      // Autocast on one side only is a loss of precision, not something to allow for.
-      evidence.stages.push_back(stage);
-      if (other->autocast != stage.autocast) evidence.stages.back().autocast = DType::fp64;
-    }
+    if (other == sharded.stages.end()) continue;
+    // Autocast on one side only is a loss of precision, not something to allow for.
+    evidence.stages.push_back(stage);
+    if (other->autocast != stage.autocast) evidence.stages.back().autocast = DType::fp64;
   }
-  for (const auto& stage : sharded.stages) {
-    if (std::ranges::count(full.stages, stage.name, &Stage::name) == 0)
-      unpaired.push_back(stage.name);
-  }
-  if (evidence.stages.empty())
+  if (evidence.stages.empty() && !cut_short)
     throw InputError(
         "the two captures have no layer name in common. Capture the same module of each, or give "
         "capture() a rename function");
-  if (!unpaired.empty())
-    notes.push_back(fmt::format("Not judged, being in one capture only: {}, such as {}.",
-                                counted(std::ssize(unpaired), "layer"), unpaired.front()));
   return evidence;
 }
 
@@ -105,9 +96,11 @@ Json check_captures(const Strings& files, const Json& config) {
   };
   Strings notes = first.notes;
   Evidence evidence;
+  CaptureAccount account;
   const bool alone = split_at == files.end();
   if (alone) {
     add_settings(first, "");
+    account = account_for(first);
     for (const auto& [name, layout] : layouts_from(config)) first.layouts[name] = layout;
     evidence = {.stages = first.stages,
                 .full = joined_alone(first),
@@ -126,7 +119,8 @@ Json check_captures(const Strings& files, const Json& config) {
                                     plain_text(second.settings[key])));
     }
     notes.insert(notes.end(), second.notes.begin(), second.notes.end());
-    evidence = paired(std::move(first), std::move(second), notes);
+    account = account_for(first, second);
+    evidence = paired(std::move(first), std::move(second));
     for (const auto& [pattern, layout] : layouts_from(config)) {
       std::erase_if(evidence.layouts, [&, wanted = pattern](const auto& entry) {
         return name_matches(wanted, entry.first);
@@ -135,6 +129,8 @@ Json check_captures(const Strings& files, const Json& config) {
     }
   }
   for (auto& stage : evidence.stages) settle_gradients(evidence, stage);
+  evidence.missing = account.missing;
+  evidence.lost_gradients = account.lost_gradients;
 
   Judgement judgement = judge(evidence, parse_case(config).judge);
   const auto odd = std::ranges::find_if(judgement.tensors, [](const TensorJudgement& tensor) {
@@ -146,19 +142,19 @@ Json check_captures(const Strings& files, const Json& config) {
         "weight or a fused activation, leave it out with capture(only=...).",
         odd->stage));
   }
-  if (!is_fault(judgement.verdict))
+  if (is_pass(judgement.verdict))
     notes.emplace_back(
         "Only the captured layers are judged. A fault between them, or in a hook on a gradient, is "
         "seen only if it is large.");
-  // A module's later calls are NAME#2, NAME#3 and so on.
   for (auto* name : {&judgement.first_different, &judgement.first_faulty}) {
-    if (*name) *name = (*name)->substr(0, (*name)->rfind('#'));
+    if (*name) *name = module_of(**name);
   }
   Json report = new_report("check", config, facts);
   report["problem"] = fmt::format("check  {}  {}", counted(std::ssize(evidence.stages), "layer"),
                                   counted(std::max<Index>(std::ssize(evidence.ranks), 1), "rank"));
   report["one_side"] = alone;
   add_judgement(report, judgement, true);
+  report["coverage"] = coverage_json(account, evidence, judgement);
   add_notes(report, notes);
   return report;
 }

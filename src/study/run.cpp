@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "shardiff/diff/join.hpp"
 #include "shardiff/io/output_file.hpp"
 #include "shardiff/io/tensor_file.hpp"
 #include "shardiff/numeric/error.hpp"
+#include "shardiff/numeric/hash.hpp"
 #include "shardiff/numeric/progress.hpp"
 #include "shardiff/report/findings_json.hpp"
 #include "shardiff/report/report.hpp"
@@ -58,6 +60,26 @@ void note_backend(const Case& config, Judgement& judgement) {
         "Simulated: this is that GPU's arithmetic under the stated schedule. Only a report or log "
         "from it tells which algorithm cuBLASLt picks there.");
   }
+}
+
+// A planted fault that passes either changed nothing, or is smaller than the noise.
+void note_passed_injection(Json& report, const Experiment& experiment, Case variant,
+                           const Judgement& judgement) {
+  const std::string fault = word_for(variant.inject.value_or(Injection{}).cause);
+  variant.inject.reset();
+  const Evidence clean = experiment.execute(variant).evidence;
+  const bool changed = std::ranges::any_of(judgement.tensors, [&](const TensorJudgement& tensor) {
+    const Joined held = join(tensor.name, tensor.shape, pieces_of(clean.ranks, tensor.name),
+                             layout_for(clean.layouts, tensor.name));
+    return hash_of(held.tensor()) != tensor.difference.actual_hash;
+  });
+  report["inject_changed_bits"] = changed;
+  add_notes(
+      report,
+      {changed ? fmt::format("--inject {} changed bits, but by less than rounding does.", fault)
+               : fmt::format("--inject {} changed no bit at these sizes and settings, so this "
+                             "pass says nothing about that fault.",
+                             fault)});
 }
 
 bool wants_remedies(const Experiment& experiment, const Judgement& judgement,
@@ -117,6 +139,11 @@ Json run_case(const Json& settings, const RunRequest& request) {
   trials.widen_suggestions(worst);
   note_backend(config, worst);
   add_judgement(report, worst, experiment.op().layered);
+  // Other processes have ended by now, so their ranks cannot run again.
+  const bool named = std::ranges::any_of(worst.causes, &ReportedCause::allowed);
+  if (config.inject && is_pass(worst.verdict) && !named &&
+      config.collective == Collective::in_process)
+    note_passed_injection(report, experiment, reported, worst);
   if (config.trials > 1) report["trials"] = trials.json(reported.seed);
   if (wants_remedies(experiment, worst, request)) add_remedies(report, experiment, reported, worst);
   return report;

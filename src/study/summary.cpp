@@ -15,8 +15,8 @@ constexpr std::size_t kMostListed = 24;
 
 // From best to worst.
 const Strings& sweep_verdicts() {
-  static const Strings order{"unsupported", "identical", "rounding", "precision-loss",
-                             "overflow",    "defect",    "error"};
+  static const Strings order{"unsupported",    "identical", "rounding", "inconclusive",
+                             "precision-loss", "overflow",  "defect",   "error"};
   return order;
 }
 
@@ -40,11 +40,12 @@ Json case_entry(const Json& report) {
   if (!trials.empty())
     tolerance = fmt::format("{} of {} seeds", plain_text(trials.at("failed")),
                             plain_text(trials.at("count")));
-  return {
-      {"point", report.value("point", Json{{"case", report.value("problem", "")}})},
-      {"verdict", report.at("verdict")},
-      {"cause", causes.empty() ? report.value("message", "-") : plain_text(causes[0].at("name"))},
-      {"tolerance", report.contains("message") ? "-" : tolerance}};
+  return {{"point", report.value("point", Json{{"case", report.value("problem", "")}})},
+          {"verdict", report.at("verdict")},
+          {"cause", causes.empty() || report.at("verdict") == "inconclusive"
+                        ? report.value("message", "-")
+                        : plain_text(causes[0].at("name"))},
+          {"tolerance", report.contains("message") ? "-" : tolerance}};
 }
 
 }  // namespace
@@ -70,7 +71,7 @@ void SweepSummary::count_on_axes(const Json& point, const std::string& verdict) 
 void SweepSummary::add(const Json& report) {
   const std::string verdict = report.at("verdict");
   const int status = exit_status(report);
-  status_ = std::max(status_, status);
+  status_ = worse_status(status_, status);
   ++cases_;
   ++counts_[verdict];
   count_on_axes(report.value("point", Json::object()), verdict);

@@ -29,7 +29,7 @@ void Trials::add(const Judgement& judgement, Index seed) {
   bits_differ_ += differs ? 1 : 0;
   failed_ += failed ? 1 : 0;
   faulty_ += is_fault(judgement.verdict) ? 1 : 0;
-  if (!failed || is_fault(judgement.verdict)) return;
+  if (!failed || !is_pass(judgement.verdict)) return;
   if (by_rounding_++ == 0) failing_seed_ = seed;
 }
 

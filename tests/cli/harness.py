@@ -19,8 +19,15 @@ SANITIZED = "SHARDIFF_SANITIZED" in os.environ
 SCHEMA = json.loads((ROOT / "docs" / "report.schema.json").read_text())
 VALIDATOR = jsonschema.Draft202012Validator(SCHEMA | {"additionalProperties": False})
 HAS_AVX2 = " avx2 " in Path("/proc/cpuinfo").read_text()
+TORCH_PYTHON = os.environ.get("SHARDIFF_TORCH_PYTHON", "python3")
 HASWELL = {"OPENBLAS_CORETYPE": "Haswell", "OPENBLAS_NUM_THREADS": "1"}
 SMALL = "--tokens 8 --in 64 --out 24 --hidden 48 --ffn 32 --vocab 32 --elements 500"
+
+
+def needs_torch():
+    found = subprocess.run([TORCH_PYTHON, "-c", "import safetensors, torch"], capture_output=True)
+    reason = "PyTorch with safetensors is missing: set SHARDIFF_TORCH_PYTHON"
+    return unittest.skipIf(found.returncode, reason)
 
 
 def words(arguments):

@@ -154,13 +154,14 @@ class BadInput(Case):
                 flags = op, "--ranks 2 --inputs", save(self.dir / "x", tensors)
                 saved = "s/full.safetensors s/rank0.safetensors s/rank1.safetensors"
                 for command in (("run", *flags, "--save s"), ("check", op, saved)):
-                    self.shardiff(*command, "--json r.json")
+                    self.shardiff(*command, "--json r.json", status=4)
                     self.assertEqual(self.report("replay r.json")["verdict"], "same")
                     self.assertEqual(self.report("diff r.json r.json")["verdict"], "same")
                     for form in ("text", "markdown", "html"):
                         shown = self.shardiff("show r.json --format", form).stdout
                         self.assertIn("could not be judged", shown)
-            self.assertIn("could not be judged", " ".join(self.report("algos", *flags)["notes"]))
+            missing = self.report("algos", *flags, status=4)["missing"]
+            self.assertIn("could not be judged", missing[0]["what"])
             self.assertEqual(self.report("compare x x")["verdict"], "identical")
             norms = f"check clip --ranks 2 --dtype fp16 --norms 1 {special}"
             self.assertEqual(self.report(norms, status=1)["verdict"], "overflow")

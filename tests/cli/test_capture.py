@@ -1,31 +1,29 @@
-"""Captures of real PyTorch ranks, which tests/torch/make_captures.py writes."""
+"""Captures of real PyTorch models, which the scripts in tests/torch write."""
 
 import json
 import os
 import subprocess
 import tempfile
-import unittest
 from pathlib import Path
 
-from harness import ROOT, Case, faults, main
-
-PYTHON = os.environ.get("SHARDIFF_TORCH_PYTHON", "python3")
-HAS_TORCH = (
-    subprocess.run([PYTHON, "-c", "import safetensors, torch"], capture_output=True).returncode == 0
-)
+from harness import ROOT, TORCH_PYTHON, Case, faults, main, needs_torch
 
 
-@unittest.skipUnless(HAS_TORCH, "PyTorch with safetensors is missing: set SHARDIFF_TORCH_PYTHON")
+def make_captures(test_class, script):
+    folder = tempfile.TemporaryDirectory()
+    test_class.addClassCleanup(folder.cleanup)
+    env = os.environ | {"PYTHONPATH": str(ROOT / "python")}
+    subprocess.run(
+        [TORCH_PYTHON, ROOT / "tests" / "torch" / script, folder.name], check=True, env=env
+    )
+    return Path(folder.name)
+
+
+@needs_torch()
 class Captures(Case):
     @classmethod
     def setUpClass(cls):
-        folder = tempfile.TemporaryDirectory()
-        cls.addClassCleanup(folder.cleanup)
-        cls.root = Path(folder.name)
-        env = os.environ | {"PYTHONPATH": str(ROOT / "python")}
-        subprocess.run(
-            [PYTHON, ROOT / "tests" / "torch" / "make_captures.py", cls.root], check=True, env=env
-        )
+        cls.root = make_captures(cls, "make_captures.py")
         cls.cases = [
             json.loads(path.read_text()) | {"dir": path.parent}
             for path in sorted(cls.root.glob("*/case.json"))
@@ -97,6 +95,92 @@ class Captures(Case):
             (report["jump"]["tensor"], report["jump"]["factor"]), ("clip/grad.conv.weight", 2)
         )
         self.assertIn("The final .grad of conv.weight", " ".join(report["notes"]))
+
+
+@needs_torch()
+class Evidence(Case):
+    @classmethod
+    def setUpClass(cls):
+        cls.root = make_captures(cls, "make_small_captures.py")
+
+    def check(self, name, status):
+        return self.report(
+            "check", self.root / name / "full", self.root / name / "sharded", status=status
+        )
+
+    def test_a_pass_counts_what_it_compared(self):
+        coverage = self.check("same", 0)["coverage"]
+        self.assertEqual(coverage["modules"], {"compared": 4, "total": 4})
+        self.assertEqual(coverage["gradients"], {"compared": 8, "total": 9})
+        self.assertLess(coverage["sensitivity"], 0.01)
+
+    def test_nan_or_a_factor_on_one_side_is_a_defect_before_its_layer(self):
+        for name in ("nan", "scaled"):
+            report = self.check(name, 1)
+            self.assertEqual(
+                (report.get("jump") or {}).get("before", report["first_faulty"]), "layers.2"
+            )
+
+    def test_a_gradient_on_one_side_only_is_a_defect(self):
+        for name in ("detached", "frozen"):
+            report = self.check(name, 1)
+            self.assertIn("layers.1", [cause["layer"] for cause in report["causes"]])
+            self.assertIn("no gradient reaches it", json.dumps(report["causes"]))
+
+    def test_an_earlier_steps_grad_is_no_gradient(self):
+        self.assertEqual(self.check("stale-grad", 1)["first_faulty"], "embedding")
+
+    def test_nan_in_one_sides_final_grad_is_a_defect(self):
+        self.assertEqual(
+            self.check("nan-grad", 1)["causes"][0]["tensors"], ["embedding.weight.grad"]
+        )
+
+    def test_a_zeroed_row_is_not_inherited_from_earlier_rounding(self):
+        self.assertEqual(self.check("rounded", 0)["verdict"], "rounding")
+        self.check("zero-row", 1)
+
+    def test_a_relu_that_flips_near_zero_is_no_jump(self):
+        self.assertEqual(self.check("relu-tie", 0)["verdict"], "rounding")
+
+    def test_gradients_that_are_all_zero_show_nothing(self):
+        self.assertEqual(
+            self.check("zero-gradients", 4)["missing"][0]["what"], "Every gradient is zero"
+        )
+
+    def test_layers_without_a_partner_are_missing_unless_they_were_left_out(self):
+        self.assertIn("rename", self.check("renamed", 4)["missing"][0]["remedy"])
+        self.assertEqual(self.check("only", 0)["coverage"]["modules"], {"compared": 2, "total": 2})
+
+    def test_gradients_of_a_reentrant_checkpoint_are_missing(self):
+        self.assertIn("use_reentrant=False", self.check("reentrant", 4)["missing"][0]["remedy"])
+
+    def test_a_capture_that_raised_keeps_what_it_had_and_nothing_older(self):
+        report = self.check("raised", 4)
+        self.assertIn("ZeroDivisionError", report["missing"][0]["what"])
+        self.assertEqual([layer["name"] for layer in report["layers"]], ["layers.0", "layers.1"])
+        self.assertEqual(os.listdir(self.root / "raised" / "sharded"), ["rank0.safetensors"])
+
+    def test_a_norms_form_comes_from_its_values(self):
+        for dtype in ("float32", "bfloat16"):
+            report = self.report("check", self.root / f"norms-torch.{dtype}" / "full")
+            kinds = [layer["kind"] for layer in report["layers"]]
+            self.assertEqual(kinds, ["rmsnorm", "rmsnorm", "layernorm", "layernorm"] * 3)
+
+    def test_a_gated_norm_is_not_held_to_a_plain_ones_formula(self):
+        report = self.report("check", self.root / "gated" / "full")
+        self.assertIn("also take a gate", " ".join(report["notes"]))
+        self.assertEqual(report["coverage"]["modules"], {"compared": 3, "total": 4})
+
+    def test_a_kernel_near_the_limit_is_not_blamed_on_one_side(self):
+        for number in range(8):
+            self.check(f"near-limit-{number}", 0)
+        self.assertEqual(self.check("factor-in-noise", 1)["first_faulty"], "layers.3")
+
+    def test_an_inaccuracy_that_both_sides_share_is_a_note(self):
+        self.assertIn(
+            "off in the same way in layers.1/", " ".join(self.check("shared", 0)["notes"])
+        )
+        self.report("check", self.root / "shared" / "full", status=1)
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ class Docs(Case):
                         # As Paths, each is kept as one word.
                         arguments = map(Path, shlex.split(line, comments=True))
                         printed = self.shardiff(
-                            *arguments, status=int(line.endswith("# exits 1"))
+                            *arguments, status=int(line.partition("# exits ")[2] or 0)
                         ).stdout
                         # Columns and line breaks follow from lines that a page may leave out.
                         for quoted in shown.splitlines():

@@ -35,11 +35,12 @@ TEST_CASE("every fault that --inject plants is named, and nothing else") {
   }
 }
 
-TEST_CASE("every fault has a remedy, and no kind of rounding does") {
+TEST_CASE("every fault has a remedy, and of the kinds of rounding only narrow partial sums") {
   for (const auto& word : spellings<Cause>()) {
     const auto cause = parse_word<Cause>(word);
     INFO(word);
-    CHECK(remedy_for(cause).empty() != is_fault(verdict_of(cause)));
+    CHECK(remedy_for(cause).empty() !=
+          (is_fault(verdict_of(cause)) || cause == Cause::narrow_partials));
   }
 }
 
@@ -93,7 +94,7 @@ TEST_CASE("--allow tf32 allows nothing coarser") {
 
 TEST_CASE("dropped terms are a defect, though they look like noise") {
   for (const char* dtype : {"fp32", "fp16", "bf16"}) {
-    for (const auto& [first, count] : {std::pair{511, 1}, {504, 8}, {100, 1}}) {
+    for (const auto& [first, count] : {std::pair{511, 1}, {504, 8}, {100, 1}, {0, 3}, {190, 70}}) {
       const std::string settings = fmt::format("op=column-linear dtype={}", dtype);
       Evidence evidence = evidence_of(settings);
       TensorMap operands = evidence.full;
@@ -108,9 +109,9 @@ TEST_CASE("dropped terms are a defect, though they look like noise") {
         evidence.ranks[rank]["output"] = without.ranks[rank].at("output");
       const Judgement judgement = judge(evidence, {.allow = {kAllowTf32}}, false);
       INFO(dtype << ' ' << first);
-      CHECK(outcome_of(judgement) == "defect");
-      CHECK((sharded_error(judgement).location.value_or(Location{}).text.find("of k") !=
-             std::string::npos) == (first > 100));
+      REQUIRE(outcome_of(judgement) == "defect dropped-terms");
+      CHECK(judgement.causes.front().finding.fit.at("first") == first);
+      CHECK(judgement.causes.front().finding.fit.at("terms") == count);
     }
   }
 }

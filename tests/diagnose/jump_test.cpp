@@ -8,7 +8,7 @@ namespace {
 // Two bf16 layers. The first one's output differs by `earlier`, and the second one's input as
 // given.
 Judgement after_gap(double difference, double factor, Phase phase = Phase::forward,
-                    double earlier = 0) {
+                    double earlier = 0, double rms = 1) {
   Judgement judgement;
   judgement.tensors = {{.name = "a/output",
                         .stage = "a",
@@ -20,9 +20,11 @@ Judgement after_gap(double difference, double factor, Phase phase = Phase::forwa
                         .stage = "b",
                         .phase = phase,
                         .is_result = false,
+                        .has_tokens = true,
                         .dtype = DType::bf16,
                         .inherited = true,
                         .relative_difference = difference,
+                        .rms = rms,
                         .factor = factor}};
   find_jump(judgement);
   return judgement;
@@ -46,8 +48,27 @@ TEST_CASE("the same growth is a defect if it is all one factor") {
   CHECK(after_gap(0.1, 1).verdict == Verdict::defect);
 }
 
+TEST_CASE("one rounding of subnormal numbers is a larger share of them") {
+  CHECK(!after_gap(0.1, 1, Phase::backward, 0, 1e-39).jump);
+  CHECK(after_gap(1, 1, Phase::backward, 0, 1e-39).jump);
+}
+
+TEST_CASE("a parameter's gradient that is all noise hides no later jump") {
+  Judgement judgement;
+  judgement.tensors = {{.name = "k/grad_bias", .stage = "k", .relative_difference = 1},
+                       {.name = "norm/grad_output",
+                        .stage = "norm",
+                        .is_result = false,
+                        .has_tokens = true,
+                        .inherited = true,
+                        .relative_difference = 0.5}};
+  find_jump(judgement);
+  CHECK(judgement.verdict == Verdict::defect);
+}
+
 TEST_CASE("a loss may turn rounding into a small factor on every gradient") {
   CHECK(!after_gap(0.1, 1.1, Phase::backward, 0.003).jump);
+  CHECK(after_gap(0.003, 1, Phase::backward, 0.003).least_jump == 0.4);
   CHECK(after_gap(0.5, 0.5, Phase::backward, 0.003).jump);
   CHECK(after_gap(0.1, 1.1, Phase::backward, 0).jump);
 }

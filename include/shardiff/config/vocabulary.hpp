@@ -30,12 +30,20 @@ template <class Enum>
 }
 
 // From best to worst.
-enum class Verdict : std::uint8_t { identical, rounding, precision_loss, overflow, defect };
+enum class Verdict : std::uint8_t {
+  identical,
+  rounding,
+  inconclusive,
+  precision_loss,
+  overflow,
+  defect
+};
 template <>
 inline Strings spellings<Verdict>() {
-  return {"identical", "rounding", "precision-loss", "overflow", "defect"};
+  return {"identical", "rounding", "inconclusive", "precision-loss", "overflow", "defect"};
 }
-[[nodiscard]] constexpr bool is_fault(Verdict verdict) { return verdict > Verdict::rounding; }
+[[nodiscard]] constexpr bool is_fault(Verdict verdict) { return verdict > Verdict::inconclusive; }
+[[nodiscard]] constexpr bool is_pass(Verdict verdict) { return verdict <= Verdict::rounding; }
 
 // Grouped by verdict, in the same order.
 enum class Cause : std::uint8_t {
@@ -43,6 +51,7 @@ enum class Cause : std::uint8_t {
   split_sum,
   reduction_order,
   cast_placement,
+  narrow_partials,
   inherited,
   low_precision_operands,
   low_precision_accumulation,
@@ -57,6 +66,7 @@ enum class Cause : std::uint8_t {
   local_statistics,
   wrong_epsilon,
   double_count,
+  dropped_terms,
   replicas_disagree,
   inputs_differ,
 };
@@ -66,6 +76,7 @@ inline Strings spellings<Cause>() {
           "split-sum",
           "reduction-order",
           "cast-placement",
+          "narrow-partials",
           "inherited",
           "low-precision-operands",
           "low-precision-accumulation",
@@ -80,6 +91,7 @@ inline Strings spellings<Cause>() {
           "local-statistics",
           "wrong-epsilon",
           "double-count",
+          "dropped-terms",
           "replicas-disagree",
           "inputs-differ"};
 }
@@ -87,6 +99,13 @@ inline Strings spellings<Cause>() {
   if (cause <= Cause::inherited) return Verdict::rounding;
   if (cause < Cause::out_of_range) return Verdict::precision_loss;
   return cause == Cause::out_of_range ? Verdict::overflow : Verdict::defect;
+}
+
+// What a cause rests on: it predicts the values, or it only permits more noise.
+enum class Basis : std::uint8_t { recomputed, allowed };
+template <>
+inline Strings spellings<Basis>() {
+  return {"recomputed", "allowed"};
 }
 
 enum class FailOn : std::uint8_t { verdict, tolerance, bits };

@@ -10,7 +10,8 @@ namespace shardiff {
 
 // A tolerance that rounding will not break on other inputs of the same kind.
 // `one_factor` is for results that are all off by one shared factor, as clipped gradients are.
-[[nodiscard]] Suggestion suggest_tolerance(const TensorJudgement& tensor, const Gap& gap,
-                                           bool one_factor);
+// Nothing if it would catch only gross errors.
+[[nodiscard]] std::optional<Suggestion> suggest_tolerance(const TensorJudgement& tensor,
+                                                          const Gap& gap, bool one_factor);
 
 }  // namespace shardiff

@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "shardiff/backend/backend.hpp"
-#include "shardiff/ops/reference.hpp"
+#include "shardiff/diagnose/judgement.hpp"
 
 namespace shardiff {
 
@@ -61,6 +61,7 @@ struct AlgorithmStudy {
   Verdict verdict = Verdict::identical;
   std::vector<GemmStudy> gemms;
   std::vector<PassAnswer> answers;
+  std::vector<Missing> missing;
   Strings notes;
 };
 

@@ -2,6 +2,8 @@
 
 #include "shardiff/diagnose/judgement.hpp"
 #include "shardiff/diagnose/side.hpp"
+#include "shardiff/diff/gap.hpp"
+#include "shardiff/diff/shard_match.hpp"
 
 // Causes that are found without a reference.
 namespace shardiff {
@@ -11,6 +13,12 @@ namespace shardiff {
 [[nodiscard]] std::optional<Finding> explain_operand(const Evidence& evidence, const Side& sharded,
                                                      const Role& operand, const Tensor& expected,
                                                      bool in_model);
+
+// Records what would make an inherited activation a fault after all. `gap` is between the sides.
+void question_inheritance(const Side& sharded, const Role& operand, const Tensor& expected,
+                          const Gap& gap, TensorJudgement& tensor);
+
+[[nodiscard]] Finding finding_of(const ShardMatch& match);
 
 // Why a result's bits differ when both sides are right.
 [[nodiscard]] Finding explain_rounding(const Evidence& evidence, const Side& sharded,

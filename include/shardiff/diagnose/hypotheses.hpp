@@ -10,7 +10,10 @@ namespace shardiff {
 // Correct code in other forms.
 std::optional<Explanation> measured_partial_sums(const Suspect& suspect);
 std::optional<Explanation> truncating_tensor_cores(const Suspect& suspect);
+std::optional<Explanation> flushed_subnormals(const Suspect& suspect);
+std::optional<Explanation> rounded_before_bias(const Suspect& suspect);
 std::optional<Explanation> other_cast_placement(const Suspect& suspect);
+std::optional<Explanation> replayed_slices(const Suspect& suspect);
 std::optional<Explanation> narrow_slices(const Suspect& suspect);
 std::optional<Explanation> rounded_tensor_norms(const Suspect& suspect);
 std::optional<Explanation> fp8_accumulator(const Suspect& suspect);
@@ -32,6 +35,7 @@ std::optional<Explanation> follows_narrow_statistics(const Suspect& suspect);
 std::optional<Explanation> miscounted_bias(const Suspect& suspect);
 std::optional<Explanation> autocast_layer(const Suspect& suspect);
 std::optional<Explanation> wrong_scale(const Suspect& suspect);
+std::optional<Explanation> scaled_shards(const Suspect& suspect);
 std::optional<Explanation> rounded_operands(const Suspect& suspect);
 std::optional<Explanation> narrow_reduction(const Suspect& suspect);
 std::optional<Explanation> replayed_accumulator(const Suspect& suspect);
@@ -44,13 +48,25 @@ std::optional<Explanation> noisy_operands(const Suspect& suspect);
 // tensor and is no product of a few rows and columns.
 [[nodiscard]] bool looks_like_rounding(const Suspect& suspect, const Score& score);
 
-// Tries them in order, known causes first. Nothing means that none fits.
-[[nodiscard]] std::optional<Explanation> explain(const Suspect& suspect);
+// Tries them in order, known causes first. Nothing means that none fits. It may narrow
+// the suspect's allowances on the way.
+[[nodiscard]] std::optional<Explanation> explain(Suspect& suspect);
 
-// Two faults can pass the strict model: a rank that is lost in a long 16-bit ring, and a 16-bit
-// accumulator over a short sum. This says whether a pass should be searched for them.
-[[nodiscard]] bool could_hide_fault(const Score& passed, const Arithmetic& strict);
-[[nodiscard]] std::optional<Explanation> hidden_fault(const Suspect& suspect);
+// The strict model can pass a rank that is lost in a long 16-bit ring, a 16-bit accumulator over a
+// short sum, and 16-bit partial sums. This says whether a pass should be searched for them.
+[[nodiscard]] bool could_hide_cause(const Score& passed, const Standard& standard);
+[[nodiscard]] std::optional<Explanation> hidden_cause(const Suspect& suspect);
+[[nodiscard]] std::optional<Explanation> passing_narrow_partials(const Suspect& suspect);
+
+// How many roundings to `dtype`, of numbers as large as a partial sum, the bulk of each shard's
+// errors shows. A factor and the worst few errors are set aside, so that a fault does not count.
+// Shards of one size run the same kernel, so each gets the least of theirs. Nothing for a shard
+// with too few elements to tell.
+[[nodiscard]] std::vector<std::optional<double>> roundings_shown(const Suspect& suspect,
+                                                                 DType dtype);
+
+// With three digits of its distance from 1.
+[[nodiscard]] std::string factor_text(double factor);
 
 // "1/4" or "sqrt(2)" for a factor that counting ranks wrongly would give, within `slack`.
 [[nodiscard]] std::optional<std::pair<double, std::string>> counting_factor(double factor,

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <optional>
 #include <set>
@@ -19,6 +20,23 @@ struct SideHints {
   double underflow = 0;
 };
 
+// Evidence that a pass would need, and how to get it.
+struct Missing {
+  std::string what;
+  std::string remedy;
+};
+
+// A gradient that one side has and the other has not, or has with NaN or infinity.
+struct LostGradient {
+  std::string stage;
+  std::string tensor;
+  std::string side;  // that lacks it
+  std::string evidence;
+  DType dtype;
+  Shape shape;
+  bool non_finite = false;
+};
+
 struct Evidence {
   std::vector<Stage> stages;
   TensorMap full;
@@ -30,6 +48,8 @@ struct Evidence {
   bool sharded_alone = false;  // `full` only gives the shapes
   bool layered = false;   // a stage's activations come from earlier ones, which answer for them
   bool captured = false;  // steps that were not captured may lie between the stages
+  std::vector<Missing> missing{};
+  std::vector<LostGradient> lost_gradients{};
 };
 
 // A hypothesis that was tested and held.
@@ -38,6 +58,13 @@ struct Finding {
   std::string evidence;
   std::map<std::string, double> fit{};
   std::string remedy{};  // in place of the cause's usual one
+  // If it is not given: a fault is named for its values, and rounding for the noise that it
+  // permits.
+  std::optional<Basis> basis{};
+
+  [[nodiscard]] Basis rests_on() const {
+    return basis.value_or(is_fault(verdict_of(cause)) ? Basis::recomputed : Basis::allowed);
+  }
 };
 
 struct ReportedCause {
@@ -45,7 +72,8 @@ struct ReportedCause {
   std::string side;  // unsharded, sharded or both
   Strings tensors;   // the first is where it starts
   std::string stage{};
-  bool allowed = false;
+  bool allowed = false;             // by --allow
+  bool allowance = false;           // it changes what a result is held to
   std::set<std::string> further{};  // the tensors after the first, for looking them up
 };
 
@@ -55,12 +83,14 @@ struct Location {
   std::vector<Range> rows;  // runs, of the tensor as a matrix; at most the first few
   std::vector<Range> cols;
   std::string text;
+  bool observed = false;  // the text ends with what the values match
 };
 
 struct SideError {
   Score score;
   std::optional<Location> location{};
-  bool proven = false;  // beyond the worst-case bound
+  bool proven = false;            // beyond the worst-case bound
+  std::optional<Score> strict{};  // where `score` is that of an allowance
 };
 
 struct Suggestion {
@@ -90,9 +120,15 @@ struct TensorJudgement {
   std::string layout;
   Verdict verdict = Verdict::identical;
   bool inherited = false;
-  std::optional<Finding> disagreement;  // of an inherited activation's replicas
+  // Of an inherited activation: a fault that only an earlier fault can answer for, and a search
+  // for a factor or shift of at least some relative size in a part of it.
+  std::optional<Finding> own_fault;
+  std::function<std::optional<Finding>(double smallest)> find_pattern;
+  // Of an inherited gradient: its relative difference, without a share of flipped gates.
+  std::function<double(double most_flipped)> difference_beside_gates;
   Difference difference;
   double relative_difference = 0;  // rms difference over rms value
+  double rms = 0;                  // of an operand that differs
   std::optional<double>
       factor;  // the best fit of sharded = factor * unsharded, for a large operand
   std::optional<SideError> unsharded;
@@ -131,6 +167,10 @@ struct Judgement {
   std::optional<std::string> first_different;
   std::optional<std::string> first_faulty;
   std::optional<Jump> jump;
+  double least_jump = 0;  // the largest difference between two layers that would have passed
+  std::vector<Missing> missing;
+  // Results of two captures that are off in the same way, each with any cause.
+  std::vector<std::pair<std::string, std::string>> shared_inaccuracies;
   Strings notes;
 };
 

@@ -6,7 +6,7 @@
 
 namespace shardiff {
 
-// What to change, for a fault. Empty for rounding.
+// What to change: for every fault, and for the one kind of rounding that can be turned off.
 [[nodiscard]] std::string_view remedy_for(Cause cause);
 
 }  // namespace shardiff

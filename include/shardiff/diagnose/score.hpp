@@ -22,6 +22,7 @@ struct Arithmetic {
   double accumulator_variance = 0;  // of a narrow accumulator, relative to a partial sum squared
   double operand_unit = 0;          // operands were rounded, in a way that is not known
   double underflow = 0;             // the smallest normal of an intermediate, if above the result's
+  double slope_bias = 0;  // what sums across ranks are known to add to the slope, either way
   bool test_slope = true;
   bool operator==(const Arithmetic&) const = default;
 };
@@ -34,9 +35,27 @@ struct Outliers {
   Index beyond_bound = 0;
 };
 
+// Each test's figure over its limit, so that 1 or less passes.
+struct Excess {
+  double rms = 0;
+  double max = 0;
+  double slope = 0;
+};
+
+// Relative errors that would not have passed, with chance and every allowance against them. Each
+// scales its part of the result before the last rounding. `element` is added to one element, and is
+// relative to the tensor's rms value.
+struct Power {
+  double whole = HUGE_VAL;
+  double shard = HUGE_VAL;
+  double row = HUGE_VAL;
+  double element = HUGE_VAL;
+};
+
 struct Score {
   Index judged = 0;
   Index unjudged = 0;      // the reference is not finite there, or is all noise
+  Index occupied = 0;      // the reference or the result is not zero there
   double independent = 0;  // how many of the judged elements have distinct values
   double rms = 0;
   Greatest max;
@@ -45,7 +64,6 @@ struct Score {
   double dense_rms = 0;
   double kurtosis = 0;  // 3 for Gaussian errors, and large if a few elements carry them
   double slope = 0;     // of the error on the reference: the result is 1 + slope times too large
-  double slope_limit = 0;
   double rms_limit = 0;
   double max_limit = 0;
   double relative_noise = 0;  // rms sigma over the rms value
@@ -55,17 +73,34 @@ struct Score {
   Greatest excused_peak;
   Outliers outliers;
 
-  [[nodiscard]] bool sigmas_pass() const { return rms <= rms_limit && max.value <= max_limit; }
-  [[nodiscard]] bool passes() const { return sigmas_pass() && !(std::abs(slope) > slope_limit); }
-  // A uniform scale error that would not pass, even with chance against it.
-  [[nodiscard]] double detects() const {
-    return 1.5 * std::min(slope_limit, rms_limit * relative_noise);
-  }
+  double inexact = 0;  // the share of elements that are not the rounded reference
+  Excess excess;       // the worst of the whole tensor's and each shard's
+  std::vector<double> shard_slopes;
+  Index worst_shard = -1;  // one that fails on its own
+  Power power;
+
+  [[nodiscard]] bool sigmas_pass() const { return excess.rms <= 1 && excess.max <= 1; }
+  [[nodiscard]] bool passes() const { return sigmas_pass() && excess.slope <= 1; }
+};
+
+// The parts of a result that different ranks computed, along one dimension of its reference.
+struct Shards {
+  int dim = 0;
+  std::vector<Index> ranks{};
+  std::vector<Range> ranges{};
+};
+
+// The most that the allowances could add to an arithmetic. Only the power depends on them.
+struct Allowances {
+  Arithmetic anywhere;  // granted to any result
+  Arithmetic if_small;  // to one with too few elements to show how its error is spread
 };
 
 struct Claim {
   Tensor actual;
   Arithmetic arithmetic;
+  Shards shards{};  // each is tested on its own too
+  std::optional<Allowances> allowances{};
 };
 
 struct ScoreOptions {

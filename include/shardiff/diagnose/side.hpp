@@ -42,6 +42,9 @@ class Side {
   // The strictest arithmetic that the dtypes allow, and the assumptions that go with it.
   [[nodiscard]] Arithmetic arithmetic(const Role& result) const;
   [[nodiscard]] Assumptions assumptions(const Role& result) const;
+  // The result's shards, in the shape of its reference. None if every rank holds all of it, or if
+  // a shard is no slice of that shape.
+  [[nodiscard]] Shards shards_of(const Role& result, const Shape& shape) const;
   // The dtype in which the layer mostly computes: the narrowest that it holds, apart from fp8.
   [[nodiscard]] DType compute_dtype() const { return compute_; }
 

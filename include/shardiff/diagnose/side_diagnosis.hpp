@@ -24,11 +24,18 @@ struct SideRecord {
   // Where no norm was saved: the first clipped gradient that was diagnosed, and the norms that it
   // implies. Others that follow the same norms need no diagnosis of their own.
   std::optional<std::pair<std::string, NormsByRank>> implied_norms{};
+
+  // Null if the result could not be judged.
+  [[nodiscard]] const Outcome* outcome_of(const Role& result) const {
+    const auto found = outcomes.find(result.name);
+    return found == outcomes.end() ? nullptr : &found->second;
+  }
 };
 
 // Accepts, explains or locates one side's result. `scores` are those of its copies under the strict
 // model, and `counterpart` is the unsharded result.
-[[nodiscard]] Outcome diagnose(SideRecord& record, const Role& role, const Tensor& counterpart,
-                               const std::vector<Score>& scores, const JudgeOptions& options);
+[[nodiscard]] Outcome diagnose(SideRecord& record, const Role& role, const Standard& standard,
+                               const Tensor& counterpart, const std::vector<Score>& scores,
+                               const JudgeOptions& options);
 
 }  // namespace shardiff

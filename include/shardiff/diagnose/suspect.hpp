@@ -6,7 +6,7 @@
 #include <set>
 #include <vector>
 
-#include "shardiff/diagnose/side.hpp"
+#include "shardiff/diagnose/standard.hpp"
 
 namespace shardiff {
 
@@ -19,24 +19,19 @@ using Parts = std::vector<Part>;
 using PartsUnder = std::function<Parts(const Assumptions&)>;
 
 // A result that failed the strict model, and the means to test hypotheses about it.
-class Suspect {
+class Suspect : public Standard {
   // Only where there are casts: a copy for each of a model's gradients would cost their square.
   std::unique_ptr<const Problem> cast_problem_;
 
  public:
-  Suspect(const Side& its_side, const Role& its_role, Tensor other_side, Score strict_score,
-          const JudgeOptions& options);
+  Suspect(const Side& its_side, const Role& its_role, const Standard& standard, Tensor other_side,
+          Score strict_score, Index sample);
 
   const Side& side;
   const Role& role;
   const Joined& held;
   Tensor counterpart;  // the unsharded result
   Score failed;
-  Split split;
-  Arithmetic strict;
-  Assumptions assumed;
-  Reference reference;     // under those assumptions
-  Arithmetic lenient;      // the most that correct code can be given
   const Problem& problem;  // the side's, with autocast's casts
   std::set<Cause> known;   // found in this side's earlier results
 
@@ -57,10 +52,13 @@ class Suspect {
   [[nodiscard]] Score score_of(const Reference& expected, const Arithmetic& arithmetic) const;
 
   [[nodiscard]] Problem with_cast_operands(Cast cast) const;
-  [[nodiscard]] bool may_use_tensor_cores() const;
-  [[nodiscard]] bool has_fp8_operands() const;
-  // The most slices that split-K, or micro-batching, is believed to cut a rank's sum into.
-  [[nodiscard]] Index most_slices() const;
+  // A few elements around the worst one, within the worst shard if one stands out.
+  [[nodiscard]] Region window(Index elements) const;
+  // The same within one shard. Without shards, number 0 is the whole result.
+  [[nodiscard]] Region window_of_shard(std::size_t shard, Index elements) const;
+  // The first copy's values there.
+  [[nodiscard]] std::vector<double> values_in(const Region& region) const;
+  [[nodiscard]] Part part_of_shard(std::size_t shard, const Reference& expected) const;
 
  private:
   Index sample_;
@@ -73,6 +71,9 @@ struct Explanation {
   std::string observation{};  // of a defect that was pinned down, but has no cause's name
 };
 
+// For a finding that only permits more noise.
+[[nodiscard]] std::optional<Explanation> allowed(const std::optional<Score>& score,
+                                                 Finding finding);
 [[nodiscard]] std::optional<Explanation> explained(const std::optional<Score>& score,
                                                    Finding finding);
 

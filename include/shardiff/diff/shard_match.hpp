@@ -17,12 +17,14 @@ struct ShardMatch {
   std::vector<Range> source;  // in the expected one
   Cause cause;                // shard-order or duplicate-shard
   std::string evidence;
+  Index sections = 1;  // pieces that each rank's shard is made of, as in a fused weight
 };
 
 using SameValues = std::function<bool(const Tensor& expected, const Tensor& actual)>;
 
 // Tries the shards that the ranks hold, and then, since a gather hides them, even cuts of every
-// dimension into a number of shards that divides `ranks`.
+// dimension into a number of shards that divides `ranks`. Last come finer cuts, in
+// which each rank holds several pieces.
 [[nodiscard]] std::optional<ShardMatch> match_shards(const Tensor& expected, const Joined& actual,
                                                      Index ranks, const SameValues& same);
 

@@ -13,6 +13,7 @@
 namespace shardiff {
 
 inline constexpr double kFp32Unit = 0x1p-24;
+inline constexpr double kFp32Subnormal = 0x1p-149;  // the step between subnormal numbers
 
 // Part of a tensor seen as a matrix.
 struct Region {
@@ -34,8 +35,8 @@ struct Terms {
 inline constexpr std::array kTermFields{&Terms::value,  &Terms::squares, &Terms::span, &Terms::wide,
                                         &Terms::narrow, &Terms::peak,    &Terms::bound};
 
-// Where a correct norm may round besides its result.
-enum class ExtraCast : std::uint8_t { none, normalised, statistic };
+// Where correct code may round besides its result. In a norm, `before_bias` includes `normalised`.
+enum class ExtraCast : std::uint8_t { none, normalised, statistic, before_bias };
 
 enum class VarianceForm : std::uint8_t { usual, unbiased, epsilon_outside };
 
@@ -59,7 +60,8 @@ struct Assumptions {
   DType accumulator = DType::fp32;
   Index accumulator_step = 0;
   Index longest_run =
-      Index{1} << 19;  // terms that a correct gradient norm adds into one fp32 number
+      Index{1} << 19;            // terms that a correct gradient norm adds into one fp32 number
+  std::vector<Range> without{};  // runs of each sum's terms that are left out
   ExtraCast cast = ExtraCast::none;
   VarianceForm variance = VarianceForm::usual;
   std::optional<NarrowStatistic> narrow_statistic{};
@@ -67,6 +69,8 @@ struct Assumptions {
   OverflowAt overflow_at = OverflowAt::terms;
   bool bound = false;  // fills `bound`, where one is known
 };
+
+using RunningSums = std::vector<std::vector<double>>;  // by end, and then by element
 
 struct Reference {
   Shape shape;
@@ -80,14 +84,24 @@ struct Reference {
   bool row_statistic = false;     // a row's elements share one statistic
   Index distinct_statistics = 0;  // among a norm's rows, counted up to 16
   double shared_roundings = 0;    // roundings of one factor that every element shares
+  bool adds_bias = false;         // a column's elements share one addend
+  double measured_growth = 1;     // of the fp32 sigma under `measured`, besides a replay's
   std::string intermediate{};     // what `peak` measures
-  double overflowed_size = 0;     // of an intermediate whose overflow changed `value`
+  // For a sum: each element's total over its first `end` terms, without any bias, for each of the
+  // ascending `ends`. Empty for any other result.
+  std::function<RunningSums(const Region&, const std::vector<Index>& ends)> running_sums{};
+  double overflowed_size = 0;  // of an intermediate whose overflow changed `value`
 
   [[nodiscard]] Index cols() const { return shape.empty() ? 1 : shape.back(); }
   [[nodiscard]] Index rows() const { return cols() == 0 ? 0 : element_count(shape) / cols(); }
   // The first rows and columns, with at most about `elements` in all.
   [[nodiscard]] Region corner(Index elements) const;
+  [[nodiscard]] Region everything() const { return {{0, rows()}, {0, cols()}}; }
 };
+
+// A part of `within` that holds about `elements`, is as square as it can be, and lies as near to
+// row and column as it can.
+[[nodiscard]] Region window_in(const Region& within, Index row, Index col, Index elements);
 
 // A reference whose tiles are whole rows where they fit the cache.
 [[nodiscard]] Reference rowwise_reference(Shape shape, std::function<Terms(const Region&)> tile);

@@ -18,7 +18,7 @@ struct Factor {
 
 // The sums down the columns of a [length, cols] matrix of terms. The terms' own `wide` and
 // `narrow` variances, where they have any, add up too.
-[[nodiscard]] Reference column_sum_reference(std::function<Terms(const Region&)> terms,
+[[nodiscard]] Reference column_sum_reference(const std::function<Terms(const Region&)>& terms,
                                              Index length, Index cols,
                                              const Assumptions& assumptions);
 [[nodiscard]] Reference column_sum_reference(const Tensor& matrix, const Assumptions& assumptions);

@@ -13,6 +13,9 @@ inline constexpr int kInconclusiveStatus = 4;
 // By the report's verdict and its --fail-on, unless it records a status of its own.
 [[nodiscard]] int exit_status(const Json& report);
 
+// An error outranks a fault, and a fault an inconclusive case.
+[[nodiscard]] int worse_status(int a, int b);
+
 enum class Tone : std::uint8_t { good, bad, neutral };
 [[nodiscard]] Tone tone_of(std::string_view verdict);
 

@@ -1,10 +1,19 @@
 #pragma once
 
+#include <set>
+
 #include "shardiff/config/json.hpp"
-#include "shardiff/ops/operator.hpp"
+#include "shardiff/diagnose/judgement.hpp"
 
 // Folders that shardiff_capture.py writes: rankN.safetensors, with tensors named LAYER/ROLE.
 namespace shardiff {
+
+struct CapturedParameter {
+  // Each on any rank.
+  bool frozen = false;
+  bool got_gradient = false;
+  bool non_finite = false;  // in its final .grad
+};
 
 struct Capture {
   std::vector<TensorMap> ranks;
@@ -12,11 +21,29 @@ struct Capture {
   Layouts layouts;
   Json settings;
   Strings notes;
+
+  // The rest is empty, and `has_account` false, in a capture from before they were recorded.
+  bool has_account = false;
+  Strings only;                                         // the patterns that limited it
+  std::map<std::string, CapturedParameter> parameters;  // all that `only` covers, by name
+  std::set<std::string> frozen;      // LAYER/weight and LAYER/bias that needed no gradient
+  std::set<std::string> unseen;      // layers that ran, and whose weight could not be read
+  std::set<std::string> recomputed;  // layers that ran again in the backward pass
+  std::set<std::string> skipped;  // layers that compute something for which there is no reference
+  std::string raised;             // such as "rank 1 raised RuntimeError"
+
+  [[nodiscard]] bool wanted(const std::string& module) const { return is_selected(only, module); }
 };
 
 // The files of a capture, in rank order.
 [[nodiscard]] Strings capture_files(const std::string& folder);
 
+// If a rank raised, only what every rank got to save is kept.
 [[nodiscard]] Capture read_capture(const Strings& files);
+
+// A module's later calls are NAME#2, NAME#3 and so on.
+[[nodiscard]] inline std::string module_of(const std::string& layer) {
+  return layer.substr(0, layer.rfind('#'));
+}
 
 }  // namespace shardiff

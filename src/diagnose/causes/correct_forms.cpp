@@ -5,13 +5,10 @@
 
 #include "shardiff/diagnose/hypotheses.hpp"
 #include "shardiff/diagnose/own_norms.hpp"
+#include "shardiff/diff/gap.hpp"
 
 namespace shardiff {
 namespace {
-
-std::optional<Explanation> accepted(const std::optional<Score>& score) {
-  return score ? std::optional(Explanation{std::nullopt, *score}) : std::nullopt;
-}
 
 // `lenient` without its allowance for slices.
 Arithmetic unsliced(const Suspect& suspect) {
@@ -21,21 +18,61 @@ Arithmetic unsliced(const Suspect& suspect) {
   return arithmetic;
 }
 
+std::optional<Explanation> with_extra_cast(const Suspect& suspect, ExtraCast cast,
+                                           const std::string& evidence) {
+  Assumptions assumptions = suspect.assumed;
+  assumptions.cast = cast;
+  const auto score =
+      suspect.fits_either_way(suspect.whole(suspect.problem), assumptions, suspect.strict);
+  // A cast that did not happen only adds scatter, in which a slope could hide.
+  if (!score || score->rms >= suspect.failed.rms) return std::nullopt;
+  return explained(score, {Cause::cast_placement, evidence});
+}
+
 }  // namespace
 
 std::optional<Explanation> measured_partial_sums(const Suspect& suspect) {
   Assumptions measured = suspect.assumed;
   measured.measured = true;
-  auto score = suspect.fits(suspect.whole(suspect.side.problem())(measured), suspect.strict);
-  return accepted(score);
+  return allowed(suspect.fits(suspect.whole(suspect.side.problem())(measured), suspect.strict),
+                 {Cause::reduction_order,
+                  "its terms cancel, repeat or are sorted, so their sum is as far off as replaying "
+                  "it in fp32 shows that it can be"});
 }
 
 std::optional<Explanation> truncating_tensor_cores(const Suspect& suspect) {
-  if (!suspect.may_use_tensor_cores()) return std::nullopt;
+  if (suspect.lenient.truncation == 0) return std::nullopt;
   Arithmetic arithmetic = suspect.strict;
   arithmetic.truncation = kFp32Unit;
-  return accepted(
-      suspect.fits_either_way(suspect.whole(suspect.side.problem()), suspect.assumed, arithmetic));
+  return allowed(
+      suspect.fits_either_way(suspect.whole(suspect.side.problem()), suspect.assumed, arithmetic),
+      {Cause::gemm_algorithm, "its error fits tensor cores, which truncate as they add"});
+}
+
+std::optional<Explanation> flushed_subnormals(const Suspect& suspect) {
+  if (!suspect.reference.product || suspect.side.compute_dtype() != DType::bf16)
+    return std::nullopt;
+  // A term loses up to one smallest normal: as an operand, times the other one, or as a product.
+  double largest = 1;
+  for (const auto& [name, tensor] : suspect.problem.operands)
+    largest = std::max(largest, measure_gap(tensor, tensor).expected_max);
+  Arithmetic arithmetic = suspect.strict;
+  arithmetic.underflow = static_cast<double>(suspect.reference.length) * largest *
+                         smallest_normal(DType::bf16) / 4 / unit_roundoff(arithmetic.partial);
+  const auto score = suspect.fits(suspect.whole(suspect.reference), arithmetic);
+  if (!score || score->rms > suspect.failed.rms / 2) return std::nullopt;
+  return allowed(
+      score,
+      {Cause::gemm_algorithm,
+       "its error fits a CPU's bf16 instructions, which take numbers below 1.2e-38 for zero"});
+}
+
+// Every value of a column then has the same bias rounded onto the same grid, and so errs alike.
+std::optional<Explanation> rounded_before_bias(const Suspect& suspect) {
+  const DType compute = suspect.side.compute_dtype();
+  if (!suspect.reference.adds_bias || !is_16_bit(compute)) return std::nullopt;
+  return with_extra_cast(suspect, ExtraCast::before_bias,
+                         fmt::format("it is rounded to {} before the bias", name_of(compute)));
 }
 
 std::optional<Explanation> other_cast_placement(const Suspect& suspect) {
@@ -44,47 +81,30 @@ std::optional<Explanation> other_cast_placement(const Suspect& suspect) {
   if (is_norm(*suspect.problem.formula)) {
     for (const auto& [cast, what] : {std::pair{ExtraCast::normalised, "the normalised input"},
                                      {ExtraCast::statistic, "each row's scale"}}) {
-      Assumptions assumptions = suspect.assumed;
-      assumptions.cast = cast;
-      const Finding finding{
-          Cause::cast_placement,
-          fmt::format("{} is rounded to {} before the gain", what, name_of(compute))};
-      const auto score =
-          suspect.fits_either_way(suspect.whole(suspect.problem), assumptions, suspect.strict);
-      // A cast that did not happen only adds scatter, in which a slope could hide.
-      if (score && score->rms < suspect.failed.rms) return explained(score, finding);
+      const auto evidence =
+          fmt::format("{} is rounded to {} before the gain", what, name_of(compute));
+      if (auto found = with_extra_cast(suspect, cast, evidence)) return found;
     }
   }
   const bool mixed = std::ranges::any_of(suspect.side.tensors, [&](const auto& entry) {
     return entry.second.tensor().dtype() != compute;
   });
   if (!mixed) return std::nullopt;
-  return explained(
-      suspect.fits_either_way(suspect.whole(suspect.problem), suspect.assumed, unsliced(suspect)),
-      {Cause::cast_placement,
-       fmt::format("it is computed in {} whatever it is stored in, as under autocast",
-                   name_of(compute))});
-}
-
-std::optional<Explanation> narrow_slices(const Suspect& suspect) {
-  // More noise is no excuse for a slope.
-  if (suspect.failed.sigmas_pass() || suspect.lenient.roundings == suspect.strict.roundings)
+  const Finding finding{
+      Cause::cast_placement,
+      fmt::format("it is computed in {} whatever it is stored in, as under autocast",
+                  name_of(compute))};
+  Arithmetic arithmetic = unsliced(suspect);
+  arithmetic.partial = suspect.strict.partial;
+  const PartsUnder parts = suspect.whole(suspect.problem);
+  if (const auto score = suspect.fits_either_way(parts, suspect.assumed, arithmetic))
+    return explained(score, finding);
+  // A result that was itself rounded to that type errs so in every element, not in a few.
+  const auto shown = roundings_shown(suspect, compute);
+  if (std::ranges::any_of(shown,
+                          [](const auto& roundings) { return roundings && *roundings < 0.1; }))
     return std::nullopt;
-  Arithmetic arithmetic = suspect.lenient;
-  arithmetic.operand_unit = 0;
-  const auto score =
-      suspect.fits_either_way(suspect.whole(suspect.problem), suspect.assumed, arithmetic);
-  if (!score || !looks_like_rounding(suspect, *score)) return std::nullopt;
-  // That many slices leave up to 0.55 sigmas. More, within the same limits, is a narrow
-  // accumulator.
-  const double rms =
-      suspect.score_of(suspect.problem.reference(suspect.role.name, suspect.assumed), arithmetic)
-          .dense_rms;
-  if (rms > 0.58 + ((score->rms_limit - 1.5) / 2 / std::sqrt(score->density))) return std::nullopt;
-  return explained(score, {Cause::gemm_algorithm,
-                           fmt::format("its error fits a sum cut into up to {} slices that are "
-                                       "added in {}, as split-K or micro-batches do",
-                                       suspect.most_slices(), name_of(arithmetic.partial))});
+  return allowed(suspect.fits_either_way(parts, suspect.assumed, unsliced(suspect)), finding);
 }
 
 std::optional<Explanation> rounded_tensor_norms(const Suspect& suspect) {
@@ -95,15 +115,15 @@ std::optional<Explanation> rounded_tensor_norms(const Suspect& suspect) {
   // One rounding of each tensor's norm, where the model allows for several.
   auto score = suspect.fits(suspect.whole(suspect.reference), arithmetic);
   if (score && score->max.value > 1.2) score.reset();
-  return explained(score, {Cause::cast_placement,
-                           fmt::format("its error fits each tensor's norm being rounded to {}",
-                                       name_of(arithmetic.compute))});
+  return allowed(score, {Cause::cast_placement,
+                         fmt::format("its error fits each tensor's norm being rounded to {}",
+                                     name_of(arithmetic.compute))});
 }
 
 std::optional<Explanation> fp8_accumulator(const Suspect& suspect) {
-  if (!suspect.has_fp8_operands()) return std::nullopt;
-  Arithmetic arithmetic = suspect.lenient;
-  arithmetic.truncation = 0x1p-14;
+  if (!suspect.fp8_operands) return std::nullopt;
+  Arithmetic arithmetic = unsliced(suspect);
+  arithmetic.truncation = kFp8Truncation;
   // One block already truncates each of its terms, however short the sum.
   // A subnormal is aligned as the smallest normal would be, which costs it up to three bits more.
   arithmetic.accumulator_variance = 0x1p-22;
@@ -116,14 +136,15 @@ std::optional<Explanation> fp8_accumulator(const Suspect& suspect) {
   if (!score || miscounted || score->slope > 0.01 ||
       score->max.value > std::max(16 * score->rms, 1.0))
     return std::nullopt;
-  return explained(
+  return allowed(
       score,
       {Cause::gemm_algorithm,
        "its error fits the 14-bit accumulator that fp8 tensor cores have on Ada and Hopper"});
 }
 
 std::optional<Explanation> follows_own_norm(const Suspect& suspect) {
-  return accepted(follows_norms(suspect, saved_norms(suspect)));
+  const auto score = follows_norms(suspect, saved_norms(suspect));
+  return score ? std::optional(Explanation{std::nullopt, *score}) : std::nullopt;
 }
 
 }  // namespace shardiff

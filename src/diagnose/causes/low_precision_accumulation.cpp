@@ -37,7 +37,8 @@ std::optional<Explanation> replayed_accumulator(const Suspect& suspect) {
         .front()
         .rms;
   };
-  const double plain = rms_on_corner(0);
+  // A correct sum may be rounded once at its end, before the bias.
+  const double plain = std::min(rms_on_corner(0), rms_on_corner(own_terms));
   for (const Index step : {16, 8, 4, 1}) {
     if (terms_in_slice < 4 * step || !(rms_on_corner(step) < 0.8 * plain)) continue;
     const Finding finding = precision_finding(
@@ -53,8 +54,9 @@ std::optional<Explanation> replayed_accumulator(const Suspect& suspect) {
 }
 
 std::optional<Explanation> narrow_accumulator(const Suspect& suspect) {
-  const Index own_terms =
-      suspect.reference.length / (suspect.split.summed ? std::ssize(suspect.split.pieces) : 1);
+  // Rounding more often adds noise. It does not explain a slope alone.
+  if (suspect.failed.sigmas_pass()) return std::nullopt;
+  const Index own_terms = suspect.own_terms();
   const Tensor start = first_elements(suspect.held.tensor(), 1024);
   // Many fp16 roundings are as noisy as a few in bf16, so the values say which to believe.
   std::array dtypes{DType::fp16, DType::bf16};
@@ -78,7 +80,7 @@ std::optional<Explanation> narrow_accumulator(const Suspect& suspect) {
       if (!score || (score->dense_rms > 0.9 && steps < own_terms) ||
           (steps == 1 && !on_grid && own_terms > 16))
         continue;
-      return explained(
+      return allowed(
           score,
           precision_finding(Cause::low_precision_accumulation,
                             fmt::format("its error is that of a running sum rounded to {} about {}",
@@ -128,7 +130,7 @@ std::optional<Explanation> long_running_norm(const Suspect& suspect) {
   assumptions.longest_run = Index{1} << 60;
   const auto score = suspect.fits(suspect.whole(suspect.problem)(assumptions), suspect.strict);
   if (!score || score->rms > 1.2) return std::nullopt;
-  return explained(
+  return allowed(
       score,
       {Cause::low_precision_accumulation,
        fmt::format("the norm is {} low, as when millions of squares are added into one fp32 number",

@@ -81,7 +81,7 @@ std::optional<Explanation> noisy_operands(const Suspect& suspect) {
     const auto score = fits_as_noise(suspect, suspect.reference, arithmetic, 0.25);
 
     if (!score || score->rms > 1.3 || score->kurtosis > 8 || !is_mostly_scatter(*score)) continue;
-    return explained(
+    return allowed(
         score,
         precision_finding(Cause::low_precision_operands,
                           fmt::format("its error is that of operands with about {} mantissa bits",

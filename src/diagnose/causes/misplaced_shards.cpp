@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "shardiff/diagnose/differences.hpp"
 #include "shardiff/diagnose/hypotheses.hpp"
 #include "shardiff/diagnose/suspect.hpp"
 #include "shardiff/diff/gap.hpp"
@@ -34,7 +35,7 @@ std::optional<Explanation> misplaced_shards(const Suspect& suspect) {
     }
     return parts;
   });
-  return explained(score, {match->cause, match->evidence});
+  return explained(score, finding_of(*match));
 }
 
 }  // namespace shardiff

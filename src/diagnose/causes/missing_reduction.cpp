@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <ranges>
 
 #include "shardiff/diagnose/hypotheses.hpp"
 #include "shardiff/diagnose/suspect.hpp"
@@ -46,6 +47,28 @@ Problem without_bias(const Problem& problem) {
   return problem.with(operands);
 }
 
+struct RankWeight {
+  const Piece* share;
+  double weight;  // of the rank's partial sum in the result
+  double error;   // the weight's standard error
+  double misfit;  // the squares that are left
+};
+
+Finding rank_weight_finding(const RankWeight& fit, double weight) {
+  const Index rank = fit.share->rank;
+  Finding finding{Cause::wrong_scale,
+                  fmt::format("the partial sum of rank {} is ", rank),
+                  {{"rank", static_cast<double>(rank)}, {"slope", fit.weight - 1}}};
+  if (weight == 0 || weight == 2) {
+    finding.cause = weight == 0 ? Cause::missing_reduction : Cause::double_count;
+    finding.evidence += weight == 0 ? "left out" : "added twice";
+  } else {
+    finding.evidence += "multiplied by " + factor_text(weight);
+    finding.fit["factor"] = weight;
+  }
+  return finding;
+}
+
 }  // namespace
 
 std::optional<Explanation> missing_reduction(const Suspect& suspect) {
@@ -87,42 +110,60 @@ std::optional<Explanation> local_statistics(const Suspect& suspect) {
                    suspect.split.pieces.size())});
 }
 
-// Regresses the error on each rank's partial sum, with the reference projected out. A slope of -1
-// or +1 names a rank even where the noise of a long 16-bit ring hides its absence.
+// Fits the error with each rank's partial sum, beside a factor on the whole. A weight that is
+// clearly not 1 names a rank, even where the noise of a long 16-bit ring hides it.
 std::optional<Explanation> one_rank_miscounted(const Suspect& suspect) {
-  constexpr Index kElements = 16384;
-  const Region region = suspect.reference.corner(kElements);
+  const Region region = suspect.reference.corner(16384);
   const Index n = region.size();
   if (!suspect.split.summed || !suspect.held.replicas_agree() || n < 16) return std::nullopt;
-  const auto value = suspect.reference.tile(region).value;
-  auto error = read_region(suspect.held.tensor().reshaped(suspect.reference.shape), region);
-  const auto project_out_value = [&](std::vector<double>& vector) {
-    const double along = dot(vector.data(), value.data(), n) / dot(value.data(), value.data(), n);
-    for (Index i = 0; i < n; ++i) vector[i] -= along * value[i];
+  const Terms terms = suspect.reference.tile(region);
+  // Real activations differ by orders of magnitude, so each element counts by its own size.
+  const auto normalised = [&](std::vector<double> values) {
+    for (Index i = 0; i < n; ++i) {
+      const double size = std::sqrt(terms.squares[i] + square(terms.value[i]));
+      values[i] = size > 0 ? values[i] / size : 0;
+    }
+    return values;
   };
-  project_out_value(error);
+  const auto value = normalised(terms.value);
+  const auto beside_value = [&](std::vector<double> values) {
+    values = normalised(std::move(values));
+    const double along = dot(values.data(), value.data(), n) / dot(value.data(), value.data(), n);
+    for (Index i = 0; i < n; ++i) values[i] -= along * value[i];
+    return values;
+  };
+  const auto error = beside_value(suspect.values_in(region));
+  const double misfit = dot(error.data(), error.data(), n);
+  const Problem bare = without_bias(suspect.problem);
+  const auto own_reference = [&](const Piece& share) {
+    return suspect.side.local_problem(bare, suspect.split, share.range, share.rank)
+        .reference(suspect.role.name, for_one_rank(suspect.assumed));
+  };
+  std::vector<RankWeight> fits;
   for (const auto& share : suspect.split.pieces) {
     if (share.range.size == 0) continue;
-    const Problem local = suspect.side.local_problem(without_bias(suspect.problem), suspect.split,
-                                                     share.range, share.rank);
-    const Reference own = local.reference(suspect.role.name, for_one_rank(suspect.assumed));
-    auto partial = own.tile(region).value;
-    project_out_value(partial);
+    const auto partial = beside_value(own_reference(share).tile(region).value);
     const double power = dot(partial.data(), partial.data(), n);
     const double slope = dot(partial.data(), error.data(), n) / power;
-    const double residual =
-        std::max(0.0, dot(error.data(), error.data(), n) - (square(slope) * power));
-    const double standard_error = std::sqrt(residual / static_cast<double>(n) / power);
-    if (!(std::abs(std::abs(slope) - 1) < 0.3 && standard_error < 0.1)) continue;
+    const double left = std::max(0.0, misfit - (square(slope) * power));
+    const double elements = std::min(static_cast<double>(n), suspect.failed.independent);
+    const RankWeight fit{&share, 1 + slope, std::sqrt(left / elements / power), left};
+    if (std::abs(slope) > 8 * fit.error) fits.push_back(fit);
+  }
+  // With two ranks, either one's weight and a factor fit equally, so the two best are tested.
+  std::ranges::sort(fits, {}, &RankWeight::misfit);
+  for (const auto& fit : fits | std::views::take(2)) {
+    const bool miscounted =
+        std::abs(std::abs(fit.weight - 1) - 1) < std::min(0.3, 0.01 + (4 * fit.error));
+    // A weight that is no count must account for most of the error, and a pass stays one.
+    if (!miscounted && (fit.misfit > misfit / 2 || suspect.failed.passes())) continue;
+    const double weight = miscounted ? std::round(fit.weight) : fit.weight;
+    const Reference own = own_reference(*fit.share);
     const auto score = suspect.fits_leniently([&](const Assumptions& assumptions) {
-      return suspect.whole(shifted(suspect.problem.reference(suspect.role.name, assumptions), own,
-                                   std::round(slope)));
+      return suspect.whole(
+          shifted(suspect.problem.reference(suspect.role.name, assumptions), own, weight - 1));
     });
-    if (!score) continue;
-    return explained(score, {slope < 0 ? Cause::missing_reduction : Cause::double_count,
-                             fmt::format("the partial sum of rank {} is {}", share.rank,
-                                         slope < 0 ? "left out" : "added twice"),
-                             {{"rank", static_cast<double>(share.rank)}, {"slope", slope}}});
+    if (score) return explained(score, rank_weight_finding(fit, weight));
   }
   return std::nullopt;
 }

@@ -23,6 +23,9 @@ std::optional<Explanation> overflow_in(const Suspect& suspect, DType range, Over
     return std::nullopt;
   const auto score = suspect.fits(suspect.whole(reference), arithmetic, range);
   if (!score || (score->excused == 0 && reference.overflowed_size == 0)) return std::nullopt;
+  // The narrow type's noise alone can cover tiny values, with or without an overflow.
+  if (score->excused == 0 && suspect.fits(suspect.whole(suspect.reference), arithmetic))
+    return std::nullopt;
 
   double size = reference.overflowed_size;
   std::string what = reference.intermediate;

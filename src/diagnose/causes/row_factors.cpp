@@ -71,7 +71,7 @@ std::optional<Explanation> row_factors(const Suspect& suspect) {
             "each row is off by a small factor of its own, as when its statistics are summed in {}",
             name_of(dtype)),
         dtype);
-    if (auto found = explained(suspect.fits(suspect.whole(suspect.reference), arithmetic), finding))
+    if (auto found = allowed(suspect.fits(suspect.whole(suspect.reference), arithmetic), finding))
       return found;
   }
   return Explanation{std::nullopt, suspect.failed,
@@ -90,7 +90,7 @@ std::optional<Explanation> follows_narrow_statistics(const Suspect& suspect) {
     arithmetic.operand_unit = unit_roundoff(dtype);
     const auto score = fits_as_noise(suspect, suspect.reference, arithmetic, 0);
     if (score && is_mostly_scatter(*score))
-      return explained(
+      return allowed(
           score,
           precision_finding(*known, "it has the noise of the output's narrow statistics", dtype));
   }

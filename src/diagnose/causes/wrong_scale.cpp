@@ -12,16 +12,23 @@ namespace shardiff {
 std::optional<std::pair<double, std::string>> counting_factor(double factor, Index ranks,
                                                               double slack) {
   const auto near = [&](double candidate) { return std::abs((factor / candidate) - 1) <= slack; };
-  for (Index count = std::max<Index>(ranks, 2); count > 1; --count) {
-    if (ranks % count != 0 && count != 2) continue;
-    const auto n = static_cast<double>(count);
-    if (near(n)) return std::pair{n, fmt::format("{}", count)};
-    if (near(1 / n)) return std::pair{1 / n, fmt::format("1/{}", count)};
-    if (near(std::sqrt(n))) return std::pair{std::sqrt(n), fmt::format("sqrt({})", count)};
-    if (near(1 / std::sqrt(n)))
-      return std::pair{1 / std::sqrt(n), fmt::format("1/sqrt({})", count)};
+  // Whole numbers first, so that 2 is not called sqrt(4).
+  for (const bool root : {false, true}) {
+    for (Index count = std::max<Index>(ranks, 2); count > 1; --count) {
+      if (ranks % count != 0 && count != 2) continue;
+      const double n = root ? std::sqrt(static_cast<double>(count)) : static_cast<double>(count);
+      const std::string text = root ? fmt::format("sqrt({})", count) : std::to_string(count);
+      if (near(n)) return std::pair{n, text};
+      if (near(1 / n)) return std::pair{1 / n, "1/" + text};
+    }
   }
   return std::nullopt;
+}
+
+std::string factor_text(double factor) {
+  const double distance = std::min(std::abs(factor - 1), 1.0) + 1e-12;
+  return fmt::format("{:.{}g}", factor,
+                     std::clamp(3 - static_cast<int>(std::floor(std::log10(distance))), 3, 10));
 }
 
 namespace {
@@ -69,10 +76,7 @@ std::optional<Explanation> scaled_result(const Suspect& suspect,
   if (unscaled.independent < 8 ||
       (exact && std::abs(fitted - 1) < 2 * unit_roundoff(suspect.strict.result)))
     return std::nullopt;
-  const int digits = std::clamp(
-      3 - static_cast<int>(std::floor(std::log10(std::min(std::abs(fitted - 1), 1.0) + 1e-12))), 3,
-      10);
-  return test(fitted, fmt::format("{:.{}g}", fitted, digits));
+  return test(fitted, factor_text(fitted));
 }
 
 }  // namespace
@@ -81,6 +85,39 @@ std::optional<Explanation> wrong_scale(const Suspect& suspect) {
   auto found = scaled_result(suspect, std::nullopt);
   const auto bias = suspect.role.name == "output" ? suspect.problem.find("bias") : std::nullopt;
   return found || !bias ? found : scaled_result(suspect, bias);
+}
+
+std::optional<Explanation> scaled_shards(const Suspect& suspect) {
+  if (suspect.failed.worst_shard < 0 || !suspect.held.replicas_agree()) return std::nullopt;
+  const Reference reference = suspect.problem.reference(suspect.role.name, suspect.assumed);
+  const auto slopes = suspect.score_of(reference, suspect.lenient).shard_slopes;
+  std::optional<Score> worst;
+  Strings accounts;
+  Finding finding{Cause::wrong_scale, ""};
+  for (std::size_t shard = 0; shard < slopes.size(); ++shard) {
+    const auto with_factor = [&](double factor) {
+      return [&, factor](const Assumptions& assumptions) {
+        return Parts{suspect.part_of_shard(
+            shard, scaled(suspect.problem.reference(suspect.role.name, assumptions), factor))};
+      };
+    };
+    const bool is_worst = std::cmp_equal(shard, suspect.failed.worst_shard);
+    if (!is_worst && suspect.fits_leniently(with_factor(1))) continue;
+    const auto usual = counting_factor(1 + slopes[shard], suspect.side.rank_count, 0.002);
+    const double factor = usual ? usual->first : 1 + slopes[shard];
+    const auto score =
+        std::abs(factor) > 1e-9 ? suspect.fits_leniently(with_factor(factor)) : std::nullopt;
+    // Nearly any factor fits a few numbers.
+    if (!score || score->independent < 8) return std::nullopt;
+    const Index rank = suspect.shards.ranks[shard];
+    accounts.push_back(
+        fmt::format("{} on rank {}", usual ? usual->second : factor_text(factor), rank));
+    if (!is_worst) continue;
+    worst = score;
+    finding.fit = {{"factor", factor}, {"rank", static_cast<double>(rank)}};
+  }
+  finding.evidence = "it is the right result times " + listed(accounts, 4);
+  return explained(worst, finding);
 }
 
 }  // namespace shardiff
