@@ -69,7 +69,7 @@ environment.set('PYTHONDONTWRITEBYTECODE', '1')
 foreach suite, names : {
   'cli': ['run', 'files', 'bad_input', 'faults', 'inconclusive', 'studies', 'show', 'logs', 'cuda', 'algos', 'mpi', 'shared'],
   'slow': ['docs', 'scenarios', 'gpu_check'],
-  'torch': ['capture'],
+  'torch': ['capture', 'verdicts'],
 }
   foreach name : names
     test(
