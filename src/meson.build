@@ -52,6 +52,7 @@ computing = files(
   'ops/parameters.cpp',
   'ops/reference.cpp',
   'ops/sum_reference.cpp',
+  'ops/sums_of_squares.cpp',
   'ops/sync_formula.cpp',
   'diagnose/advice.cpp',
   'diagnose/algorithm_classes.cpp',

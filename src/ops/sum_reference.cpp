@@ -6,6 +6,7 @@
 #include "shardiff/backend/cpu/openblas.hpp"
 #include "shardiff/numeric/parallel.hpp"
 #include "shardiff/numeric/sums.hpp"
+#include "sums_of_squares.hpp"
 
 namespace shardiff {
 namespace {
@@ -182,10 +183,6 @@ RunningSums running_column_sums(const std::function<Terms(const Region&)>& terms
   return sums;
 }
 
-SHARDIFF_VECTORISED void square_all(std::vector<double>& values) {
-  for (double& value : values) value *= value;
-}
-
 Terms multiply_tile(const Factor& a, const Factor& b, Index length, const Region& region,
                     const Assumptions& assumptions) {
   Terms terms{.value = std::vector<double>(region.size()),
@@ -197,9 +194,7 @@ Terms multiply_tile(const Factor& a, const Factor& b, Index length, const Region
     const BlasProduct product{region.rows.size, region.cols.size, panel.size,
                               a.transposed,     b.transposed,     true};
     blas_multiply(product, left.data(), right.data(), terms.value.data());
-    square_all(left);
-    square_all(right);
-    blas_multiply(product, left.data(), right.data(), terms.squares.data());
+    add_squared_terms(product, left, right, terms.squares);
   }
   return terms;
 }

@@ -56,6 +56,27 @@ TEST_CASE("the linear reference on paper") {
   CHECK(problem.reference("output", {}).tile({{0, 1}, {0, 1}}).squares == Doubles{9 + 64 + 100});
 }
 
+TEST_CASE("a large product's sums of squares are those of the plain replay, at any scale") {
+  for (const float scale : {1.0F, 1e-38F, 1e30F}) {
+    for (const bool one_tiny_row : {false, true}) {
+      const Tensor drawn = normal(DType::fp32, {128, 400}, "x");
+      const Tensor input = by_position(DType::fp32, {128, 400}, [&](Index at) {
+        return static_cast<float>(drawn.at(at)) * scale * (one_tiny_row && at < 400 ? 1e-30F : 1);
+      });
+      const Problem problem(
+          kLinearFormula, {{"input", input}, {"weight", normal(DType::fp32, {128, 400}, "w")}}, {});
+      const auto squares = [&](bool measured) {
+        return problem.reference("output", {.measured = measured})
+            .tile({{0, 128}, {0, 128}})
+            .squares;
+      };
+      CHECK(std::ranges::equal(squares(false), squares(true), [](double fast, double plain) {
+        return std::abs(fast - plain) <= 1e-5 * plain;
+      }));
+    }
+  }
+}
+
 TEST_CASE("the norm references on paper") {
   const TensorMap operands{{"input", fp32({1, 2}, {1, 7})}, {"weight", fp32({2}, {2, 3})}};
   CHECK(near(values_of({kLayerNormFormula, operands, {.eps = 16}}, "output"),
