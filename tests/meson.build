@@ -67,8 +67,8 @@ endforeach
 environment.set('SHARDIFF', shardiff.full_path())
 environment.set('PYTHONDONTWRITEBYTECODE', '1')
 foreach suite, names : {
-  'cli': ['run', 'files', 'bad_input', 'faults', 'inconclusive', 'studies', 'show', 'logs', 'cuda', 'algos', 'mpi', 'shared'],
-  'slow': ['docs', 'scenarios', 'gpu_check'],
+  'cli': ['run', 'files', 'bad_input', 'faults', 'inconclusive', 'studies', 'show', 'logs', 'cuda', 'mpi', 'shared'],
+  'slow': ['algos', 'docs', 'scenarios', 'gpu_check'],
   'torch': ['capture', 'verdicts'],
 }
   foreach name : names
