@@ -186,7 +186,7 @@ class StageJudge {
   // If both sides of a capture are off alike, notes that, and returns the power that is left.
   std::optional<double> note_shared_inaccuracy(const Role& role, const TensorJudgement& tensor,
                                                const Gap& gap) {
-    if (!evidence_.captured || sides_.size() != 2 || !held(role).replicas_agree())
+    if (!evidence_.captured || !sharded_ || sides_.size() != 2 || !held(role).replicas_agree())
       return std::nullopt;
     const Outcome* first = sides_[0].outcome_of(role);
     const Outcome* second = sides_[1].outcome_of(role);
@@ -197,10 +197,10 @@ class StageJudge {
     const double rounding = few_roundings(coarser(sharded_->compute_dtype(), tensor.dtype));
     const auto power = power_despite_shared_error(*first, *second, gap, rounding + (6 * operands));
     if (!power) return std::nullopt;
-    const auto& finding = (first->faulty() ? first : second)->finding;
-    judgement_.shared_inaccuracies.emplace_back(
-        tensor.name,
-        finding ? fmt::format("{}: {}", word_for(finding->cause), finding->evidence) : "");
+    const std::optional<Finding> finding = (first->faulty() ? first : second)->finding;
+    std::string cause;
+    if (finding) cause = fmt::format("{}: {}", word_for(finding->cause), finding->evidence);
+    judgement_.shared_inaccuracies.emplace_back(tensor.name, cause);
     return power;
   }
 
