@@ -42,8 +42,7 @@ double clear_slope(const std::vector<double>& total, const std::vector<double>& 
   return slope > 3.5 * error ? (1.25 * slope) + (2 * error) : 0;
 }
 
-}  // namespace
-
+// By rank, and then by element. Nothing unless `rank_ends` cuts the whole sum into several parts.
 RankPartials partials_of_ranks(const Reference& reference, const Region& region,
                                const std::vector<Index>& rank_ends) {
   if (!reference.running_sums || region.size() == 0 || rank_ends.size() < 2 ||
@@ -55,6 +54,8 @@ RankPartials partials_of_ranks(const Reference& reference, const Region& region,
                            std::minus{});
   return partials;
 }
+
+}  // namespace
 
 double slope_of_sums_across_ranks(const Reference& reference, const std::vector<Index>& rank_ends,
                                   DType dtype) {

@@ -5,10 +5,6 @@
 // The ranks' partial sums of some elements, and what adding them in a narrow type does.
 namespace shardiff {
 
-// By rank, and then by element. Nothing unless `rank_ends` cuts the whole sum into several parts.
-[[nodiscard]] std::vector<std::vector<double>> partials_of_ranks(
-    const Reference& reference, const Region& region, const std::vector<Index>& rank_ends);
-
 // A partial sum that is small beside the total is rounded away, or up to a whole step. If those of
 // a rank have one sign, as for one token and weights of one sign, the errors do not cancel. This
 // replays rings and a tree on a sample, and returns the most that they add to the slope.

@@ -94,7 +94,6 @@ Score Scorer::finish(const std::vector<double>& samples, bool seen_whole) {
   score_.slope = whole.slope;
   score_.rms_limit = whole.rms_limit;
   score_.excess = whole.excess;
-  score_.excess.max = score_.max.value / score_.max_limit;
   score_.power.whole = whole.power;
   test_shards();
   if (seen_whole) {

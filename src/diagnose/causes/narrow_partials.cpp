@@ -254,8 +254,7 @@ std::optional<Explanation> passing_narrow_partials(const Suspect& suspect) {
   const double truncated = square(static_cast<double>(suspect.reference.length) * kFp32Unit /
                                   unit_roundoff(suspect.strict.result));
   // A bias that is added after rounding is one more rounding too.
-  const double least =
-      (suspect.role.name == "output" && suspect.problem.find("bias") ? 1.5 : 0.7) + truncated;
+  const double least = (suspect.reference.adds_bias ? 1.5 : 0.7) + truncated;
   return shown > least ? allowed(suspect.failed, estimated_finding(suspect, shown)) : std::nullopt;
 }
 
