@@ -4,6 +4,7 @@
 #include "shardiff/collective/launcher.hpp"
 #include "shardiff/config/settings.hpp"
 #include "shardiff/io/tensor_file.hpp"
+#include "shardiff/numeric/buffer.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/numeric/progress.hpp"
 #include "shardiff/report/report.hpp"
@@ -88,6 +89,7 @@ Experiment::Experiment(const Json& settings, std::unique_ptr<Backend> (*backend_
 
 Experiment::Run Experiment::execute(const Case& variant) const {
   const Progress progress;
+  const ScopedScratchReuse reuse;
   const TensorMap operands = make_operands(op_.operands(variant), variant, given_);
   progress.update("computing side", 1, 2);
   Execution sharded(variant, true, *backend_, *group_);

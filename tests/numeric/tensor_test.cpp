@@ -1,4 +1,5 @@
 #include "../support.hpp"
+#include "shardiff/numeric/buffer.hpp"
 #include "shardiff/numeric/hash.hpp"
 #include "shardiff/numeric/parallel.hpp"
 
@@ -7,6 +8,19 @@ namespace shardiff {
 TEST_CASE("chunks are cut as torch.chunk cuts them") {
   CHECK(chunks(7, 3) == std::vector<Range>{{0, 3}, {3, 3}, {6, 1}});
   CHECK(chunks(5, 4) == std::vector<Range>{{0, 2}, {2, 2}, {4, 1}, {5, 0}});
+}
+
+TEST_CASE("scratch memory is lent again only once its borrower has finished") {
+  constexpr Index kFloats = Index{1} << 22;
+  const ScopedScratchReuse reuse;
+  std::optional<Buffer<float>> first(kFloats);
+  const float* address = first->data();
+  const Buffer<float> second(kFloats);
+  CHECK(second.data() != address);
+
+  first.reset();
+  CHECK(Buffer<float>(2 * kFloats).data() != address);
+  CHECK(Buffer<float>(kFloats - 1).data() == address);
 }
 
 TEST_CASE("slices along any dimension concatenate to the whole") {
