@@ -115,7 +115,7 @@ def answers(binary: str, commands: list[str]) -> list[dict[str, Any]]:
             done = subprocess.run(
                 [binary, *words, "--json", report.name], cwd=folder, capture_output=True, text=True
             )
-            found.append({"status": done.returncode, "text": done.stdout})
+            found.append({"status": done.returncode, "text": done.stdout.splitlines()})
             if report.exists():
                 lines = report.read_text().replace("}\n{", "},{")
                 found[-1]["json"] = json.loads(f"[{lines}]")
@@ -155,7 +155,7 @@ def main() -> int:
             for path, values in {path: rest for path, *rest in changes(before, after)}.items():
                 changed[path] += 1
                 if changed[path] <= 2:
-                    print(path, *job, *(f"  {value!s:.2000}" for value in values), sep="\n")
+                    print(path, *job, *(f"  {value!s:.500}" for value in values), sep="\n")
     print(f"{statuses.total()} commands, by exit status {dict(sorted(statuses.items()))}")
     print(f"changed: {dict(changed) or 'nothing'}")
     return 1 if changed else 0

@@ -23,14 +23,20 @@ Flag format_flag() {
 }
 
 Flag layout_flag() {
-  return {"layout", "NAME=LAYOUT", "replica, partial, dim:D, fused:A,B,C or flat", true};
+  return {
+      "layout", "NAME=LAYOUT",
+      "replica, partial, dim:D, fused:A,B,C or flat; on a --mesh, one for each axis: dim:0/dim:1",
+      true};
 }
+
+Flag mesh_flag() { return {"mesh", "AXIS=N,...", "The grid of the ranks, such as dp=2,tp=4"}; }
 
 Json config_from(const Arguments& arguments, const Strings& lists) {
   Json config = typed_settings(arguments.settings);
   for (const auto& flag : lists) {
     if (arguments.has(flag)) config[flag] = arguments.values(flag);
   }
+  if (arguments.has("mesh")) config["mesh"] = arguments.value("mesh");
   return config;
 }
 

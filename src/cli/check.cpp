@@ -88,6 +88,7 @@ Command check_command() {
       .flags = with_report_flags(
           {{"name", "ROLE=NAME", "The files call this tensor NAME", true},
            layout_flag(),
+           mesh_flag(),
            {"norms", "", "Judge two logged gradient norms, given --ranks and --dtype"}}),
       .run = check};
 }

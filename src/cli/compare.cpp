@@ -36,6 +36,7 @@ Command compare_command() {
       .flags = with_report_flags(
           {{"only", "PATTERN", "Compare only names that match, with * and ?", true},
            layout_flag(),
+           mesh_flag(),
            {"bitwise", "", "Any difference in bits is different"},
            {"equal-nan", "", "NaN matches NaN"}}),
       .run = compare};

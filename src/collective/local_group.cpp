@@ -117,24 +117,24 @@ class LocalGroup : public Group {
   [[nodiscard]] Index size() const override { return ranks_; }
   [[nodiscard]] Range hosted() const override { return {0, ranks_}; }
 
-  PerRank all_reduce(const PerRank& parts, Reduction reduction) override {
-    return by_team(parts, reduction.teams, [&](const auto& members) {
+  PerRank all_reduce(const PerRank& parts, const Reduction& reduction) override {
+    return by_group(parts, reduction.axis, [&](const auto& members) {
       return sum_of_members(members, reduction.order, all_reduce_chunk);
     });
   }
 
-  PerRank reduce_scatter(const PerRank& parts, Reduction reduction) override {
-    const Teams teams = reduction.teams;
-    PerRank sums = by_team(parts, teams, [&](const auto& members) {
+  PerRank reduce_scatter(const PerRank& parts, const Reduction& reduction) override {
+    const MeshAxis& axis = reduction.axis;
+    PerRank sums = by_group(parts, axis, [&](const auto& members) {
       return sum_of_members(members, reduction.order, reduce_scatter_chunk);
     });
     for (Index rank = 0; auto& sum : sums)
-      sum = slice(sum.flattened(), 0, chunk(sum.size(), teams.size, teams.position(rank++)));
+      sum = slice(sum.flattened(), 0, chunk(sum.size(), axis.size, axis.position(rank++)));
     return sums;
   }
 
-  PerRank all_gather(const PerRank& parts, Teams teams) override {
-    return by_team(parts, teams, [](std::vector<Tensor> members) {
+  PerRank all_gather(const PerRank& parts, const MeshAxis& axis) override {
+    return by_group(parts, axis, [](std::vector<Tensor> members) {
       for (auto& member : members) member = member.flattened();
       return concatenate(members, 0).in_memory();
     });
@@ -145,19 +145,19 @@ class LocalGroup : public Group {
   }
 
  private:
-  // Every member of a team gets what `combine` makes of the team's tensors.
-  [[nodiscard]] PerRank by_team(
-      const PerRank& parts, Teams teams,
+  // Every member of a comm gets what `combine` makes of the group's tensors.
+  [[nodiscard]] PerRank by_group(
+      const PerRank& parts, const MeshAxis& axis,
       const std::function<Tensor(const std::vector<Tensor>&)>& combine) const {
     PerRank results(parts.size());
     for (Index rank = 0; rank < ranks_; ++rank) {
-      if (teams.leader(rank) != rank) {
-        results[rank] = results[teams.leader(rank)];
+      if (axis.leader(rank) != rank) {
+        results[rank] = results[axis.leader(rank)];
         continue;
       }
       std::vector<Tensor> members;
-      members.reserve(teams.size);
-      for (Index i = 0; i < teams.size; ++i) members.push_back(parts[rank + (i * teams.stride)]);
+      members.reserve(axis.size);
+      for (Index i = 0; i < axis.size; ++i) members.push_back(parts[rank + (i * axis.stride)]);
       results[rank] = combine(members);
     }
     return results;

@@ -93,22 +93,22 @@ class MpiGroup : public ProcessGroup {
   }
 
  private:
-  void exchange(Exchange kind, Teams teams, const Tensor& in, std::byte* out,
+  void exchange(Exchange kind, const MeshAxis& axis, const Tensor& in, std::byte* out,
                 Index out_count) override {
-    MPI_Comm team = communicator(teams);
+    MPI_Comm comm = communicator(axis);
     MPI_Datatype narrow_type = bytes_of(in.dtype()) == 2 ? MPI_UINT16_T : MPI_UINT8_T;
     MPI_Datatype type = in.dtype() == DType::fp32 ? MPI_FLOAT : narrow_type;
     const void* source = in.data().get();
     if (kind == Exchange::all_gather) {
       check_mpi(
-          MPI_Allgather(source, mpi_count(in.size()), type, out, mpi_count(in.size()), type, team),
+          MPI_Allgather(source, mpi_count(in.size()), type, out, mpi_count(in.size()), type, comm),
           "MPI_Allgather");
     } else if (kind == Exchange::all_reduce) {
-      check_mpi(MPI_Allreduce(source, out, mpi_count(out_count), type, sums_.at(in.dtype()), team),
+      check_mpi(MPI_Allreduce(source, out, mpi_count(out_count), type, sums_.at(in.dtype()), comm),
                 "MPI_Allreduce");
     } else {
       check_mpi(MPI_Reduce_scatter_block(source, out, mpi_count(out_count), type,
-                                         sums_.at(in.dtype()), team),
+                                         sums_.at(in.dtype()), comm),
                 "MPI_Reduce_scatter_block");
     }
   }
@@ -128,11 +128,11 @@ class MpiGroup : public ProcessGroup {
     }
   }
 
-  MPI_Comm communicator(Teams teams) {
-    if (teams == everyone()) return MPI_COMM_WORLD;
-    const auto [entry, is_new] = teams_.try_emplace(teams);
+  MPI_Comm communicator(const MeshAxis& axis) {
+    if (axis.size == size()) return MPI_COMM_WORLD;
+    const auto [entry, is_new] = communicators_.try_emplace(axis.grouping());
     if (is_new)
-      check_mpi(MPI_Comm_split(MPI_COMM_WORLD, mpi_count(teams.leader(own_rank())),
+      check_mpi(MPI_Comm_split(MPI_COMM_WORLD, mpi_count(axis.leader(own_rank())),
                                mpi_count(own_rank()), &entry->second),
                 "MPI_Comm_split");
     return entry->second;
@@ -140,7 +140,7 @@ class MpiGroup : public ProcessGroup {
 
   MpiSession session_;
   std::map<DType, MPI_Op> sums_{{DType::fp32, MPI_SUM}};
-  std::map<Teams, MPI_Comm> teams_;
+  std::map<std::pair<Index, Index>, MPI_Comm> communicators_;
 };
 
 }  // namespace

@@ -64,7 +64,7 @@ class NcclGroup : public ProcessGroup {
     // The other ranks wait here for as long as rank 0 takes to judge.
     std::optional<Deadline> deadline;
     if (own_rank() == 0) deadline.emplace(timeout(), "NCCL to finish");
-    for (const auto& [teams, team] : teams_) nccl_.ncclCommDestroy(team);
+    for (const auto& [grouping, comm] : communicators_) nccl_.ncclCommDestroy(comm);
     nccl_.ncclCommDestroy(world_);
   }
 
@@ -79,51 +79,51 @@ class NcclGroup : public ProcessGroup {
   }
 
  private:
-  ncclComm_t communicator(Teams teams) {
-    if (teams == everyone()) return world_;
-    if (!teams_.contains(teams)) {
+  ncclComm_t communicator(const MeshAxis& axis) {
+    if (axis.size == size()) return world_;
+    if (!communicators_.contains(axis.grouping())) {
       // Looked up only here, since NCCL before 2.18 lacks it and most runs do not need it.
       const auto split_world =
           reinterpret_cast<decltype(&::ncclCommSplit)>(nccl_.library.symbol("ncclCommSplit"));
-      ncclComm_t team = nullptr;
-      nccl_.check(split_world(world_, static_cast<int>(teams.leader(own_rank())),
-                              static_cast<int>(own_rank()), &team, nullptr),
+      ncclComm_t comm = nullptr;
+      nccl_.check(split_world(world_, static_cast<int>(axis.leader(own_rank())),
+                              static_cast<int>(own_rank()), &comm, nullptr),
                   "split the ranks into groups");
-      teams_[teams] = team;
+      communicators_[axis.grouping()] = comm;
     }
-    return teams_.at(teams);
+    return communicators_.at(axis.grouping());
   }
 
-  void finish(ncclResult_t started, ncclComm_t team) {
+  void finish(ncclResult_t started, ncclComm_t comm) {
     nccl_.check(started, "start a collective");
     CUresult status{};
     while ((status = driver().cuStreamQuery(nullptr)) == CUDA_ERROR_NOT_READY) {
       ncclResult_t failure = ncclSuccess;
-      nccl_.check(nccl_.ncclCommGetAsyncError(team, &failure), "report on a collective");
+      nccl_.check(nccl_.ncclCommGetAsyncError(comm, &failure), "report on a collective");
       // Otherwise freeing the buffers would wait for a kernel that never ends.
-      if (failure != ncclSuccess) aborted_ = nccl_.ncclCommAbort(team) == ncclSuccess;
+      if (failure != ncclSuccess) aborted_ = nccl_.ncclCommAbort(comm) == ncclSuccess;
       nccl_.check(failure, "finish a collective");
       std::this_thread::yield();
     }
     driver().check(status, "finish a collective");
   }
 
-  void exchange(Exchange kind, Teams teams, const Tensor& in, std::byte* out,
+  void exchange(Exchange kind, const MeshAxis& axis, const Tensor& in, std::byte* out,
                 Index out_count) override {
     device_.make_current();  // an overlapped reduction runs on a thread of its own
-    ncclComm_t team = communicator(teams);
+    ncclComm_t comm = communicator(axis);
     const DeviceMemory source(in);
     const DeviceMemory target(out_count * bytes_of(in.dtype()));
     if (kind == Exchange::all_gather) {
       finish(nccl_.ncclAllGather(source.at(), target.at(), static_cast<std::size_t>(source.size()),
-                                 ncclUint8, team, nullptr),
-             team);
+                                 ncclUint8, comm, nullptr),
+             comm);
     } else {
       const auto reduce =
           kind == Exchange::all_reduce ? nccl_.ncclAllReduce : nccl_.ncclReduceScatter;
       finish(reduce(source.at(), target.at(), static_cast<std::size_t>(out_count),
-                    nccl_type(in.dtype()), ncclSum, team, nullptr),
-             team);
+                    nccl_type(in.dtype()), ncclSum, comm, nullptr),
+             comm);
     }
     target.download(out, {0, target.size()});
   }
@@ -148,7 +148,7 @@ class NcclGroup : public ProcessGroup {
   Nccl nccl_;
   bool aborted_ = false;
   ncclComm_t world_ = nullptr;
-  std::map<Teams, ncclComm_t> teams_;
+  std::map<std::pair<Index, Index>, ncclComm_t> communicators_;
 };
 
 }  // namespace

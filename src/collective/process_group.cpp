@@ -8,27 +8,27 @@
 
 namespace shardiff {
 
-Tensor ProcessGroup::exchanged(Exchange kind, Teams teams, const Tensor& in, Shape out_shape) {
+Tensor ProcessGroup::exchanged(Exchange kind, const MeshAxis& axis, const Tensor& in,
+                               Shape out_shape) {
   const Index count = element_count(out_shape);
   const TensorBuilder out(in.dtype(), std::move(out_shape));
   const Tensor source = in.in_memory();
   const Deadline deadline(timeout_, fmt::format("a collective on rank {}", rank_));
-  if (count > 0) exchange(kind, teams, source, out.data(), count);
+  if (count > 0) exchange(kind, axis, source, out.data(), count);
   return out.finish();
 }
 
-PerRank ProcessGroup::all_reduce(const PerRank& parts, Reduction reduction) {
-  return {exchanged(Exchange::all_reduce, reduction.teams, parts.front(), parts.front().shape())};
+PerRank ProcessGroup::all_reduce(const PerRank& parts, const Reduction& reduction) {
+  return {exchanged(Exchange::all_reduce, reduction.axis, parts.front(), parts.front().shape())};
 }
 
-PerRank ProcessGroup::reduce_scatter(const PerRank& parts, Reduction reduction) {
-  return {exchanged(Exchange::reduce_scatter, reduction.teams, parts.front(),
-                    {parts.front().size() / reduction.teams.size})};
+PerRank ProcessGroup::reduce_scatter(const PerRank& parts, const Reduction& reduction) {
+  return {exchanged(Exchange::reduce_scatter, reduction.axis, parts.front(),
+                    {parts.front().size() / reduction.axis.size})};
 }
 
-PerRank ProcessGroup::all_gather(const PerRank& parts, Teams teams) {
-  return {
-      exchanged(Exchange::all_gather, teams, parts.front(), {parts.front().size() * teams.size})};
+PerRank ProcessGroup::all_gather(const PerRank& parts, const MeshAxis& axis) {
+  return {exchanged(Exchange::all_gather, axis, parts.front(), {parts.front().size() * axis.size})};
 }
 
 std::vector<TensorMap> ProcessGroup::collect(std::vector<TensorMap> hosted_tensors) {

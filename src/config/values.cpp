@@ -62,7 +62,7 @@ void parse_value(const std::string& text, Parameter& out) {
   for (const auto& extent : split(lower_case(fields[1]), 'x'))
     parse_value(extent, out.shape.emplace_back());
   parse_value(fields[2], out.placement);
-  const std::size_t needed = out.placement == Placement::dim1 ? 2 : 1;
+  const std::size_t needed = out.placement == Holding::dim1 ? 2 : 1;
   if (out.shape.size() < needed || element_count(out.shape) == 0) {
     throw InputError("'{}' needs a shape of at least {} with positive sizes", text,
                      counted(static_cast<Index>(needed), "dimension"));

@@ -49,7 +49,7 @@ std::optional<Finding> cause_without_operands(const Tensor& expected, const Join
   };
   if (!held.replicas_agree()) {
     const auto terms = held.held_tensors();
-    if (held.layout.kind != Layout::Kind::replica || !close(expected, summed(terms, DType::fp64)))
+    if (!held.is(Placement::Kind::replicate) || !close(expected, summed(terms, DType::fp64)))
       return std::nullopt;
     return Finding{Cause::missing_reduction,
                    fmt::format("the {} ranks hold partial sums that add up to the expected tensor. "
@@ -66,7 +66,7 @@ std::optional<Finding> cause_without_operands(const Tensor& expected, const Join
 }
 
 ComparedTensor compare_tensor(const std::string& name, const Tensor& expected,
-                              std::vector<Piece> pieces, Index ranks, const CompareOptions& options,
+                              std::vector<Chunk> pieces, Index ranks, const CompareOptions& options,
                               std::vector<ReportedCause>& causes) {
   ComparedTensor result{{.name = name,
                          .dtype = expected.dtype(),
@@ -178,7 +178,7 @@ Comparison compare_files(const TensorFile& expected, const std::vector<TensorFil
   Comparison comparison{.only_actual = {unmatched.begin(), unmatched.end()}};
   for (const auto& [name, tensor] : expected.tensors) {
     if (!wanted(name)) continue;
-    auto pieces = pieces_of(ranks, name);
+    auto pieces = chunks_of(ranks, name);
     if (pieces.empty()) {
       comparison.only_expected.push_back(name);
       continue;

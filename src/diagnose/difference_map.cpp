@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "shardiff/diff/join.hpp"
+#include "shardiff/mesh/join.hpp"
 
 namespace shardiff {
 
@@ -29,13 +29,13 @@ DifferenceMap map_difference(const Tensor& expected, const Joined& actual) {
       map.rms.push_back(std::sqrt(sum / static_cast<double>(e.size())));
     }
   }
-  const bool by_cols = actual.layout.dim + 1 == expected.dimensions();
-  for (const auto& piece : actual.pieces) {
-    if (actual.layout.kind != Layout::Kind::dim || piece.range.begin == 0 ||
-        (!by_cols && actual.layout.dim > 0))
+  const bool by_cols = actual.placement.dim + 1 == expected.dimensions();
+  for (const auto& piece : actual.chunks) {
+    if (!actual.is(Placement::Kind::shard) || actual.range_of(piece).begin == 0 ||
+        (!by_cols && actual.placement.dim > 0))
       continue;
     (by_cols ? map.col_cuts : map.row_cuts)
-        .push_back(piece.range.begin * (by_cols ? 1 : rows / expected.extent(0)));
+        .push_back(actual.range_of(piece).begin * (by_cols ? 1 : rows / expected.extent(0)));
   }
   return map;
 }

@@ -39,22 +39,22 @@ std::function<bool(Range)> outlier_test(const Outliers& outliers, const Joined& 
     return std::any_of(flags.begin() + range.begin, flags.begin() + range.end(), std::identity{});
   };
   const bool flattened = shape != held.tensor().shape();
-  if (flattened || held.layout.dim + 1 == std::ssize(shape)) {
-    const bool rows_of_flat = flattened && held.layout.kind == Layout::Kind::dim;
+  if (flattened || held.placement.dim + 1 == std::ssize(shape)) {
+    const bool rows_of_flat = flattened && held.is(Placement::Kind::shard);
     const Index step =
-        rows_of_flat && held.layout.dim == 0 ? stride_of(held.tensor().shape(), 0) : 1;
+        rows_of_flat && held.placement.dim == 0 ? stride_of(held.tensor().shape(), 0) : 1;
     return [&outliers, any, step](Range range) {
       return any(outliers.cols, {range.begin * step, range.size * step});
     };
   }
-  if (held.layout.kind == Layout::Kind::flat) {
+  if (held.is(Placement::Kind::flat)) {
     return [&outliers, any, cols = shape.back()](Range range) {
       return any(outliers.rows,
                  {range.begin / cols, ceil_div(range.end(), cols) - (range.begin / cols)});
     };
   }
-  const Index step = stride_of(shape, held.layout.dim) / shape.back();
-  return [&outliers, step, extent = shape[held.layout.dim]](Range range) {
+  const Index step = stride_of(shape, held.placement.dim) / shape.back();
+  return [&outliers, step, extent = shape[held.placement.dim]](Range range) {
     for (Index row = 0; row < std::ssize(outliers.rows); ++row) {
       if (const Index along = row / step % extent;
           outliers.rows[row] && along >= range.begin && along < range.end())
@@ -73,13 +73,14 @@ std::string pattern_of(const Location& location, const Outliers& outliers, const
   if (tail(location.cols, outliers.cols)) return "the last, partial tile of columns";
   if (tail(location.rows, outliers.rows)) return "the last, partial tile of rows";
   const auto& along =
-      held.layout.dim + 1 == held.tensor().dimensions() ? location.cols : location.rows;
+      held.placement.dim + 1 == held.tensor().dimensions() ? location.cols : location.rows;
   const auto at_edge = [&](Range run) {
-    return run.size <= 2 && std::ranges::any_of(held.pieces, [&](const Piece& p) {
-             return p.range.size > 4 && (p.range.begin == run.begin || p.range.end() == run.end());
+    return run.size <= 2 && std::ranges::any_of(held.chunks, [&](const Chunk& p) {
+             return held.range_of(p).size > 4 &&
+                    (held.range_of(p).begin == run.begin || held.range_of(p).end() == run.end());
            });
   };
-  if (location.elements > 1 && held.layout.kind == Layout::Kind::dim &&
+  if (location.elements > 1 && held.is(Placement::Kind::shard) &&
       std::ranges::all_of(along, at_edge))
     return "at the edge of a shard";
   const auto aligned = [](const std::vector<Range>& runs) {
@@ -100,10 +101,11 @@ Location locate(const Outliers& outliers, const Joined& held, Index copy_rank, c
     location.text = "no element stands out, but together they are too far off";
     return location;
   }
-  if (held.layout.kind == Layout::Kind::dim || held.layout.kind == Layout::Kind::flat) {
+  if (held.is(Placement::Kind::shard) || held.is(Placement::Kind::flat)) {
     const auto holds_outlier = outlier_test(outliers, held, shape);
-    for (const auto& piece : held.pieces) {
-      if (piece.range.size > 0 && holds_outlier(piece.range)) location.ranks.push_back(piece.rank);
+    for (const auto& piece : held.chunks) {
+      if (held.range_of(piece).size > 0 && holds_outlier(held.range_of(piece)))
+        location.ranks.push_back(piece.rank);
     }
   } else if (!held.replicas_agree()) {
     location.ranks.push_back(copy_rank);
@@ -111,8 +113,8 @@ Location locate(const Outliers& outliers, const Joined& held, Index copy_rank, c
   Strings parts;
   if (outliers.rows.size() > 1) parts.push_back(runs_text(location.rows, outliers.rows, "row"));
   if (outliers.cols.size() > 1) parts.push_back(runs_text(location.cols, outliers.cols, "column"));
-  if (held.pieces.size() > 1 && !location.ranks.empty() &&
-      location.ranks.size() < held.pieces.size()) {
+  if (held.chunks.size() > 1 && !location.ranks.empty() &&
+      location.ranks.size() < held.chunks.size()) {
     parts.push_back(fmt::format("on rank{} {}", location.ranks.size() == 1 ? "" : "s",
                                 fmt::join(location.ranks, ", ")));
   }

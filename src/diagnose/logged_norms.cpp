@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <ranges>
 
 #include "shardiff/diagnose/hypotheses.hpp"
 #include "shardiff/numeric/error.hpp"
@@ -34,8 +35,9 @@ std::vector<Finding> counting_faults(double ratio, double limit, Index ranks, No
     return std::abs((ratio / candidate) - 1) <= limit + slack;
   };
   std::vector<Finding> fits;
-  for (Index group = ranks; group > 1; --group) {
-    if (ranks % group != 0) continue;
+  const auto groups = possible_groups(ranks);
+  for (const Index group : groups | std::views::drop(1) | std::views::reverse |
+                               std::views::transform(&MeshAxis::size)) {
     const auto n = static_cast<double>(group);
     if (near(n, 0))
       fits.push_back({Cause::wrong_scale,

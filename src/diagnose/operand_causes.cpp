@@ -71,13 +71,13 @@ std::optional<Finding> changed_operand(const Evidence& evidence, const Side& sha
   if (const auto match = match_shards(expected, held, sharded.rank_count, equal_after_cast))
     return finding_of(*match);
 
-  if (held.layout.kind == Layout::Kind::fused &&
-      bitwise_equal(concatenate(held.held_tensors(), held.layout.dim), expected)) {
+  if (held.is(Placement::Kind::fused) &&
+      bitwise_equal(concatenate(held.held_tensors(), held.placement.dim), expected)) {
     return Finding{Cause::shard_order,
                    "the fused tensor was cut as one piece, and not section by section"};
   }
-  if (held.layout.kind == Layout::Kind::dim) {
-    if (auto reordered = reordered_slices(expected, actual, held.layout.dim)) return reordered;
+  if (held.is(Placement::Kind::shard)) {
+    if (auto reordered = reordered_slices(expected, actual, held.placement.dim)) return reordered;
   }
   if (auto alias = other_tensor_in_its_place(evidence, sharded.stage.prefix + operand.name, actual))
     return alias;

@@ -20,7 +20,7 @@ Finding explain_rounding(const Evidence& evidence, const Side& sharded, const Ro
   if (split.summed)
     return {Cause::split_sum,
             fmt::format("{} ranks each round a partial sum, and those are then added",
-                        split.pieces.size())};
+                        split.shares.size())};
   if (&formula == &kClipFormula)
     return {Cause::reduction_order,
             "the norm's terms are grouped and rounded differently, which changes the factor on "

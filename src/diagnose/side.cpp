@@ -6,7 +6,7 @@ namespace shardiff {
 namespace {
 
 // A lone number may be saved with or without a dimension, and tokens with their dimensions merged.
-std::vector<Piece> in_shape_of_full(std::vector<Piece> pieces, const Tensor& full) {
+std::vector<Chunk> in_shape_of_full(std::vector<Chunk> pieces, const Tensor& full) {
   for (auto& piece : pieces) {
     if (full.size() == 1 && piece.tensor.size() == 1)
       piece.tensor = piece.tensor.reshaped(full.shape());
@@ -39,12 +39,12 @@ Side::Side(const Stage& step, const std::vector<Role>& all_roles, const TensorMa
     if (each.is_result() && !each.axes.empty()) results_with_axes_.push_back(&each);
     const std::string name = stage.prefix + each.name;
     const Tensor& whole = full.at(name);
-    auto pieces = in_shape_of_full(pieces_of(ranks, name), whole);
+    auto pieces = in_shape_of_full(chunks_of(ranks, name), whole);
     if (pieces.empty() && each.is_result()) continue;
     auto layout = layout_for(layouts, name);
     if (pieces.empty()) {
       borrowed_[each.name] = true;
-      pieces.push_back({0, whole, {}});
+      pieces.push_back({0, whole});
       layout.reset();
     }
     const Tensor& tensor =
@@ -68,14 +68,23 @@ const Role& Side::role(const std::string& name) const { return *roles_by_name_.a
 
 Split Side::split_of(const Role& result) const {
   Split split;
+  bool on_mesh = false;
+  // On a mesh several axes are split at once, and the one that is summed over adds the noise.
+  // Otherwise the second is sequence parallelism, which gathers the tokens first.
+  const auto says_more = [&](char axis, const Joined& held) {
+    if (on_mesh || held.on_mesh()) return has_axis(result, split.axis) && !has_axis(result, axis);
+    return split.axis == 'T' && axis != 'T';
+  };
   const auto consider = [&](const std::string& name) {
     const auto found = tensors.find(name);
-    if (found == tensors.end() || !found->second.sharded_along(found->second.layout.dim)) return;
+    if (found == tensors.end()) return;
     const Joined& held = found->second;
-    const char axis = role(name).axis_at(held.layout.dim, held.tensor().dimensions());
-    // Sequence parallelism gathers the tokens, so a split of another axis says more.
-    if (axis != '\0' && (split.axis == '\0' || (split.axis == 'T' && axis != 'T')))
-      split = {axis, held.layout.dim, held.pieces};
+    for (const int dim : held.cut_dimensions()) {
+      const char axis = role(name).axis_at(dim, held.tensor().dimensions());
+      if (axis == '\0' || (split.axis != '\0' && !says_more(axis, held))) continue;
+      split = {axis, dim, held.shares(dim)};
+      on_mesh = held.on_mesh();
+    }
   };
   for (const auto& need : result.needs) consider(need);
   const bool unseen =
@@ -90,9 +99,9 @@ Split Side::split_of(const Role& result) const {
     split.axis = stage.usual_split;
     const Index extent = tensors.at(result.needs[i]).tensor().extent(*dim);
     for (Index rank = 0; rank < rank_count; ++rank)
-      split.pieces.push_back({rank, {}, chunk(extent, rank_count, rank)});
+      split.shares.push_back({rank, chunk(extent, rank_count, rank)});
   }
-  split.summed = split.pieces.size() > 1 && !has_axis(result, split.axis);
+  split.summed = split.shares.size() > 1 && !has_axis(result, split.axis);
   return split;
 }
 
@@ -116,8 +125,10 @@ Arithmetic Side::arithmetic(const Role& result) const {
                     .compute = result.own_precision ? dtype : compute_,
                     .partial = dtype,
                     .underflow = hints.underflow};
-  if (split.summed) strict.roundings = std::ssize(split.pieces);
-  if (held.layout.kind == Layout::Kind::partial) strict.roundings = std::ssize(held.pieces);
+  if (split.summed) strict.roundings = std::ssize(split.shares);
+  if (held.is(Placement::Kind::partial) && !held.on_mesh())
+    strict.roundings = std::ssize(held.chunks);
+  strict.roundings = std::max(strict.roundings, held.layout.partial_terms());
   strict.roundings += known_slices(result);
   // The reference is no better than an fp64 result, and their errors add.
   if (compute_ == DType::fp64) strict.wide_unit = 2 * unit_roundoff(DType::fp64);
@@ -128,18 +139,18 @@ Shards Side::shards_of(const Role& result, const Shape& shape) const {
   const Joined& held = tensors.at(result.name);
   const Shape& own = held.tensor().shape();
   if (held.tensor().size() == 0 || shape.empty()) return {};
-  const bool flat = held.layout.kind == Layout::Kind::flat;
-  const bool cut = flat || held.layout.kind == Layout::Kind::dim;
+  const bool flat = held.is(Placement::Kind::flat);
+  const bool cut = flat || held.is(Placement::Kind::shard);
   // A result that was gathered afterwards still has the shards that its operands show.
-  const Split split = held.layout.kind == Layout::Kind::replica ? split_of(result) : Split{};
-  const auto dim = cut ? std::optional(held.layout.dim) : dimension_of(result, split);
+  const Split split = held.is(Placement::Kind::replicate) ? split_of(result) : Split{};
+  const auto dim = cut ? std::optional(held.placement.dim) : dimension_of(result, split);
   if (!dim || *dim >= std::ssize(own) || (own != shape && *dim != 0)) return {};
   // In elements of the held tensor, for each step along the reference's dimension.
   const Index given = flat ? 1 : stride_of(own, *dim);
   const Index wanted = stride_of(shape, *dim);
   Shards shards{*dim};
   Index end = 0;
-  for (const auto& piece : cut ? held.pieces : split.pieces) {
+  for (const auto& piece : cut ? held.shares(*dim) : split.shares) {
     if (piece.range.size == 0 || end == shape[*dim]) continue;
     if (piece.range.begin * given != end * wanted || piece.range.size * given % wanted != 0)
       return {};
@@ -158,8 +169,8 @@ Assumptions Side::assumptions(const Role& result) const {
   Index terms_per_step = 1;
   if (split.axis == 'T')
     terms_per_step = tensors.at(result.needs.front()).tensor().rows() /
-                     std::max<Index>(split.pieces.back().range.end(), 1);
-  for (const auto& piece : split.pieces)
+                     std::max<Index>(split.shares.back().range.end(), 1);
+  for (const auto& piece : split.shares)
     assumed.rank_ends.push_back(piece.range.end() * terms_per_step);
   std::ranges::sort(assumed.rank_ends);
   return assumed;
@@ -171,8 +182,8 @@ Problem Side::local_problem(const Problem& whole, const Split& split, Range rang
   for (const auto& [name, tensor] : whole.operands) {
     const Joined& held = tensors.at(name);
     const auto dim = dimension_of(role(name), split);
-    const auto own = std::ranges::find(held.pieces, rank.value_or(-1), &Piece::rank);
-    if (dim && held.layout.kind == Layout::Kind::fused && own != held.pieces.end()) {
+    const auto own = std::ranges::find(held.chunks, rank.value_or(-1), &Chunk::rank);
+    if (dim && held.is(Placement::Kind::fused) && own != held.chunks.end()) {
       operands[name] = own->tensor;
     } else {
       operands[name] = dim && *dim < tensor.dimensions() && range.end() <= tensor.extent(*dim)

@@ -322,7 +322,7 @@ bool judge_stage(const Evidence& evidence, const Stage& stage, const JudgeOption
           stage.formula->name, joined(found, ", "));
     }
     for (const char* result : {"output", "grad_input", "grad_weight", "grad_bias", "total_norm"}) {
-      if (own.contains(result) || pieces_of(evidence.ranks, stage.prefix + result).empty())
+      if (own.contains(result) || chunks_of(evidence.ranks, stage.prefix + result).empty())
         continue;
       judgement.notes.push_back(fmt::format(
           "The unsharded side has no '{}{}', so it was not judged.", stage.prefix, result));

@@ -52,13 +52,14 @@ PartsUnder Suspect::whole(const Problem& changed) const {
   };
 }
 
-std::optional<Part> Suspect::own_part(const Piece& piece, const Reference& local) const {
+std::optional<Part> Suspect::own_part(const Chunk& piece, const Reference& local) const {
   if (piece.tensor.size() == element_count(local.shape)) return Part{piece.tensor, local};
-  if (held.layout.kind == Layout::Kind::flat && local.shape.size() == 1) {
-    return Part{slice(piece.tensor, 0, {0, piece.range.size}), sliced(local, 0, piece.range)};
+  if (held.is(Placement::Kind::flat) && local.shape.size() == 1) {
+    return Part{slice(piece.tensor, 0, {0, held.range_of(piece).size}),
+                sliced(local, 0, held.range_of(piece))};
   }
-  if (held.layout.kind == Layout::Kind::dim && local.shape == held.tensor().shape())
-    return Part{piece.tensor, sliced(local, held.layout.dim, piece.range)};
+  if (held.is(Placement::Kind::shard) && local.shape == held.tensor().shape())
+    return Part{piece.tensor, sliced(local, held.placement.dim, held.range_of(piece))};
   return std::nullopt;
 }
 

@@ -314,4 +314,13 @@ Difference plain_difference(const Tensor& expected, const Tensor& actual, Tolera
   return compare_in_runs(expected, actual, tolerance, compare_plainly);
 }
 
+Difference furthest_difference(const Tensor& expected, const Joined& actual, Tolerance tolerance) {
+  std::vector<Difference> all;
+  all.reserve(actual.copies.size());
+  for (const auto& copy : actual.copies)
+    all.push_back(difference(expected, copy.tensor, tolerance));
+  return std::ranges::max(all, {},
+                          [](const Difference& d) { return std::pair(d.mismatched, d.different); });
+}
+
 }  // namespace shardiff

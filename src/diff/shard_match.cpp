@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <ranges>
 #include <set>
 
 #include "shardiff/diff/gap.hpp"
@@ -86,21 +87,23 @@ std::optional<ShardMatch> match_along(const Tensor& expected, const Tensor& actu
 
 std::optional<ShardMatch> match_shards(const Tensor& expected, const Joined& actual, Index ranks,
                                        const SameValues& same) {
-  const bool flat = actual.layout.kind == Layout::Kind::flat;
+  const bool flat = actual.is(Placement::Kind::flat);
   if (expected.size() == 0) return std::nullopt;
-  if (flat || actual.layout.kind == Layout::Kind::dim) {
+  if (flat || actual.is(Placement::Kind::shard)) {
     std::vector<Range> places;
-    for (const auto& piece : actual.pieces) {
-      if (!places.empty() && piece.range.begin < places.back().end())
+    for (const auto& piece : actual.chunks) {
+      if (!places.empty() && actual.range_of(piece).begin < places.back().end())
         break;  // a second copy begins
-      places.push_back(piece.range);
+      places.push_back(actual.range_of(piece));
     }
     if (auto match =
-            match_along(expected, actual.tensor(), flat ? -1 : actual.layout.dim, places, same))
+            match_along(expected, actual.tensor(), flat ? -1 : actual.placement.dim, places, same))
       return match;
   }
-  for (Index shards = ranks; shards > 1; --shards) {
-    for (int dim = 0; ranks % shards == 0 && dim <= expected.dimensions(); ++dim) {
+  const auto groups = possible_groups(ranks);
+  for (const MeshAxis& group : groups | std::views::drop(1) | std::views::reverse) {
+    const Index shards = group.size;
+    for (int dim = 0; dim <= expected.dimensions(); ++dim) {
       const int along = dim == expected.dimensions() ? -1 : dim;
       const Index extent = along < 0 ? expected.size() : expected.extent(dim);
       // A few lone numbers can match others by chance.

@@ -47,8 +47,8 @@ float rank_norm(Execution& run, const TensorMap& tensors, Index rank, const Coun
   return root_of(type, round_to(total, run.square_dtype()));
 }
 
-PerRank norm_over_team(Execution& run, const PerRank& norms, Teams teams, DType wire) {
-  if (teams.size == 1 || run.injects(Cause::missing_reduction)) return norms;
+PerRank norm_over_group(Execution& run, const PerRank& norms, const MeshAxis& axis, DType wire) {
+  if (axis.size == 1 || run.injects(Cause::missing_reduction)) return norms;
   const NormType type = run.config.constants.norm_type;
   const auto transformed = [&](const PerRank& values, float (*change)(NormType, float),
                                DType dtype) {
@@ -59,10 +59,10 @@ PerRank norm_over_team(Execution& run, const PerRank& norms, Teams teams, DType 
     });
   };
   if (type == NormType::infinity)
-    return transformed(run.group.all_gather(norms, teams), root_of, DType::fp32);
+    return transformed(run.group.all_gather(norms, axis), root_of, DType::fp32);
 
   return transformed(
-      run.group.all_reduce(transformed(norms, power_of, wire), {teams, run.kernel.order}), root_of,
+      run.group.all_reduce(transformed(norms, power_of, wire), {axis, run.kernel.order}), root_of,
       DType::fp32);
 }
 
@@ -91,14 +91,15 @@ Tensor scaled_gradient(Execution& run, const Tensor& gradient, float factor) {
 
 }  // namespace
 
-void clip_gradients(Execution& run, Ranks& ranks, Teams teams, const Counts& counts, DType wire) {
+void clip_gradients(Execution& run, Ranks& ranks, const MeshAxis& axis, const Counts& counts,
+                    DType wire) {
   const PerRank own = run.each_rank([&](Index slot, Index rank) {
     return Tensor::from(DType::fp32, {}, {rank_norm(run, ranks[slot], rank, counts)});
   });
   const bool wide = run.kernel.clip == ClipStyle::megatron;
   const DType dtype =
       wide ? DType::fp32 : run.kernel.main_grad.value_or(storage_of(run.config.dtype));
-  const PerRank totals = run.delivered(converted(norm_over_team(run, own, teams, wire), dtype));
+  const PerRank totals = run.delivered(converted(norm_over_group(run, own, axis, wire), dtype));
   store(ranks, "total_norm", totals);
   for (std::size_t slot = 0; slot < ranks.size(); ++slot) {
     const float coefficient = clip_coefficient(run, totals[slot]);

@@ -12,17 +12,17 @@ namespace {
 
 // Parameters are dealt to the pipeline stages in turn. A tied one is on the first and the last.
 struct ClipGrid {
-  Index stages;
-  Index width;  // tensor-parallel ranks in a stage
+  MeshAxis stages;
+  MeshAxis tensor;
 
   [[nodiscard]] bool holds(Index rank, const Parameter& parameter, Index position) const {
-    const Index stage = rank / width;
-    return parameter.placement == Placement::tied ? stage == 0 || stage == stages - 1
-                                                  : stage == position % stages;
+    const Index stage = stages.position(rank);
+    return parameter.placement == Holding::tied ? stage == 0 || stage == stages.size - 1
+                                                : stage == position % stages.size;
   }
-  [[nodiscard]] bool counts(Index rank, Placement placement) const {
-    if (placement == Placement::tied) return rank < width;
-    return placement != Placement::replica || rank % width == 0;
+  [[nodiscard]] bool counts(Index rank, Holding placement) const {
+    if (placement == Holding::tied) return stages.position(rank) == 0;
+    return placement != Holding::replica || tensor.position(rank) == 0;
   }
 };
 
@@ -32,7 +32,7 @@ std::vector<Operand> clip_operands(const Case& c) {
   for (const auto& parameter : model_parameters(c)) {
     // Small replicated gradients are drawn larger, so that counting them twice shows.
     const double share = elements / 8 / static_cast<double>(element_count(parameter.shape));
-    const double boost = parameter.placement == Placement::replica && c.parameters.empty()
+    const double boost = parameter.placement == Holding::replica && c.parameters.empty()
                              ? std::sqrt(std::max(share, 1.0))
                              : 1;
     operands.push_back({"grad." + parameter.name, parameter.shape, Operand::Kind::activation,
@@ -43,23 +43,25 @@ std::vector<Operand> clip_operands(const Case& c) {
 
 Ranks execute_clip(Execution& run, const TensorMap& operands) {
   const Index stages = run.ranks() == 1 ? 1 : run.config.pipeline;
-  const ClipGrid grid{stages, run.ranks() / stages};
+  const Mesh mesh({{"pipeline", stages}, {"tensor", run.ranks() / stages}});
+  const ClipGrid grid{mesh.axis("pipeline"), mesh.axis("tensor")};
   const Range hosted = run.group.hosted();
   Ranks ranks(hosted.size);
-  std::map<std::string, Placement> placements;
+  std::map<std::string, Holding> placements;
   for (Index position = 0; const auto& parameter : model_parameters(run.config)) {
     placements[parameter.name] = parameter.placement;
     Tensor gradient = operands.at("grad." + parameter.name);
     // An ordinary fp16 number whose square is not one.
     if (position == 0 && run.config.plants(Cause::out_of_range))
       gradient = with_element(gradient, 0, 384);
-    const int dim = parameter.placement == Placement::dim1 ? 1 : 0;
+    const int dim = parameter.placement == Holding::dim1 ? 1 : 0;
     for (Index rank = hosted.begin; rank < hosted.end(); ++rank) {
       if (!grid.holds(rank, parameter, position)) continue;
-      const bool whole = parameter.placement == Placement::replica;
+      const bool whole = parameter.placement == Holding::replica;
       ranks[rank - hosted.begin]["grad." + parameter.name] =
           whole ? gradient
-                : slice(gradient, dim, chunk(gradient.extent(dim), grid.width, rank % grid.width));
+                : slice(gradient, dim,
+                        chunk(gradient.extent(dim), grid.tensor.size, grid.tensor.position(rank)));
     }
     ++position;
   }

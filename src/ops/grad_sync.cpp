@@ -18,14 +18,18 @@ Index node_size_of(const Case& c) {
   return std::min(c.node_size.value_or(misordered ? 2 : c.ranks), shard_size_of(c));
 }
 
+Mesh sync_mesh(Index ranks, Index shard_size) {
+  return Mesh({{"replica", ranks / shard_size}, {"shard", shard_size}});
+}
+
 class GradSync {
  public:
-  GradSync(Execution& run, const TensorMap& operands, Index shard_size)
+  GradSync(Execution& run, const TensorMap& operands, const Mesh& mesh)
       : run_(run),
         config_(run.config),
         operands_(operands),
-        shards_{shard_size},
-        replicas_{run.ranks() / shard_size, shard_size} {}
+        shards_(mesh.axis("shard")),
+        replicas_(mesh.axis("replica")) {}
 
   Ranks execute() {
     run_.layer = "gather";
@@ -67,17 +71,19 @@ class GradSync {
 
   // Gathers across nodes, puts the pieces in rank order, and gathers within the node.
   [[nodiscard]] PerRank gather_in_two_levels(const PerRank& pieces) const {
-    const Index node = std::min(node_size_of(config_), shards_.size);
-    const Index nodes = shards_.size / node;
-    PerRank all = run_.group.all_gather(run_.group.all_gather(pieces, {nodes, node}), {node});
+    const Index node_size = std::min(node_size_of(config_), shards_.size);
+    const Mesh shard_group({{"node", shards_.size / node_size}, {"local", node_size}});
+    const MeshAxis& nodes = shard_group.axis("node");
+    const MeshAxis& local = shard_group.axis("local");
+    PerRank all = run_.group.all_gather(run_.group.all_gather(pieces, nodes), local);
     if (run_.injects(Cause::shard_order)) return all;
     return from_each(all, [&](const Tensor& pieces_by_node) {
       std::vector<Tensor> ordered;
       ordered.reserve(shards_.size);
       for (Index rank = 0; rank < shards_.size; ++rank) {
-        ordered.push_back(slice(
-            pieces_by_node, 0,
-            chunk(pieces_by_node.size(), shards_.size, (rank % node * nodes) + (rank / node))));
+        ordered.push_back(slice(pieces_by_node, 0,
+                                chunk(pieces_by_node.size(), shards_.size,
+                                      (local.position(rank) * nodes.size) + nodes.position(rank))));
       }
       return concatenate(ordered, 0);
     });
@@ -127,11 +133,11 @@ class GradSync {
     });
   }
 
-  [[nodiscard]] PerRank averaged(PerRank parts, Teams teams, bool scatter) const {
+  [[nodiscard]] PerRank averaged(PerRank parts, const MeshAxis& axis, bool scatter) const {
     const auto divide = [&] {
-      for (auto& part : parts) part = divided(part, teams.size, part.dtype());
+      for (auto& part : parts) part = divided(part, axis.size, part.dtype());
     };
-    const Reduction reduction{teams, run_.kernel.order};
+    const Reduction reduction{axis, run_.kernel.order};
     if (config_.pre_divide) divide();
     parts = scatter ? run_.group.reduce_scatter(parts, reduction)
                     : run_.group.all_reduce(parts, reduction);
@@ -169,8 +175,8 @@ class GradSync {
   Execution& run_;
   const Case& config_;
   const TensorMap& operands_;
-  Teams shards_;
-  Teams replicas_;
+  MeshAxis shards_;
+  MeshAxis replicas_;
   Ranks ranks_;
 };
 
@@ -182,11 +188,13 @@ Ranks execute_grad_sync(Execution& run, const TensorMap& operands) {
   const Case& c = run.config;
   run.faulty_layer = c.plants(Cause::double_count) ? "clip" : "average";
   if (c.plants(Cause::shard_order) || c.plants(Cause::duplicate_shard)) run.faulty_layer = "gather";
-  Ranks ranks = GradSync(run, operands, std::min(shard_size_of(c), run.ranks())).execute();
+  Ranks ranks =
+      GradSync(run, operands, sync_mesh(run.ranks(), std::min(shard_size_of(c), run.ranks())))
+          .execute();
   if (!is_hierarchical(c)) return ranks;
   // The same gradients with every rank in one shard group, and without the fault.
   run.faulty_layer = "none";
-  const Ranks flat = GradSync(run, operands, run.ranks()).execute();
+  const Ranks flat = GradSync(run, operands, sync_mesh(run.ranks(), run.ranks())).execute();
   for (std::size_t slot = 0; slot < ranks.size(); ++slot) {
     for (const auto& [name, tensor] : flat[slot]) {
       if (!name.starts_with("param.") && !name.starts_with("gathered."))
@@ -239,10 +247,14 @@ void validate_grad_sync(const Case& c) {
 }
 
 Layouts grad_sync_layouts(const Case& c) {
+  const auto flat_on = [&](Index shard_size) {
+    return Layout{{{Placement::Kind::replicate}, {Placement::Kind::flat}},
+                  sync_mesh(c.ranks, shard_size)};
+  };
   Layouts layouts;
   for (const std::string pattern : {"grad.*", "clipped.*", "param.*"}) {
-    layouts[pattern] = {.kind = Layout::Kind::flat, .group = c.shard_size.value_or(0)};
-    layouts[kFlatPrefix + pattern] = {.kind = Layout::Kind::flat, .group = c.ranks};
+    layouts[pattern] = c.shard_size ? flat_on(*c.shard_size) : Layout::of(Placement::Kind::flat);
+    layouts[kFlatPrefix + pattern] = flat_on(c.ranks);
   }
   return layouts;
 }

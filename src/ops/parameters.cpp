@@ -18,14 +18,14 @@ std::vector<Parameter> model_parameters(const Case& config) {
           2,
       1, 4096);
   const Index rows = (config.elements - width) / width / 3;
-  std::vector<Parameter> parameters{{"norm.weight", {width}, Placement::replica}};
+  std::vector<Parameter> parameters{{"norm.weight", {width}, Holding::replica}};
   if (rows > 0) {
-    parameters.push_back({"up.weight", {rows, width}, Placement::dim0});
-    parameters.push_back({"down.weight", {width, rows}, Placement::dim1});
-    parameters.push_back({"embedding.weight", {rows, width}, Placement::tied});
+    parameters.push_back({"up.weight", {rows, width}, Holding::dim0});
+    parameters.push_back({"down.weight", {width, rows}, Holding::dim1});
+    parameters.push_back({"embedding.weight", {rows, width}, Holding::tied});
   }
   if (const Index rest = config.elements - width - (3 * rows * width); rest > 0)
-    parameters.push_back({"up.bias", {rest}, Placement::dim0});
+    parameters.push_back({"up.bias", {rest}, Holding::dim0});
   return parameters;
 }
 
@@ -49,7 +49,7 @@ Tensor fit_to_gradients(Case& config, const TensorMap& given, const std::string&
     if (stacked && shape.size() > 1) shape.erase(shape.begin());
     if (!listed)
       config.parameters.push_back(
-          {name, shape, shape.size() > 1 ? Placement::dim0 : Placement::replica});
+          {name, shape, shape.size() > 1 ? Holding::dim0 : Holding::replica});
   }
   return gradient;
 }

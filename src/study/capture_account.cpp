@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "shardiff/diff/join.hpp"
+#include "shardiff/mesh/join.hpp"
 
 namespace shardiff {
 namespace {
@@ -41,7 +41,7 @@ void add_own_gaps(const Capture& capture, std::string_view which, const auto& wa
     if (!wanted(module_of(stage.name))) continue;
     account.layers.insert(stage.name);
     if (capture.recomputed.contains(module_of(stage.name)) && capture.raised.empty() &&
-        pieces_of(capture.ranks, stage.prefix + "grad_output").empty())
+        chunks_of(capture.ranks, stage.prefix + "grad_output").empty())
       without_gradients.push_back(stage.name);
   }
   account.layers.insert(unseen.begin(), unseen.end());
@@ -142,8 +142,8 @@ class GradientAccount {
   // False if some rank has the gradient and another lacks it.
   bool compare_gradient(const Stage& stage, const std::string& role) {
     const std::string gradient = fmt::format("{}grad_{}", stage.prefix, role);
-    auto held = pieces_of(sides_[0].capture.ranks, gradient);
-    if (held.empty()) held = pieces_of(sides_[1].capture.ranks, gradient);
+    auto held = chunks_of(sides_[0].capture.ranks, gradient);
+    if (held.empty()) held = chunks_of(sides_[1].capture.ranks, gradient);
     bool whole = true;
     for (const auto& [capture, side] : sides_) {
       const Strings ranks = ranks_lacking(capture, stage.prefix + role, gradient);

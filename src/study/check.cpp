@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "shardiff/config/settings.hpp"
-#include "shardiff/diff/join.hpp"
+#include "shardiff/mesh/join.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/report/findings_json.hpp"
 #include "shardiff/report/report.hpp"
@@ -78,7 +78,7 @@ Json check_files(const Strings& files, const Json& config) {
   const Layouts usual_layouts = op.layouts(settings);
   for (const auto& [name, tensor] : evidence.full) {
     const auto usual = layout_for(usual_layouts, name);
-    const auto pieces = pieces_of(evidence.ranks, name);
+    const auto pieces = chunks_of(evidence.ranks, name);
     if (usual && !layout_for(evidence.layouts, name) && !pieces.empty() &&
         (pieces.front().tensor.dimensions() == 1))
       evidence.layouts[name] = *usual;

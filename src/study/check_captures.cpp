@@ -3,7 +3,7 @@
 
 #include "capture_account.hpp"
 #include "shardiff/config/settings.hpp"
-#include "shardiff/diff/join.hpp"
+#include "shardiff/mesh/join.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/report/findings_json.hpp"
 #include "shardiff/report/report.hpp"
@@ -20,11 +20,12 @@ TensorMap joined_alone(Capture& capture) {
   for (const auto& rank : capture.ranks) {
     for (const auto& [name, tensor] : rank) {
       if (full.contains(name)) continue;
-      auto pieces = pieces_of(capture.ranks, name);
+      auto pieces = chunks_of(capture.ranks, name);
       const auto layout = layout_for(capture.layouts, name);
       Shape shape = tensor.shape();
-      if (layout && layout->kind == Layout::Kind::dim && !shape.empty()) {
-        const auto dim = static_cast<std::size_t>(layout->dim + std::ssize(shape)) % shape.size();
+      const Placement placement = layout.value_or(Layout{}).overall();
+      if (placement.kind == Placement::Kind::shard && !shape.empty()) {
+        const auto dim = static_cast<std::size_t>(placement.dim + std::ssize(shape)) % shape.size();
         shape[dim] = 0;
         for (const auto& piece : pieces)
           shape[dim] +=
@@ -40,18 +41,18 @@ TensorMap joined_alone(Capture& capture) {
 // capture then also has its final value, unless another use of the parameter added to it.
 void settle_gradients(Evidence& evidence, const Stage& stage) {
   const auto whole = evidence.full.find(stage.prefix + "grad_output");
-  const auto pieces = pieces_of(evidence.ranks, stage.prefix + "grad_output");
+  const auto pieces = chunks_of(evidence.ranks, stage.prefix + "grad_output");
   if (whole == evidence.full.end() || pieces.empty() ||
       pieces.back().tensor.rows() == whole->second.rows())
     return;
   for (const char* parameter : {"weight", "bias"}) {
     const std::string settled = fmt::format("{}settled_{}", stage.prefix, parameter);
     const std::string gradient = fmt::format("{}grad_{}", stage.prefix, parameter);
-    if (pieces_of(evidence.ranks, settled).empty()) {
-      const auto own = pieces_of(evidence.ranks, gradient);
+    if (chunks_of(evidence.ranks, settled).empty()) {
+      const auto own = chunks_of(evidence.ranks, gradient);
       if (!own.empty() && own.front().tensor.dimensions() == 1 &&
           !evidence.layouts.contains(gradient))
-        evidence.layouts[gradient] = {Layout::Kind::partial};
+        evidence.layouts[gradient] = Layout::of(Placement::Kind::partial);
       continue;
     }
     for (auto& rank : evidence.ranks) {
@@ -98,6 +99,8 @@ Json check_captures(const Strings& files, const Json& config) {
   Evidence evidence;
   CaptureAccount account;
   const bool alone = split_at == files.end();
+  if (alone && config.contains("mesh"))
+    throw InputError("--mesh needs the unsharded capture too, which gives the full shapes");
   if (alone) {
     add_settings(first, "");
     account = account_for(first);

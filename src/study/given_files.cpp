@@ -4,7 +4,7 @@
 #include <cctype>
 
 #include "shardiff/config/case.hpp"
-#include "shardiff/diff/layout.hpp"
+#include "shardiff/mesh/layout.hpp"
 #include "shardiff/numeric/error.hpp"
 
 namespace shardiff {
@@ -33,9 +33,10 @@ std::vector<std::pair<std::string, std::string>> assignments(const Json& config,
 }
 
 Layouts layouts_from(const Json& config) {
+  const Mesh mesh = parse_mesh(config.value("mesh", ""));
   Layouts layouts;
   for (const auto& [name, layout] : assignments(config, "layout"))
-    layouts[name] = parse_layout(layout);
+    layouts[name] = parse_layout(layout, mesh);
   return layouts;
 }
 

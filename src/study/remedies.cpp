@@ -2,7 +2,7 @@
 #include <set>
 
 #include "shardiff/config/settings.hpp"
-#include "shardiff/diff/join.hpp"
+#include "shardiff/mesh/join.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/report/command_line.hpp"
 #include "shardiff/study/run.hpp"
@@ -18,8 +18,7 @@ std::set<std::string> equal_results(const Experiment& experiment, Case variant,
     const Evidence evidence = experiment.execute(variant).evidence;
     std::erase_if(names, [&](const std::string& name) {
       const Tensor& full = evidence.full.at(name);
-      const Joined held = join(name, full.shape(), pieces_of(evidence.ranks, name),
-                               layout_for(evidence.layouts, name));
+      const Joined held = join(name, full.shape(), evidence.ranks, evidence.layouts);
       return !held.replicas_agree() || !bitwise_equal(full, held.tensor());
     });
   }

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <filesystem>
 
-#include "shardiff/diff/join.hpp"
 #include "shardiff/io/output_file.hpp"
 #include "shardiff/io/tensor_file.hpp"
+#include "shardiff/mesh/join.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/numeric/hash.hpp"
 #include "shardiff/numeric/progress.hpp"
@@ -69,8 +69,7 @@ void note_passed_injection(Json& report, const Experiment& experiment, Case vari
   variant.inject.reset();
   const Evidence clean = experiment.execute(variant).evidence;
   const bool changed = std::ranges::any_of(judgement.tensors, [&](const TensorJudgement& tensor) {
-    const Joined held = join(tensor.name, tensor.shape, pieces_of(clean.ranks, tensor.name),
-                             layout_for(clean.layouts, tensor.name));
+    const Joined held = join(tensor.name, tensor.shape, clean.ranks, clean.layouts);
     return hash_of(held.tensor()) != tensor.difference.actual_hash;
   });
   report["inject_changed_bits"] = changed;

@@ -47,7 +47,7 @@ TEST_CASE("every order adds every rank exactly once") {
   }
 }
 
-TEST_CASE("teams communicate apart") {
+TEST_CASE("the groups along an axis communicate apart") {
   const PerRank parts{fp32({1}, {0}), fp32({1}, {1}), fp32({1}, {2}), fp32({1}, {3})};
   CHECK(make_local_group(4)->all_gather(parts, {2})[3].floats() == Floats{2, 3});
   CHECK(make_local_group(4)->all_gather(parts, {2, 2})[3].floats() == Floats{1, 3});

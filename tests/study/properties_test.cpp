@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "../diagnose/cases.hpp"
-#include "shardiff/diff/join.hpp"
+#include "shardiff/mesh/join.hpp"
 #include "shardiff/report/command_line.hpp"
 #include "shardiff/report/outcome.hpp"
 #include "shardiff/study/trials.hpp"
@@ -36,7 +36,7 @@ std::string random_settings(Dice& dice) {
 }
 
 Tensor sharded_result(const Evidence& evidence, const std::string& name) {
-  return join(name, evidence.full.at(name).shape(), pieces_of(evidence.ranks, name),
+  return join(name, evidence.full.at(name).shape(), chunks_of(evidence.ranks, name),
               layout_for(evidence.layouts, name))
       .tensor();
 }

@@ -64,6 +64,7 @@ inline constexpr std::size_t kAnyNumber = ~std::size_t{0};
 [[nodiscard]] std::vector<Flag> with_report_flags(std::vector<Flag> flags);
 [[nodiscard]] Strings all_setting_groups();
 [[nodiscard]] Flag layout_flag();
+[[nodiscard]] Flag mesh_flag();
 [[nodiscard]] Flag format_flag();
 // The settings, and those of the repeatable flags `lists` that were given.
 [[nodiscard]] Json config_from(const Arguments& arguments, const Strings& lists);

@@ -10,21 +10,12 @@ namespace shardiff {
 // One tensor for each rank that this process hosts.
 using PerRank = std::vector<Tensor>;
 
-// Divides the ranks into teams that communicate apart. A team's members are `stride` ranks apart.
-struct Teams {
-  Index size = 1;
-  Index stride = 1;
-  [[nodiscard]] Index position(Index rank) const { return rank / stride % size; }
-  [[nodiscard]] Index leader(Index rank) const { return rank - (position(rank) * stride); }
-  auto operator<=>(const Teams&) const = default;
-};
-
 struct Reduction {
-  Teams teams;
+  MeshAxis axis;
   ReduceOrder order = ReduceOrder::ring;  // MPI and NCCL choose their own
 };
 
-// Within a team every tensor has the same shape. Sums are rounded to its dtype at each hop.
+// Within a group every tensor has the same shape. Sums are rounded to its dtype at each hop.
 class Group {
  public:
   virtual ~Group() = default;
@@ -33,15 +24,16 @@ class Group {
   [[nodiscard]] virtual Range hosted() const = 0;
   [[nodiscard]] virtual Environment environment() const { return {}; }
 
-  [[nodiscard]] virtual PerRank all_reduce(const PerRank& parts, Reduction reduction) = 0;
-  // Each member gets its block of the sum, flat. The team's size divides the element count.
-  [[nodiscard]] virtual PerRank reduce_scatter(const PerRank& parts, Reduction reduction) = 0;
-  // Each member gets all the team's tensors, flat and in order.
-  [[nodiscard]] virtual PerRank all_gather(const PerRank& parts, Teams teams) = 0;
+  [[nodiscard]] virtual PerRank all_reduce(const PerRank& parts, const Reduction& reduction) = 0;
+  // Each member gets its block of the sum, flat. The group's size divides the element count.
+  [[nodiscard]] virtual PerRank reduce_scatter(const PerRank& parts,
+                                               const Reduction& reduction) = 0;
+  // Each member gets all the group's tensors, flat and in order.
+  [[nodiscard]] virtual PerRank all_gather(const PerRank& parts, const MeshAxis& axis) = 0;
   // Every rank's tensors, on the process that hosts rank 0. The others get nothing.
   [[nodiscard]] virtual std::vector<TensorMap> collect(std::vector<TensorMap> hosted_tensors) = 0;
 
-  [[nodiscard]] Teams everyone() const { return {size()}; }
+  [[nodiscard]] MeshAxis everyone() const { return {size()}; }
   [[nodiscard]] bool is_first() const { return hosted().begin == 0; }
 };
 

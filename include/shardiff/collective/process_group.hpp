@@ -15,9 +15,9 @@ class ProcessGroup : public Group {
   [[nodiscard]] Index size() const final { return ranks_; }
   [[nodiscard]] Range hosted() const final { return {rank_, 1}; }
 
-  PerRank all_reduce(const PerRank& parts, Reduction reduction) final;
-  PerRank reduce_scatter(const PerRank& parts, Reduction reduction) final;
-  PerRank all_gather(const PerRank& parts, Teams teams) final;
+  PerRank all_reduce(const PerRank& parts, const Reduction& reduction) final;
+  PerRank reduce_scatter(const PerRank& parts, const Reduction& reduction) final;
+  PerRank all_gather(const PerRank& parts, const MeshAxis& axis) final;
   std::vector<TensorMap> collect(std::vector<TensorMap> hosted_tensors) final;
 
  protected:
@@ -27,11 +27,11 @@ class ProcessGroup : public Group {
 
  private:
   // `in` lies in memory, and `out` has room for `out_count` elements of its dtype.
-  virtual void exchange(Exchange kind, Teams teams, const Tensor& in, std::byte* out,
+  virtual void exchange(Exchange kind, const MeshAxis& axis, const Tensor& in, std::byte* out,
                         Index out_count) = 0;
   virtual void send_to_first(const std::byte* bytes, Index size) = 0;
   virtual void receive_from(Index rank, std::byte* bytes, Index size) = 0;
-  Tensor exchanged(Exchange kind, Teams teams, const Tensor& in, Shape out_shape);
+  Tensor exchanged(Exchange kind, const MeshAxis& axis, const Tensor& in, Shape out_shape);
 
   Index rank_;
   Index ranks_;

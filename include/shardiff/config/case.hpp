@@ -5,11 +5,10 @@
 #include <vector>
 
 #include "shardiff/config/vocabulary.hpp"
+#include "shardiff/mesh/mesh.hpp"
 #include "shardiff/numeric/tensor.hpp"
 
 namespace shardiff {
-
-inline constexpr Index kMaxRanks = 1024;
 
 // The order and precision of the additions along a GEMM's k.
 struct Schedule {
@@ -54,16 +53,16 @@ struct Injection {
   std::optional<double> amount;
 };
 
-enum class Placement : std::uint8_t { dim0, dim1, replica, tied };
+enum class Holding : std::uint8_t { dim0, dim1, replica, tied };
 template <>
-inline Strings spellings<Placement>() {
+inline Strings spellings<Holding>() {
   return {"dim0", "dim1", "replica", "tied"};
 }
 
 struct Parameter {
   std::string name;
   Shape shape;
-  Placement placement = Placement::replica;
+  Holding placement = Holding::replica;
 };
 
 // The constants of an operator's formula.

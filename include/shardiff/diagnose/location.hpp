@@ -1,7 +1,7 @@
 #pragma once
 
 #include "shardiff/diagnose/judgement.hpp"
-#include "shardiff/diff/join.hpp"
+#include "shardiff/mesh/join.hpp"
 
 namespace shardiff {
 

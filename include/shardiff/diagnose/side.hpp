@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "shardiff/diagnose/judgement.hpp"
-#include "shardiff/diff/join.hpp"
+#include "shardiff/mesh/join.hpp"
 
 namespace shardiff {
 
@@ -15,8 +15,8 @@ namespace shardiff {
 struct Split {
   char axis = '\0';
   int token_dim = 0;
-  std::vector<Piece> pieces;  // only their ranks and ranges
-  bool summed = false;        // each rank computes a partial sum of every element
+  std::vector<Share> shares;
+  bool summed = false;  // each rank computes a partial sum of every element
 };
 
 // One side of one stage, with its tensors joined. Names are those of the roles.

@@ -23,7 +23,7 @@ struct Standard {
     return {actual, arithmetic, shards, allowances};
   }
   [[nodiscard]] Index own_terms() const {
-    return reference.length / (split.summed ? std::ssize(split.pieces) : 1);
+    return reference.length / (split.summed ? std::ssize(split.shares) : 1);
   }
 };
 

@@ -39,7 +39,7 @@ class Suspect : public Standard {
   [[nodiscard]] Parts whole(const Reference& expected) const;
   [[nodiscard]] PartsUnder whole(const Problem& changed) const;
   // A rank's piece against the reference of that rank's own problem.
-  [[nodiscard]] std::optional<Part> own_part(const Piece& piece, const Reference& local) const;
+  [[nodiscard]] std::optional<Part> own_part(const Chunk& piece, const Reference& local) const;
 
   // The worst part's score, if every part passes.
   [[nodiscard]] std::optional<Score> fits(const Parts& parts, const Arithmetic& arithmetic,

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "shardiff/numeric/tensor.hpp"
+#include "shardiff/mesh/join.hpp"
 
 namespace shardiff {
 
@@ -49,7 +49,11 @@ struct Difference {
 [[nodiscard]] Difference difference(const Tensor& expected, const Tensor& actual,
                                     Tolerance tolerance);
 
-// The same, one element at a time: the reference for the fast path.
+// Of copies that disagree, the difference of the one that is furthest off.
+[[nodiscard]] Difference furthest_difference(const Tensor& expected, const Joined& actual,
+                                             Tolerance tolerance);
+
+// As difference(), one element at a time: the reference for the fast path.
 [[nodiscard]] Difference plain_difference(const Tensor& expected, const Tensor& actual,
                                           Tolerance tolerance);
 

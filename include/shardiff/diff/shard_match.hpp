@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "shardiff/config/vocabulary.hpp"
-#include "shardiff/diff/join.hpp"
+#include "shardiff/mesh/join.hpp"
 
 namespace shardiff {
 

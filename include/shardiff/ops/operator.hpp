@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "shardiff/config/json.hpp"
-#include "shardiff/diff/layout.hpp"
+#include "shardiff/mesh/layout.hpp"
 #include "shardiff/ops/execution.hpp"
 #include "shardiff/ops/formula.hpp"
 #include "shardiff/ops/operands.hpp"

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "shardiff/config/json.hpp"
-#include "shardiff/diff/layout.hpp"
 #include "shardiff/io/tensor_file.hpp"
+#include "shardiff/mesh/layout.hpp"
 
 // The tensor files that check and compare are given, and the flags that describe them.
 namespace shardiff {

@@ -9,7 +9,7 @@ namespace shardiff {
 std::optional<Explanation> bias_per_rank(const Suspect& suspect) {
   const auto bias = suspect.problem.find("bias");
   if (!bias || suspect.role.name != "output" || !suspect.split.summed) return std::nullopt;
-  const Index ranks = std::ssize(suspect.split.pieces);
+  const Index ranks = std::ssize(suspect.split.shares);
   TensorMap operands = suspect.problem.operands;
   operands["bias"] = summed(std::vector<Tensor>(ranks, *bias), DType::fp64);
   return explained(

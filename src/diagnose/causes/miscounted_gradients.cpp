@@ -14,12 +14,13 @@ using GradientCounts = std::map<std::string, double>;
 
 // How many whole copies of a gradient the ranks hold between them.
 double copies_held(const Joined& gradient) {
-  if (gradient.layout.kind == Layout::Kind::replica)
-    return static_cast<double>(gradient.pieces.size());
+  if (gradient.is(Placement::Kind::partial)) return 1;
+  const auto starts_copy = [](const Chunk& held) {
+    return element_count(held.sizes) > 0 &&
+           std::ranges::all_of(held.offsets, [](Index offset) { return offset == 0; });
+  };
   return static_cast<double>(
-      std::max<Index>(1, std::ranges::count_if(gradient.pieces, [](const Piece& p) {
-                        return p.range.begin == 0 && p.range.size > 0;
-                      })));
+      std::max<Index>(1, std::ranges::count_if(gradient.chunks, starts_copy)));
 }
 
 Finding counted_too_often(const GradientCounts& counts) {
@@ -52,7 +53,7 @@ std::vector<GradientCounts> count_candidates(const Suspect& suspect) {
     if (const double copies = copies_held(gradient); copies > 1) {
       every_copy[name] = copies;
       singles.push_back({{name, copies}});
-      if (gradient.layout.kind != Layout::Kind::replica) continue;
+      if (!gradient.is(Placement::Kind::replicate)) continue;
       replicas[name] = copies;
       none[name] = 0;
     }
@@ -65,22 +66,23 @@ std::vector<GradientCounts> count_candidates(const Suspect& suspect) {
   return candidates;
 }
 
-// Each rank against the norm of what its team of consecutive ranks holds.
-Parts local_norm_parts(const Suspect& suspect, Index team, bool replicas_once,
+// Each rank against the norm of what its group of consecutive ranks holds.
+Parts local_norm_parts(const Suspect& suspect, const MeshAxis& group, bool replicas_once,
                        const Assumptions& assumptions) {
   Parts parts;
-  for (const auto& piece : suspect.held.pieces) {
+  for (const auto& piece : suspect.held.chunks) {
     TensorMap own;
     std::set<std::string> uncounted;
     for (const auto& [name, tensor] : suspect.problem.operands) {
       const Joined& gradient = suspect.side.tensors.at(name);
-      const bool replica = gradient.layout.kind == Layout::Kind::replica;
-      for (const auto& other : gradient.pieces) {
-        if (other.rank / team != piece.rank / team || (replica && own.contains(name))) continue;
+      const bool replica = gradient.is(Placement::Kind::replicate);
+      for (const auto& other : gradient.chunks) {
+        if (group.leader(other.rank) != group.leader(piece.rank) || (replica && own.contains(name)))
+          continue;
         own[replica || other.rank == piece.rank ? name
                                                 : fmt::format("{} of rank {}", name, other.rank)] =
             other.tensor;
-        if (replica && replicas_once && other.rank != gradient.pieces.front().rank)
+        if (replica && replicas_once && other.rank != gradient.chunks.front().rank)
           uncounted.insert(name);
       }
     }
@@ -120,17 +122,17 @@ std::optional<Explanation> miscounted_gradients(const Suspect& suspect) {
       offer(suspect.whole(miscounted.reference(suspect.role.name, suspect.assumed)),
             counted_too_often(counts));
     }
-    for (Index team = 1; team < ranks; ++team) {
+    for (const MeshAxis& group : possible_groups(ranks)) {
       for (const bool once : {false, true}) {
-        if (ranks % team != 0) continue;
+        if (group.size == ranks) continue;
         offer(
-            local_norm_parts(suspect, team, once, assumptions),
+            local_norm_parts(suspect, group, once, assumptions),
             {Cause::missing_reduction,
-             team == 1
+             group.size == 1
                  ? fmt::format("each of the {} ranks takes the norm of its own gradients alone",
                                ranks)
                  : fmt::format("the norm is summed within groups of {} ranks, but not across them",
-                               team)});
+                               group.size)});
       }
     }
     if (best || compute == suspect.side.compute_dtype()) return best;

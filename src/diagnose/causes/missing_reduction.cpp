@@ -17,19 +17,20 @@ Assumptions for_one_rank(Assumptions assumptions) {
   return assumptions;
 }
 
-// Each rank against the problem of its own team of consecutive ranks.
-Parts team_parts(const Suspect& suspect, const Problem& whole, Index team,
-                 const Assumptions& assumptions) {
+// Each rank against the problem of its own group of consecutive ranks.
+Parts group_parts(const Suspect& suspect, const Problem& whole, const MeshAxis& group,
+                  const Assumptions& assumptions) {
   Parts parts;
-  const auto& shares = suspect.split.pieces;
-  for (const auto& piece : suspect.held.pieces) {
-    const auto share = std::ranges::find(shares, piece.rank, &Piece::rank);
+  const auto& shares = suspect.split.shares;
+  for (const auto& piece : suspect.held.chunks) {
+    const auto share = std::ranges::find(shares, piece.rank, &Share::rank);
     if (share == shares.end()) return {};
-    const auto first = share - ((share - shares.begin()) % team);
-    const Range range{first->range.begin, (first + team - 1)->range.end() - first->range.begin};
+    const auto first = shares.begin() + group.leader(share - shares.begin());
+    const Range range{first->range.begin,
+                      (first + group.size - 1)->range.end() - first->range.begin};
     if (range.size <= 0) continue;
     const Problem local = suspect.side.local_problem(
-        whole, suspect.split, range, team == 1 ? std::optional(piece.rank) : std::nullopt);
+        whole, suspect.split, range, group.size == 1 ? std::optional(piece.rank) : std::nullopt);
     const Reference reference = local.reference(suspect.role.name, for_one_rank(assumptions));
     auto part = suspect.own_part(piece, reference);
     // A result that was gathered afterwards.
@@ -48,7 +49,7 @@ Problem without_bias(const Problem& problem) {
 }
 
 struct RankWeight {
-  const Piece* share;
+  const Share* share;
   double weight;  // of the rank's partial sum in the result
   double error;   // the weight's standard error
   double misfit;  // the squares that are left
@@ -72,28 +73,28 @@ Finding rank_weight_finding(const RankWeight& fit, double weight) {
 }  // namespace
 
 std::optional<Explanation> missing_reduction(const Suspect& suspect) {
-  if (suspect.held.layout.kind == Layout::Kind::partial) return std::nullopt;
-  const Index ranks = std::ssize(suspect.split.pieces);
-  for (Index team = 1; suspect.split.summed && team < ranks; ++team) {
-    if (ranks % team != 0) continue;
+  if (suspect.held.is(Placement::Kind::partial)) return std::nullopt;
+  const Index ranks = std::ssize(suspect.split.shares);
+  for (const MeshAxis& group : possible_groups(ranks)) {
+    if (!suspect.split.summed || group.size == ranks) break;
     std::vector<Problem> forms{suspect.problem};
     if (suspect.role.name == "output" && suspect.problem.operands.contains("bias"))
       forms.push_back(without_bias(suspect.problem));
     if (suspect.problem.formula == &kAverageFormula)
-      forms.emplace_back(suspect.problem).averaged_over = team;
+      forms.emplace_back(suspect.problem).averaged_over = group.size;
     for (const auto& form : forms) {
       const auto score = suspect.fits_leniently([&](const Assumptions& assumptions) {
-        return team_parts(suspect, form, team, assumptions);
+        return group_parts(suspect, form, group, assumptions);
       });
       if (!score) continue;
       return explained(
           score,
           {Cause::missing_reduction,
-           team == 1
+           group.size == 1
                ? fmt::format("each of the {} ranks holds only its own partial sum", ranks)
                : fmt::format("it is summed within groups of {} ranks, but not across the {} groups",
-                             team, ranks / team),
-           {{"ranks_summed", static_cast<double>(team)}}});
+                             group.size, ranks / group.size),
+           {{"ranks_summed", static_cast<double>(group.size)}}});
     }
   }
   return std::nullopt;
@@ -103,11 +104,11 @@ std::optional<Explanation> local_statistics(const Suspect& suspect) {
   if (!is_norm(*suspect.problem.formula) || suspect.split.axis != 'H') return std::nullopt;
   return explained(
       suspect.fits_leniently([&](const Assumptions& assumptions) {
-        return team_parts(suspect, suspect.problem, 1, assumptions);
+        return group_parts(suspect, suspect.problem, MeshAxis{}, assumptions);
       }),
       {Cause::local_statistics,
        fmt::format("each of the {} ranks normalises by the statistics of its own part of a row",
-                   suspect.split.pieces.size())});
+                   suspect.split.shares.size())});
 }
 
 // Fits the error with each rank's partial sum, beside a factor on the whole. A weight that is
@@ -135,12 +136,12 @@ std::optional<Explanation> one_rank_miscounted(const Suspect& suspect) {
   const auto error = beside_value(suspect.values_in(region));
   const double misfit = dot(error.data(), error.data(), n);
   const Problem bare = without_bias(suspect.problem);
-  const auto own_reference = [&](const Piece& share) {
+  const auto own_reference = [&](const Share& share) {
     return suspect.side.local_problem(bare, suspect.split, share.range, share.rank)
         .reference(suspect.role.name, for_one_rank(suspect.assumed));
   };
   std::vector<RankWeight> fits;
-  for (const auto& share : suspect.split.pieces) {
+  for (const auto& share : suspect.split.shares) {
     if (share.range.size == 0) continue;
     const auto partial = beside_value(own_reference(share).tile(region).value);
     const double power = dot(partial.data(), partial.data(), n);

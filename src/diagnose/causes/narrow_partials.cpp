@@ -240,7 +240,7 @@ std::optional<Explanation> passing_narrow_partials(const Suspect& suspect) {
   const bool plain_sum =
       suspect.problem.formula == &kLinearFormula || suspect.role.name == "grad_bias";
   if (!plain_sum || suspect.split.summed || suspect.fp8_operands ||
-      !is_16_bit(suspect.strict.result) || suspect.held.layout.kind == Layout::Kind::partial)
+      !is_16_bit(suspect.strict.result) || suspect.held.is(Placement::Kind::partial))
     return std::nullopt;
   if (const auto slicing = replayed_slicing(suspect)) {
     return slicing->length == suspect.reference.length

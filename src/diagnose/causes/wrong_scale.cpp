@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 
 #include "shardiff/diagnose/hypotheses.hpp"
 #include "shardiff/diagnose/suspect.hpp"
@@ -12,10 +13,12 @@ namespace shardiff {
 std::optional<std::pair<double, std::string>> counting_factor(double factor, Index ranks,
                                                               double slack) {
   const auto near = [&](double candidate) { return std::abs((factor / candidate) - 1) <= slack; };
+  std::set<Index, std::greater<>> counts{2};
+  for (const MeshAxis& group : possible_groups(ranks))
+    counts.insert(std::max<Index>(group.size, 2));
   // Whole numbers first, so that 2 is not called sqrt(4).
   for (const bool root : {false, true}) {
-    for (Index count = std::max<Index>(ranks, 2); count > 1; --count) {
-      if (ranks % count != 0 && count != 2) continue;
+    for (const Index count : counts) {
       const double n = root ? std::sqrt(static_cast<double>(count)) : static_cast<double>(count);
       const std::string text = root ? fmt::format("sqrt({})", count) : std::to_string(count);
       if (near(n)) return std::pair{n, text};
