@@ -21,15 +21,15 @@ void Backend::for_each_batch(Index rows, Index cols, Index multiple,
   parallel_runs(rows, batch, [&](Index begin, Index count) { work({begin, count}); });
 }
 
-bool runs_on_gpu(const Case& config) {
-  return config.backend == "cuda" || (config.backend == "auto" && gpu_is_present());
+bool runs_on_gpu(const BackendSettings& settings) {
+  return settings.name == "cuda" || (settings.name == "auto" && gpu_is_present());
 }
 
-std::unique_ptr<Backend> make_backend(const Case& config) {
-  const std::string& name = config.backend;
-  if (runs_on_gpu(config)) return make_cuda_backend(config);
+std::unique_ptr<Backend> make_backend(const BackendSettings& settings) {
+  const std::string& name = settings.name;
+  if (runs_on_gpu(settings)) return make_cuda_backend(settings);
   if (name == "cpu" || name == "auto") return make_cpu_backend();
-  if (config.simulated()) return make_sim_backend(simulated_gpu_of(config));
+  if (settings.simulated()) return make_sim_backend(simulated_gpu_of(settings));
   throw InputError("unknown backend '{}': use auto, cpu, cuda, or sim:GPU such as sim:h100", name);
 }
 

@@ -106,7 +106,9 @@ Schedule parse_schedule(const std::string& text) {
       throw InputError("--algo: '{}' is not a schedule. shardiff algos lists them", text);
     settings[field.substr(0, equals)] = field.substr(equals + 1);
   }
-  return parse_case(normalise_settings(settings)).sharded.gemm.schedule;
+  const Options options = gemm_options();
+  return gemm_settings(parse_case(options, normalise_settings(options, settings)), RunSide::sharded)
+      .schedule;
 }
 
 Algorithm scheduled_algorithm(std::string name, const Schedule& schedule, const Gemm& gemm) {

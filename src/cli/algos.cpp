@@ -2,8 +2,8 @@
 
 #include "shardiff/cli/command.hpp"
 #include "shardiff/cli/output.hpp"
-#include "shardiff/config/settings.hpp"
 #include "shardiff/numeric/error.hpp"
+#include "shardiff/ops/registry.hpp"
 
 namespace shardiff {
 namespace {
@@ -20,7 +20,9 @@ int algos(const Arguments& arguments) {
   const AlgosRequest request{arguments.has("exhaustive"), to_real(arguments.value("budget"))};
   if (arguments.has("budget") && !(request.budget.value_or(-1) >= 0))
     throw InputError("--budget takes seconds, not '{}'", arguments.value("budget"));
-  return output.finish(algos_report(plan.settings(0), request));
+  Json report = algos_report(plan.settings(0), request);
+  add_notes(report, warn_of_unused_flags(arguments, {parse_case(report["config"])}));
+  return output.finish(report);
 }
 
 }  // namespace

@@ -4,10 +4,9 @@
 #include <filesystem>
 
 #include "shardiff/cli/command.hpp"
-#include "shardiff/config/settings.hpp"
 #include "shardiff/io/text_file.hpp"
 #include "shardiff/numeric/error.hpp"
-#include "shardiff/ops/operator.hpp"
+#include "shardiff/ops/registry.hpp"
 
 namespace shardiff {
 
@@ -41,8 +40,8 @@ Json config_from(const Arguments& arguments, const Strings& lists) {
 }
 
 Strings all_setting_groups() {
-  return {"Sizes",     "Inputs",    "Sharding", "Formula", "Backend",
-          "Processes", "Judgement", "Study",    "GEMM",    "Kernels"};
+  const Strings topics = spellings<Topic>();
+  return {topics.begin() + 1, topics.end()};
 }
 
 Plan plan_from(const Arguments& arguments) {

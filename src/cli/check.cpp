@@ -6,6 +6,8 @@
 #include "shardiff/cli/command.hpp"
 #include "shardiff/cli/output.hpp"
 #include "shardiff/numeric/error.hpp"
+#include "shardiff/ops/registry.hpp"
+#include "shardiff/report/report.hpp"
 #include "shardiff/study/capture.hpp"
 #include "shardiff/study/given_files.hpp"
 #include "shardiff/study/source_files.hpp"
@@ -59,6 +61,8 @@ int check(const Arguments& arguments) {
   const Strings files =
       captures ? files_of_captures(words, config) : in_rank_order({words.begin() + 1, words.end()});
   Json report = captures ? check_captures(files, config) : check_files(files, config);
+  add_notes(report, captures ? warn_of_flags_beside_captures(arguments)
+                             : warn_of_unused_flags(arguments, {parse_case(config)}));
   if (output.writes_json()) add_files(report, files);
   return output.finish(report);
 }

@@ -2,7 +2,7 @@
 
 #include "shardiff/cli/command.hpp"
 #include "shardiff/cli/output.hpp"
-#include "shardiff/config/settings.hpp"
+#include "shardiff/ops/registry.hpp"
 
 namespace shardiff {
 namespace {

@@ -4,9 +4,9 @@
 #include <algorithm>
 
 #include "shardiff/cli/command.hpp"
-#include "shardiff/config/options.hpp"
 #include "shardiff/io/output_file.hpp"
 #include "shardiff/numeric/error.hpp"
+#include "shardiff/ops/registry.hpp"
 
 namespace shardiff {
 namespace {
@@ -27,24 +27,11 @@ class Parser {
                                 command.operands.empty() ? "FLAGS" : "FLAGS] [" + command.operands);
 
     for (const auto& flag : command.flags) declare(flag, "Options", false);
-    bool per_side = false;
-    for (const auto& option : option_list()) {
-      if (std::ranges::count(command.settings, option.key) +
-              std::ranges::count(command.settings, option.group) ==
-          0)
-        continue;
-      const bool show_default = !option.default_text.empty() && option.default_text != "false";
-      const Flag flag{option.key, option.value_name,
-                      option.help + (show_default ? " [" + option.default_text + "]" : ""),
-                      option.key == "allow"};
-      declare(
-          flag,
-          option.group + (option.per_side ? " (for one side: --unsharded.KEY, --sharded.KEY)" : ""),
-          true);
-      per_side = option.per_side;
-      for (const char* side : {"unsharded.", "sharded."}) {
-        if (per_side) declare({side + option.key, option.value_name, ""}, "", true);
-      }
+    for (const AnyOption* option : all_options()) {
+      const auto takes = [&](std::string_view word) {
+        return std::ranges::count(command.settings, word) > 0;
+      };
+      if (takes(option->key) || takes(word_for(option->topic))) declare_setting(*option);
     }
   }
 
@@ -84,6 +71,21 @@ class Parser {
                                                            : CLI::MultiOptionPolicy::TakeLast);
     declared_[flag.name] = {option, is_setting, is_switch};
     if (flag.repeats) repeating_.push_back(flag.name);
+  }
+
+  void declare_setting(const AnyOption& option) {
+    const std::string key(option.key);
+    const Json usual = option.json(option.fallback);
+    const std::string shown =
+        usual.is_null() || usual == false ? "" : " [" + setting_text(usual) + "]";
+    declare({key, option.value_name(), std::string(option.help) + shown, key == "allow"},
+            word_for(option.topic) +
+                (option.per_side() ? " (for one side: --unsharded.KEY, --sharded.KEY)" : ""),
+            true);
+    for (const RunSide side : kRunSides) {
+      if (option.per_side())
+        declare({word_for(side) + '.' + key, option.value_name(), ""}, "", true);
+    }
   }
 
   // People write "--overlap false" as readily as "--overlap=false".

@@ -6,9 +6,9 @@
 #include "shardiff/cli/command.hpp"
 #include "shardiff/cli/output.hpp"
 #include "shardiff/collective/launcher.hpp"
-#include "shardiff/config/settings.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/numeric/progress.hpp"
+#include "shardiff/ops/registry.hpp"
 #include "shardiff/report/report.hpp"
 #include "shardiff/study/planned_case.hpp"
 #include "shardiff/study/summary.hpp"
@@ -21,8 +21,8 @@ int run_several(const Plan& plan, const Arguments& arguments) {
     throw InputError(
         "--save and --shrink take one case, and this config has {}. Choose one with --case",
         plan.size());
-  validate_plan(plan);
   Output output(arguments);
+  warn_of_unused_flags(arguments, sampled_cases(plan));
   SweepSummary summary;
   {
     const Progress progress;
@@ -36,17 +36,6 @@ int run_several(const Plan& plan, const Arguments& arguments) {
   return output.finish(summary.report());
 }
 
-void note_unused_sizes(Json& report, const Arguments& arguments, const Operator& op) {
-  Strings unused;
-  for (const char* key : kSizeKeys) {
-    if (arguments.settings.contains(key) && std::ranges::count(op.size_keys, key) == 0)
-      unused.emplace_back(key);
-  }
-  if (unused.empty()) return;
-  add_notes(report, {fmt::format("--{} changed nothing: the sizes of {} are --{}.",
-                                 joined(unused, ", --"), op.name, joined(op.size_keys, ", --"))});
-}
-
 int run(const Arguments& arguments) {
   const Plan plan = plan_from(arguments);
   if (plan.size() > 1 && !arguments.has("case")) return run_several(plan, arguments);
@@ -55,11 +44,11 @@ int run(const Arguments& arguments) {
     throw InputError("--case must be from 0 to {}", plan.size() - 1);
   const Json settings = plan.settings(number);
   const Case config = parse_case(settings);
-  const auto launch = launch_of(config);
-  if (config.collective == Collective::nccl && !launch) {
-    validate_case(config);
+  const auto launch = launch_of(config[kCollective]);
+  if (config[kCollective] == Collective::nccl && !launch) {
+    std::ignore = settled_case(find_operator(config[kOp]), config);
     std::ignore = Output(arguments);
-    return launch_ranks(arguments.all, config.ranks, gpu_count() < config.ranks);
+    return launch_ranks(arguments.all, config[kRanks], gpu_count() < config[kRanks]);
   }
   if (launch && launch->rank > 0) {
     std::ignore = run_case(settings);  // rank 0 reports
@@ -71,7 +60,7 @@ int run(const Arguments& arguments) {
   Json report = arguments.has("shrink")
                     ? shrink(run_case(settings, {.brief = true}), settings, request)
                     : run_case(settings, request);
-  note_unused_sizes(report, arguments, find_operator(config.op));
+  add_notes(report, warn_of_unused_flags(arguments, {config}));
   return output.finish(std::move(report));
 }
 

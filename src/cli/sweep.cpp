@@ -4,6 +4,7 @@
 #include "shardiff/cli/output.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/report/render.hpp"
+#include "shardiff/study/planned_case.hpp"
 
 namespace shardiff {
 namespace {
@@ -30,6 +31,7 @@ int run_sweep(const Arguments& arguments) {
   const SweepPart part = arguments.has("part") ? parse_part(arguments.value("part")) : SweepPart{};
   const Plan plan = plan_from(arguments);
   Output output(arguments);
+  warn_of_unused_flags(arguments, sampled_cases(plan));
   const Json summary = sweep(plan, arguments.value("dir"), part, devices);
   write_file(arguments.value("dir") + "/summary.csv", render(summary, ReportFormat::csv, false));
   return output.finish(summary);

@@ -2,14 +2,15 @@
 
 namespace shardiff {
 
-std::unique_ptr<Group> make_group(const Case& config) {
-  switch (config.collective) {
+std::unique_ptr<Group> make_group(Collective collective, Index ranks,
+                                  const BackendSettings& settings) {
+  switch (collective) {
     case Collective::mpi:
-      return make_mpi_group(config);
+      return make_mpi_group(ranks, settings);
     case Collective::nccl:
-      return make_nccl_group(config);
+      return make_nccl_group(settings);
     default:
-      return make_local_group(config.ranks);
+      return make_local_group(ranks);
   }
 }
 

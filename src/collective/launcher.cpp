@@ -115,8 +115,8 @@ int launch_ranks(const Strings& arguments, Index ranks, bool share_one_gpu) {
   return verdict_status;
 }
 
-std::optional<Launch> launch_of(const Case& config) {
-  return config.collective == Collective::in_process ? std::nullopt : current_launch();
+std::optional<Launch> launch_of(Collective collective) {
+  return collective == Collective::in_process ? std::nullopt : current_launch();
 }
 
 void share_from_first(const Launch& launch, std::span<std::byte> bytes, double timeout) {

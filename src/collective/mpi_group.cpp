@@ -145,12 +145,11 @@ class MpiGroup : public ProcessGroup {
 
 }  // namespace
 
-std::unique_ptr<Group> make_mpi_group(const Case& config) {
+std::unique_ptr<Group> make_mpi_group(Index ranks, const BackendSettings& settings) {
   const auto launch = current_launch();
   if (!launch)
-    throw InputError("--collective mpi needs a launcher: mpirun -n {} shardiff run ...",
-                     config.ranks);
-  return std::make_unique<MpiGroup>(*launch, config.timeout);
+    throw InputError("--collective mpi needs a launcher: mpirun -n {} shardiff run ...", ranks);
+  return std::make_unique<MpiGroup>(*launch, settings.timeout);
 }
 
 void mpi_broadcast(std::byte* bytes, Index size, double timeout) {

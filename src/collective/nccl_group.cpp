@@ -45,10 +45,10 @@ ncclDataType_t nccl_type(DType dtype) {
 // NCCL's calls block here, which every version supports alike. A Deadline bounds each of them.
 class NcclGroup : public ProcessGroup {
  public:
-  NcclGroup(const Case& config, const Launch& launch)
-      : ProcessGroup(launch.rank, launch.ranks, config.timeout),
-        device_(Device::open(config.device)),
-        nccl_{open_nccl(config.libraries)} {
+  NcclGroup(const BackendSettings& settings, const Launch& launch)
+      : ProcessGroup(launch.rank, launch.ranks, settings.timeout),
+        device_(Device::open(settings.device)),
+        nccl_{open_nccl(settings.libraries)} {
     ncclUniqueId id{};
     if (launch.rank == 0) nccl_.check(nccl_.ncclGetUniqueId(&id), "make an id");
     share_from_first(launch, std::as_writable_bytes(std::span(&id, 1)), timeout());
@@ -153,10 +153,10 @@ class NcclGroup : public ProcessGroup {
 
 }  // namespace
 
-std::unique_ptr<Group> make_nccl_group(const Case& config) {
+std::unique_ptr<Group> make_nccl_group(const BackendSettings& settings) {
   const auto launch = current_launch();
   if (!launch) throw InputError("--collective nccl runs one case at a time, with shardiff run");
-  return std::make_unique<NcclGroup>(config, *launch);
+  return std::make_unique<NcclGroup>(settings, *launch);
 }
 
 }  // namespace shardiff

@@ -4,7 +4,7 @@
 
 namespace shardiff {
 
-std::unique_ptr<Group> make_mpi_group(const Case& /*config*/) {
+std::unique_ptr<Group> make_mpi_group(Index /*ranks*/, const BackendSettings& /*settings*/) {
   throw BackendError("this shardiff was built without MPI: build it with -Dmpi=enabled");
 }
 

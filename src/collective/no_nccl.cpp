@@ -4,7 +4,7 @@
 
 namespace shardiff {
 
-std::unique_ptr<Group> make_nccl_group(const Case& /*config*/) {
+std::unique_ptr<Group> make_nccl_group(const BackendSettings& /*settings*/) {
   throw BackendError(
       "this shardiff was built without NCCL: install nvcc and NCCL's header, and build it again");
 }

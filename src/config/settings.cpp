@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <ranges>
 
-#include "shardiff/config/options.hpp"
 #include "shardiff/config/values.hpp"
 #include "shardiff/numeric/error.hpp"
 
@@ -12,49 +12,47 @@ namespace {
 
 constexpr std::array<std::string_view, 2> kSidePrefixes{"unsharded.", "sharded."};
 
-void set_field(const Field& field, const Json& settings, const std::string& key) {
+void set_option(const AnyOption& option, const Json& settings, const std::string& key, RunSide side,
+                Case& config) {
   const auto found = settings.find(key);
   if (found == settings.end() || found->is_null()) return;
   try {
-    field.parse(setting_text(*found), field.target);
-    const Json value = field.json(field.target);
-    if (value.is_number() && value < field.limits.least)
-      throw InputError("it must be at least {}, not {}", field.limits.least, setting_text(value));
-    if (value.is_number() && value > field.limits.most)
-      throw InputError("the limit is {}, and {} is more", field.limits.most, setting_text(value));
+    config.set_value(option, side, option.parse(setting_text(*found)));
+    const Json value = option.json(config.value_of(option, side));
+    if (value.is_number() && value < option.limits.least)
+      throw InputError("it must be at least {}, not {}", option.limits.least, setting_text(value));
+    if (value.is_number() && value > option.limits.most)
+      throw InputError("the limit is {}, and {} is more", option.limits.most, setting_text(value));
   } catch (const InputError& error) {
-    const bool meant_axis = found->is_array() && key != "parameters" && key != "allow";
+    const bool meant_axis = found->is_array() && !option.is_list;
     throw InputError("--{}: {}{}", key, error.what(),
                      meant_axis ? " (to run several values, put the list under \"axes\")" : "");
   }
 }
 
-Strings list_keys() {
+Strings list_keys(const Options& options) {
   Strings keys;
-  for (const auto& option : option_list()) {
-    keys.push_back(option.key);
-    if (!option.per_side) continue;
-    for (const auto prefix : kSidePrefixes) keys.push_back(std::string(prefix) + option.key);
+  for (const AnyOption* option : options) {
+    keys.emplace_back(option->key);
+    if (!option->per_side()) continue;
+    for (const auto prefix : kSidePrefixes) keys.push_back(std::string(prefix).append(option->key));
   }
   return keys;
 }
 
 void add_setting(Json& settings, const std::string& typed_key, const Json& value,
-                 const Strings& other_keys) {
-  static const Strings known = list_keys();
+                 const Strings& known) {
   std::string key = lower_case(trimmed(typed_key));
   std::ranges::replace(key, '_', '-');
   if (key.starts_with("--")) key.erase(0, 2);
   if (value.is_object() && (key == "unsharded" || key == "sharded")) {
     for (const auto& [inner, item] : value.items())
-      add_setting(settings, fmt::format("{}.{}", key, inner), item, {});
+      add_setting(settings, fmt::format("{}.{}", key, inner), item, known);
     return;
   }
-  if (std::ranges::count(known, key) + std::ranges::count(other_keys, key) == 0) {
-    Strings all = other_keys;
-    all.insert(all.end(), known.begin(), known.end());
+  if (std::ranges::count(known, key) == 0) {
     throw InputError("unknown key '{}'.{} shardiff run --help lists the keys", typed_key,
-                     suggestion(key, all));
+                     suggestion(key, known));
   }
   if (settings.contains(key)) throw InputError("the key '{}' is given twice: remove one", key);
   settings[key] = value;
@@ -62,11 +60,21 @@ void add_setting(Json& settings, const std::string& typed_key, const Json& value
 
 }  // namespace
 
-Json normalise_settings(const Json& object, const Strings& other_keys) {
+Options merged(const std::vector<Options>& lists) {
+  Options all;
+  for (const AnyOption* option : lists | std::views::join) {
+    if (std::ranges::count(all, option) == 0) all.push_back(option);
+  }
+  return all;
+}
+
+Json normalise_settings(const Options& options, const Json& object, const Strings& other_keys) {
   if (!object.is_object())
     throw InputError("settings must be a JSON object, not {}", object.type_name());
   Json settings = Json::object();
-  for (const auto& [key, value] : object.items()) add_setting(settings, key, value, other_keys);
+  Strings known = other_keys;
+  std::ranges::move(list_keys(options), std::back_inserter(known));
+  for (const auto& [key, value] : object.items()) add_setting(settings, key, value, known);
   return settings;
 }
 
@@ -78,60 +86,51 @@ Json overlaid(Json settings, const Json& overrides) {
   return settings;
 }
 
-Case parse_case(const Json& settings) {
+Case parse_case(const Options& options, const Json& settings) {
   Case config;
-  for (const auto& field : case_fields(config)) set_field(field, settings, std::string(field.key));
-  for (const auto prefix : kSidePrefixes) {
-    for (const auto& field :
-         kernel_fields(prefix == "sharded." ? config.sharded : config.unsharded)) {
-      set_field(field, settings, std::string(field.key));
-      set_field(field, settings, std::string(prefix).append(field.key));
+  for (const auto& item : settings.items()) {
+    const AnyOption* option = find_option(options, item.key());
+    if (option == nullptr) continue;
+    for (const RunSide side : kRunSides) {
+      const std::string key(option->key);
+      set_option(*option, settings, key, side, config);
+      if (option->per_side())
+        set_option(*option, settings, word_for(side) + '.' + key, side, config);
     }
-  }
-  config.op = lower_case(config.op);
-  std::ranges::replace(config.op, '_', '-');
-  config.backend = lower_case(config.backend);
-  if (config.judge.rtol.has_value() != config.judge.atol.has_value()) {
-    throw InputError("give both --rtol and --atol or neither, as assert_close requires");
   }
   return config;
 }
 
-Json settings_of(const Case& config) {
-  Case copy = config;
+Json settings_of(const Options& options, const Case& config) {
   Json settings = Json::object();
-  const auto put = [&](std::string_view prefix, const Field& field) {
-    if (Json value = field.json(field.target); !value.is_null()) {
-      settings[std::string(prefix).append(field.key)] = std::move(value);
-    }
-  };
-  for (const auto& field : case_fields(copy)) put("", field);
-  const auto unsharded = kernel_fields(copy.unsharded);
-  const auto sharded = kernel_fields(copy.sharded);
-  for (std::size_t i = 0; i < sharded.size(); ++i) {
-    if (unsharded[i].json(unsharded[i].target) == sharded[i].json(sharded[i].target)) {
-      put("", sharded[i]);
+  for (const AnyOption* option : options) {
+    const auto on = [&](RunSide side) { return option->json(config.value_of(*option, side)); };
+    const auto put = [&](std::string_view prefix, Json value) {
+      if (!value.is_null()) settings[std::string(prefix).append(option->key)] = std::move(value);
+    };
+    if (!option->per_side() || on(RunSide::unsharded) == on(RunSide::sharded)) {
+      put("", on(RunSide::sharded));
     } else {
-      put(kSidePrefixes[0], unsharded[i]);
-      put(kSidePrefixes[1], sharded[i]);
+      put(kSidePrefixes[0], on(RunSide::unsharded));
+      put(kSidePrefixes[1], on(RunSide::sharded));
     }
   }
   return settings;
 }
 
-Json typed_settings(const Json& settings) {
-  const Json all = settings_of(parse_case(settings));
-  Json typed = Json::object();
-  for (const auto& [key, value] : settings.items()) typed[key] = all.value(key, value);
-  return typed;
+const AnyOption* find_option(const Options& options, std::string_view key) {
+  const auto found = std::ranges::find(options, key.substr(key.find('.') + 1), &AnyOption::key);
+  return found == options.end() ? nullptr : *found;
 }
 
-Strings flags_of(const Json& settings) {
-  static const Json defaults = settings_of(Case{});
+Strings flags_of(const Options& options, const Json& settings) {
   Strings words;
   for (const auto& [key, value] : settings.items()) {
-    const std::string plain_key = key.substr(key.find('.') + 1);
-    if (key == "op" || value == defaults.value(plain_key, Json())) continue;
+    const AnyOption* option = find_option(options, key);
+    // An option with no topic is the command's operand.
+    if (option ? option->topic == Topic::none || value == option->json(option->fallback)
+               : value.is_null())
+      continue;
     if (value.is_boolean()) {
       words.push_back(fmt::format("--{}{}", key, value.get<bool>() ? "" : "=false"));
     } else {

@@ -1,7 +1,5 @@
 #include "shardiff/config/values.hpp"
 
-#include <fmt/ranges.h>
-
 #include <cmath>
 
 #include "shardiff/numeric/error.hpp"
@@ -34,57 +32,9 @@ void parse_value(const std::string& text, DType& out) {
   }
 }
 
-void parse_value(const std::string& text, Allowance& out) {
-  out = lower_case(text) == "tf32" ? kAllowTf32 : Allowance{parse_word<Cause>(text)};
-}
-
-void parse_value(const std::string& text, Injection& out) {
-  const auto equals = text.find('=');
-  Strings faults = spellings<Cause>();
-  std::erase_if(faults, [](const std::string& word) {
-    return !is_fault(verdict_of(parse_word<Cause>(word)));
-  });
-  out.cause = parse_word<Cause>(faults[choose_word(text.substr(0, equals), faults)]);
-
-  if (equals == std::string::npos) return;
-  if (out.cause != Cause::wrong_scale && out.cause != Cause::wrong_epsilon) {
-    throw InputError("only wrong-scale and wrong-epsilon take a value");
-  }
-  parse_value(text.substr(equals + 1), out.amount);
-}
-
-void parse_value(const std::string& text, Parameter& out) {
-  const Strings fields = split(text, ':');
-  if (fields.size() != 3 || fields[0].empty()) {
-    throw InputError("'{}' is not NAME:SHAPE:PLACEMENT, such as weight:6x2:dim0", text);
-  }
-  out.name = fields[0];
-  for (const auto& extent : split(lower_case(fields[1]), 'x'))
-    parse_value(extent, out.shape.emplace_back());
-  parse_value(fields[2], out.placement);
-  const std::size_t needed = out.placement == Holding::dim1 ? 2 : 1;
-  if (out.shape.size() < needed || element_count(out.shape) == 0) {
-    throw InputError("'{}' needs a shape of at least {} with positive sizes", text,
-                     counted(static_cast<Index>(needed), "dimension"));
-  }
-}
-
 Json value_json(const std::string& value) { return value.empty() ? Json() : Json(value); }
 
 Json value_json(DType value) { return name_of(value); }
-
-Json value_json(const Allowance& value) {
-  return value.fewest_bits > 0 ? "tf32" : word_for(value.cause);
-}
-
-Json value_json(const Injection& value) {
-  return word_for(value.cause) + (value.amount ? fmt::format("={}", *value.amount) : "");
-}
-
-Json value_json(const Parameter& value) {
-  return fmt::format("{}:{}:{}", value.name, fmt::join(value.shape, "x"),
-                     word_for(value.placement));
-}
 
 std::string setting_text(const Json& value) {
   if (value.is_number_float()) return fmt::format("{}", value.get<double>());

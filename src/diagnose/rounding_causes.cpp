@@ -10,8 +10,7 @@ Finding stored_in_two_dtypes(DType unsharded, DType sharded) {
                                              name_of(unsharded), name_of(sharded))};
 }
 
-Finding explain_rounding(const Evidence& evidence, const Side& sharded, const Role& result,
-                         const TensorJudgement& tensor) {
+Finding explain_rounding(const Side& sharded, const Role& result, const TensorJudgement& tensor) {
   const Split split = sharded.split_of(result);
   const Formula& formula = *sharded.stage.formula;
   const std::string_view dtype = name_of(tensor.sharded_dtype);
@@ -35,7 +34,7 @@ Finding explain_rounding(const Evidence& evidence, const Side& sharded, const Ro
   const bool is_gemm = &formula == &kLinearFormula && result.name != "grad_bias";
   const bool has_other_casts =
       !is_gemm || (result.name == "output" && sharded.problem().operands.contains("bias"));
-  if (has_other_casts && (too_many_flips || (evidence.bias_differs && is_gemm))) {
+  if (has_other_casts && (too_many_flips || (sharded.hints.casts_elsewhere && is_gemm))) {
     return {Cause::cast_placement,
             fmt::format(
                 "one side rounds to {} at a step where the other does not, such as before the {}",

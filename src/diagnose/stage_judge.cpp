@@ -226,7 +226,7 @@ class StageJudge {
     if (differs) blame_operands(role, tensor);
     if (sharded_ && differs && tensor.verdict == Verdict::rounding && !tensor.inherited &&
         !said_why)
-      report(explain_rounding(evidence_, *sharded_, role, tensor), "sharded", tensor.name);
+      report(explain_rounding(*sharded_, role, tensor), "sharded", tensor.name);
     for (const auto& record : sides_) {
       const Outcome* outcome = record.outcome_of(role);
       if (outcome && !shared && outcome->finding && !outcome->faulty())

@@ -6,12 +6,8 @@
 
 namespace shardiff {
 
-Execution::Execution(const Case& what, bool sharded, Backend& device, Group& ranks)
-    : config(what),
-      kernel(sharded ? what.sharded : what.unsharded),
-      backend(device),
-      group(ranks),
-      fault_(sharded ? what.inject : std::nullopt) {}
+Execution::Execution(const Case& what, RunSide which, Backend& device, Group& ranks)
+    : config(what), side(which), backend(device), group(ranks) {}
 
 PerRank Execution::each_rank(const std::function<Tensor(Index, Index)>& work) const {
   const Range hosted = group.hosted();
@@ -31,21 +27,11 @@ PerRank Execution::shard(const Tensor& tensor, int dim) const {
   });
 }
 
-Tensor Execution::multiply(Gemm gemm) {
+Tensor Execution::multiply(const Gemm& gemm) {
   if (gemm.m() == 0 || gemm.n() == 0 || gemm.k() == 0) {
     const Tensor zeros = filled(gemm.out, {gemm.m(), gemm.n()}, 0);
     return gemm.bias ? added(zeros, *gemm.bias, gemm.out) : gemm.addend.value_or(zeros);
   }
-  gemm.options = kernel.gemm;
-  gemm.options.tf32 = kernel.gemm.tf32 || config.dtype == DType::tf32;
-  if (config.dtype == DType::fp32) {
-    gemm.options.tf32 = gemm.options.tf32 || injects(Cause::low_precision_operands);
-  } else {
-    gemm.a = kernel_operand(gemm.a);
-    gemm.b = kernel_operand(gemm.b);
-  }
-  if (injects(Cause::low_precision_accumulation))
-    gemm.options.schedule.accumulate = config.dtype == DType::bf16 ? DType::bf16 : DType::fp16;
   GemmResult result = backend.gemm(gemm);
   const GemmRecord record{layer,    gemm.pass, gemm.m(),
                           gemm.n(), gemm.k(),  std::move(result.algorithm)};
@@ -74,14 +60,14 @@ Tensor Execution::column_sums(const Tensor& dy, const std::function<RowBatch(Ran
   return Tensor::from(DType::fp32, {cols}, total);
 }
 
-PerRank Execution::sum_over_ranks(PerRank parts, bool scatter) const {
+PerRank Execution::sum_over_ranks(PerRank parts, bool scatter, std::optional<DType> wire) const {
   if (ranks() == 1) return parts;
   if (injects(Cause::missing_reduction)) {
     return each_rank(
         [&](Index slot, Index) { return scatter ? shard(parts[slot], 0)[slot] : parts[slot]; });
   }
-  parts = converted(parts, reduction_dtype(parts.front().dtype()));
-  const ReduceOrder order = kernel.invariant ? ReduceOrder::pairwise : kernel.order;
+  parts = converted(parts, wire.value_or(reduction_dtype(parts.front().dtype())));
+  const ReduceOrder order = (*this)[kInvariant] ? ReduceOrder::pairwise : (*this)[kOrder];
   return scatter ? scatter_rows_of_sum(group, parts, order)
                  : group.all_reduce(parts, {group.everyone(), order});
 }

@@ -7,7 +7,11 @@
 namespace shardiff {
 
 bool Execution::injects(Cause cause) const {
-  return fault_ && fault_->cause == cause && layer == faulty_layer;
+  return fault_ && fault_->cause == cause && layer == fault_->layer;
+}
+
+double Execution::fault_size(double usual) const {
+  return config[kInject].value_or(Injection{}).amount.value_or(usual);
 }
 
 Index Execution::shard_held_by(Index rank) const {
@@ -18,17 +22,19 @@ Index Execution::shard_held_by(Index rank) const {
 Tensor Execution::loaded_weight(const Tensor& weight) const {
   if (!injects(Cause::inputs_differ)) return weight;
   // As if one side had taken a large optimizer step.
-  const RandomStream stream(config.seed, "stale weight");
-  return Tensor::generate(config.dtype, weight.shape(), [&](Index begin, Index count, float* out) {
-    weight.read(begin, count, out);
-    for (Index i = 0; i < count; ++i) out[i] *= stream.below(2, begin + i) == 0 ? 0.75F : 1.25F;
-  });
+  const RandomStream stream(config[kSeed], "stale weight");
+  return Tensor::generate(config[kDtype], weight.shape(),
+                          [&](Index begin, Index count, float* out) {
+                            weight.read(begin, count, out);
+                            for (Index i = 0; i < count; ++i)
+                              out[i] *= stream.below(2, begin + i) == 0 ? 0.75F : 1.25F;
+                          });
 }
 
 PerRank Execution::delivered(PerRank results) const {
   if (!fault_) return results;
-  const auto factor = static_cast<float>(
-      fault_->amount.value_or(1 / static_cast<double>(std::max<Index>(ranks(), 2))));
+  const auto factor =
+      static_cast<float>(fault_size(1 / static_cast<double>(std::max<Index>(ranks(), 2))));
   return each_rank([&](Index slot, Index rank) {
     const Tensor& result = results[slot];
     if (injects(Cause::wrong_scale)) return scaled(result, factor, result.dtype()).in_memory();
@@ -39,25 +45,18 @@ PerRank Execution::delivered(PerRank results) const {
   });
 }
 
-double Execution::epsilon() const {
-  // By default large enough to show in 16 bits on inputs of unit variance.
-  return fault_ && injects(Cause::wrong_epsilon) ? fault_->amount.value_or(0.1)
-                                                 : config.constants.eps;
-}
-
 Tensor Execution::kernel_operand(const Tensor& operand) const {
   if (!injects(Cause::low_precision_operands)) return operand;
   const DType narrower =
-      config.dtype == DType::bf16 || config.dtype == DType::fp16 ? DType::e4m3 : DType::bf16;
-  return converted(after_cast(operand, {is_fp8(config.dtype) ? DType::e5m2 : narrower}),
+      config[kDtype] == DType::bf16 || config[kDtype] == DType::fp16 ? DType::e4m3 : DType::bf16;
+  return converted(after_cast(operand, {is_fp8(config[kDtype]) ? DType::e5m2 : narrower}),
                    operand.dtype());
 }
 
 DType Execution::reduction_dtype(DType usual) const {
-  if (injects(Cause::out_of_range) && config.op.ends_with("linear")) return DType::fp16;
   if (injects(Cause::low_precision_reduction))
     return usual == DType::bf16 ? DType::e4m3 : DType::bf16;
-  return kernel.invariant ? usual : kernel.reduce_dtype.value_or(usual);
+  return (*this)[kInvariant] ? usual : (*this)[kReduceDtype].value_or(usual);
 }
 
 }  // namespace shardiff

@@ -88,10 +88,10 @@ TensorMap make_operands(const std::vector<Operand>& operands, const Case& config
     if (const auto found = given.find(operand.name); found != given.end()) {
       tensors[operand.name] = given_operand(operand, found->second);
     } else if (given.empty() || operand.kind == OperandKind::gradient) {
-      tensors[operand.name] = draw_operand(operand, config.data, config.seed);
+      tensors[operand.name] = draw_operand(operand, config[kData], config[kSeed]);
     } else if (!operand.optional) {
       throw InputError("--inputs has no tensor named '{}', which {} needs", operand.name,
-                       config.op);
+                       config[kOp]);
     }
   }
   return tensors;
@@ -106,15 +106,18 @@ Tensor required_input(const TensorMap& given, const std::string& name) {
   return found->second;
 }
 
-Tensor fit_to_activations(Case& config, const TensorMap& given) {
-  Tensor input = required_input(given, "input");
-  config.tokens = input.rows();
-  config.in = config.hidden = input.cols();
-  return input;
+void take_size(Case& config, const Option<Index>& option, Index size) {
+  if (config.has(option) && config[option] != size)
+    throw InputError("--{} is {}, and --inputs has {}: leave the flag out", option.key,
+                     config[option], size);
+  config.set(option, size);
 }
 
-DType result_dtype(const Case& config) {
-  return storage_of(config.out_dtype.value_or(is_fp8(config.dtype) ? DType::bf16 : config.dtype));
+Tensor fit_to_activations(Case& config, const TensorMap& given, const Option<Index>& width) {
+  Tensor input = required_input(given, "input");
+  take_size(config, kTokens, input.rows());
+  take_size(config, width, input.cols());
+  return input;
 }
 
 }  // namespace shardiff

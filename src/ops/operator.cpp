@@ -8,26 +8,19 @@
 namespace shardiff {
 namespace {
 
-const std::vector<Operator>& operators() {
-  static const std::vector<Operator> table{
-      column_linear_operator(), row_linear_operator(), layernorm_operator(), rmsnorm_operator(),
-      clip_operator(),          grad_sync_operator(),  block_operator()};
-  return table;
-}
-
 void validate_dtypes(const Case& config, const Operator& op) {
-  if (!op.linear &&
-      (is_fp8(config.dtype) || config.out_dtype.value_or(config.dtype) != config.dtype)) {
+  if (std::ranges::count(op.options, &kOutDtype) == 0 &&
+      (is_fp8(config[kDtype]) || config[kOutDtype].value_or(config[kDtype]) != config[kDtype])) {
     throw InputError(
         "fp8 and --out-dtype are for column-linear and row-linear: give {} one of fp32, tf32, fp16 "
         "and bf16",
         op.name);
   }
-  for (const auto* kernel : {&config.unsharded, &config.sharded}) {
-    const DType accumulator = kernel->gemm.schedule.accumulate;
+  for (const RunSide side : kRunSides) {
+    const DType accumulator = config.on(side, kAccumulate);
     if (accumulator != DType::fp32 && !is_16_bit(accumulator))
       throw InputError("--accumulate must be fp32, fp16 or bf16");
-    if (kernel->main_grad == DType::tf32 || kernel->reduce_dtype == DType::tf32) {
+    if (config.on(side, kMainGrad) == DType::tf32 || config.on(side, kReduceDtype) == DType::tf32) {
       throw InputError(
           "nothing is stored in tf32: give --main-grad and --reduce-dtype another dtype");
     }
@@ -35,56 +28,57 @@ void validate_dtypes(const Case& config, const Operator& op) {
 }
 
 void validate_injection(const Case& config, const Operator& op) {
-  if (!config.inject) return;
-  if (std::ranges::count(op.faults, config.inject->cause) == 0) {
+  const auto& injection = config[kInject];
+  if (!injection) return;
+  const auto& faults = op.runnable().faults;
+  if (std::ranges::count(faults, injection->cause, &Fault::cause) == 0) {
     Strings names;
-    for (const Cause cause : op.faults) names.push_back(word_for(cause));
+    for (const Fault& fault : faults) names.push_back(word_for(fault.cause));
     throw InputError("{} cannot have the fault {}. --inject takes {}", op.name,
-                     word_for(config.inject->cause), joined(names, ", "));
+                     word_for(injection->cause), joined(names, ", "));
   }
   constexpr std::array kBetweenRanks{Cause::missing_reduction, Cause::bias_per_rank,
                                      Cause::shard_order,       Cause::duplicate_shard,
                                      Cause::local_statistics,  Cause::double_count,
                                      Cause::replicas_disagree, Cause::low_precision_reduction};
-  if (config.ranks == 1 && std::ranges::count(kBetweenRanks, config.inject->cause) > 0) {
-    throw InputError("--inject {} needs two or more --ranks", word_for(config.inject->cause));
+  if (config[kRanks] == 1 && std::ranges::count(kBetweenRanks, injection->cause) > 0) {
+    throw InputError("--inject {} needs two or more --ranks", word_for(injection->cause));
   }
 }
 
 }  // namespace
 
-Strings operator_names() {
-  Strings names;
-  for (const auto& op : operators()) names.emplace_back(op.name);
-  return names;
+const OperatorKernel& Operator::runnable() const {
+  if (!kernel)
+    throw InputError("{0} has no kernel to run. Give your own results to check {0}", name);
+  return *kernel;
 }
 
-const Operator& find_operator(const std::string& name) {
-  if (name.empty())
-    throw InputError("no operator is named: give one of {}", joined(operator_names(), ", "));
-  try {
-    return operators()[choose_word(name, operator_names())];
-  } catch (const InputError& error) {
-    throw InputError("unknown operator: {}", error.what());
-  }
-}
-
-void validate_case(const Case& config) {
-  const Operator& op = find_operator(config.op);
-  // Operands once and results twice, and the fp32 copies that a kernel works on.
+Case settled_case(const Operator& op, Case config) {
+  // Operands once and results twice.
   const auto width =
-      static_cast<double>(std::max(bytes_of(config.dtype), bytes_of(result_dtype(config))));
-  const double copies = op.layered || op.linear ? 3 : 0;
-  require_memory(op.cost(config).elements * ((1.5 * width) + copies), "this problem");
-  if (config.collective == Collective::nccl && config.backend != "auto" && config.backend != "cuda")
+      static_cast<double>(std::max(bytes_of(config[kDtype]), bytes_of(result_dtype(config))));
+  const OperatorKernel::Cost cost = op.runnable().cost(config);
+  require_memory(cost.elements * ((1.5 * width) + cost.scratch_bytes), "this problem");
+  if (config[kCollective] == Collective::nccl && config[kBackend] != "auto" &&
+      config[kBackend] != "cuda")
     throw InputError("--collective nccl needs --backend cuda");
   validate_dtypes(config, op);
   validate_injection(config, op);
-  if ((config.unsharded.bias == BiasMode::none) != (config.sharded.bias == BiasMode::none)) {
-    throw InputError(
-        "--bias none on one side only would compare two different layers: set it for both");
+  op.runnable().settle(config);
+  return config;
+}
+
+SideRun run_side(const Operator& op, const Case& config, RunSide side, Backend& backend,
+                 Group& group, const TensorMap& operands) {
+  const OperatorKernel& kernel = op.runnable();
+  Execution run(config, side, backend, group);
+  for (const Fault& fault : kernel.faults) {
+    if (side == RunSide::sharded && plants(config, fault.cause)) run.plant(fault);
   }
-  op.validate(config);
+  Ranks ranks = kernel.execute(run, operands);
+  SideHints hints = kernel.hints ? kernel.hints(run, ranks.front()) : SideHints{};
+  return {std::move(ranks), std::move(run.gemms), std::move(hints)};
 }
 
 }  // namespace shardiff

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cctype>
 
-#include "shardiff/config/settings.hpp"
+#include "shardiff/ops/registry.hpp"
 
 namespace shardiff {
 
@@ -28,7 +28,8 @@ std::string reproducing_command(const Json& report) {
   if (report.at("command") == "run") {
     words.emplace_back("run");
     words.push_back(report.at("config").at("op"));
-    for (auto& flag : flags_of(report.at("config"))) words.push_back(std::move(flag));
+    for (auto& flag : flags_of(all_options(), report.at("config")))
+      words.push_back(std::move(flag));
   } else {
     for (const auto& word : report.at("argv")) words.push_back(word);
   }

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "shardiff/diagnose/remedy.hpp"
+#include "shardiff/config/causes.hpp"
 #include "shardiff/report/privacy.hpp"
 #include "shardiff/report/report.hpp"
 

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "shardiff/config/vocabulary.hpp"
+#include "shardiff/diagnose/options.hpp"
 
 namespace shardiff {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "shardiff/config/settings.hpp"
+#include "shardiff/ops/registry.hpp"
 #include "shardiff/report/privacy.hpp"
 
 namespace shardiff {

@@ -3,9 +3,10 @@
 #include <algorithm>
 
 #include "shardiff/backend/worker/worker.hpp"
-#include "shardiff/config/settings.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/numeric/progress.hpp"
+#include "shardiff/ops/linear/settings.hpp"
+#include "shardiff/ops/registry.hpp"
 #include "shardiff/report/command_line.hpp"
 #include "shardiff/report/findings_json.hpp"
 #include "shardiff/study/experiment.hpp"
@@ -17,7 +18,7 @@ namespace {
 class PassShapes {
  public:
   PassShapes(const Case& config, Pass pass, const TensorMap& operands)
-      : config_(config), row_(config.op == "row-linear") {
+      : config_(config), row_(is_row_parallel(config)) {
     const bool forward = pass == Pass::forward;
     ordinary = {pass, operands.at(forward ? "input" : "grad_output"),
                 operands.at(pass == Pass::grad_weight ? "input" : "weight"), result_dtype(config)};
@@ -29,12 +30,12 @@ class PassShapes {
   Gemm cancelling;
 
   [[nodiscard]] bool splits_k() const {
-    return config_.ranks > 1 && ordinary.pass == (row_ ? Pass::forward : Pass::grad_input);
+    return config_[kRanks] > 1 && ordinary.pass == (row_ ? Pass::forward : Pass::grad_input);
   }
 
   // The first shard, and the last if it is shorter.
   [[nodiscard]] std::vector<Range> shards() const {
-    auto ranges = chunks(row_ ? config_.in : config_.out, config_.ranks);
+    auto ranges = chunks(row_ ? config_[kIn] : config_[kOut], config_[kRanks]);
     std::erase_if(ranges, [](Range range) { return range.size == 0; });
     return ranges.back().size == ranges.front().size ? std::vector{ranges.front()}
                                                      : std::vector{ranges.front(), ranges.back()};
@@ -46,20 +47,20 @@ class PassShapes {
   }
 
   [[nodiscard]] Gemm gemm(bool twin, std::optional<Range> shard) const {
-    const KernelOptions& kernel = shard ? config_.sharded : config_.unsharded;
+    const RunSide side = shard ? RunSide::sharded : RunSide::unsharded;
     Gemm result = twin ? cancelling : ordinary;
-    if (bias_ && kernel.bias != BiasMode::separate)
+    if (bias_ && config_.on(side, kBias) != BiasMode::separate)
       result.bias = twin ? filled(bias_->dtype(), bias_->shape(), 0) : *bias_;
     if (shard && splits_k()) {
       result = twin ? cancelling_twin(ordinary.along_k(*shard)) : ordinary.along_k(*shard);
-    } else if (shard && config_.ranks > 1 && cuts_rows()) {
+    } else if (shard && config_[kRanks] > 1 && cuts_rows()) {
       result.a = slice(result.a, 1, *shard);
-    } else if (shard && config_.ranks > 1) {
+    } else if (shard && config_[kRanks] > 1) {
       result.b = slice(result.b, 1 - result.b_k_dim(), *shard);
       if (result.bias) result.bias = slice(*result.bias, 0, *shard);
     }
-    result.options = kernel.gemm;
-    result.options.tf32 = kernel.gemm.tf32 || config_.dtype == DType::tf32;
+    result.options = gemm_settings(config_, side);
+    result.options.tf32 = result.options.tf32 || config_[kDtype] == DType::tf32;
     return result;
   }
 
@@ -123,16 +124,17 @@ void find_pins(const GemmStudy& full, std::span<const GemmStudy> shards, PassAns
 // The sharded size, padded so that each shard is a multiple of a tile.
 std::string find_nearby_shape(const Experiment& experiment, Pass pass) {
   Case config = experiment.config();
-  const bool row = config.op == "row-linear";
-  Index& size = row ? config.in : config.out;
+  const bool row = is_row_parallel(config);
+  const Option<Index>& size = row ? kIn : kOut;
   for (const Index tile : {8, 16, 64, 128}) {
-    const Index padded_size = round_up(size, tile * config.ranks);
-    if (padded_size == size || !config.inputs.empty()) continue;
-    size = padded_size;
+    const Index padded_size = round_up(config[size], tile * config[kRanks]);
+    if (padded_size == config[size] || !config[kInputs].empty()) continue;
+    config.set(size, padded_size);
     try {
-      if (PassShapes(config, pass, make_operands(experiment.op().operands(config), config, {}))
+      if (PassShapes(config, pass,
+                     make_operands(experiment.op().runnable().operands(config), config, {}))
               .defaults_agree(experiment.backend()))
-        return fmt::format("--{} {}", row ? "in" : "out", size);
+        return fmt::format("--{} {}", size.key, padded_size);
     } catch (const WorkerLost&) {
       return "";  // a shape that fails is no way out, and the study does not rest on it
     }
@@ -217,11 +219,11 @@ Json algos_report(const Json& settings, const AlgosRequest& request) {
   constexpr double kSecondsOnGpu = 3;
   const bool exhaustive = request.exhaustive;
   const double seconds =
-      request.budget.value_or(config.backend == "cuda" && !exhaustive ? kSecondsOnGpu : HUGE_VAL);
-  if (!experiment.op().linear)
-    throw InputError("algos is for column-linear and row-linear, not {}", config.op);
+      request.budget.value_or(config[kBackend] == "cuda" && !exhaustive ? kSecondsOnGpu : HUGE_VAL);
+  if (!is_linear_layer(config))
+    throw InputError("algos is for column-linear and row-linear, not {}", config[kOp]);
   const TensorMap operands =
-      make_operands(experiment.op().operands(config), config, experiment.given());
+      make_operands(experiment.op().runnable().operands(config), config, experiment.given());
   AlgorithmStudy study;
   const Progress progress;
   for (const Pass pass : {Pass::forward, Pass::grad_input, Pass::grad_weight}) {
@@ -230,7 +232,7 @@ Json algos_report(const Json& settings, const AlgosRequest& request) {
     const std::size_t first = study.gemms.size();
     ClassSearch search{exhaustive, seconds};
     for (const Range shard : shapes.splits_k() ? std::vector<Range>{} : shapes.shards()) {
-      search.parts.push_back(config.ranks == 1
+      search.parts.push_back(config[kRanks] == 1
                                  ? Region{{0, shapes.ordinary.m()}, {0, shapes.ordinary.n()}}
                                  : shapes.part_of_result(shard));
     }

@@ -4,8 +4,9 @@
 
 #include <algorithm>
 
-#include "shardiff/config/settings.hpp"
 #include "shardiff/config/values.hpp"
+#include "shardiff/ops/clip/settings.hpp"
+#include "shardiff/ops/registry.hpp"
 
 namespace shardiff {
 namespace {
@@ -22,7 +23,7 @@ std::string flag_that_would_fit(const ReportedCause& cause, const Case& config, 
   if (finding.cause == Cause::wrong_epsilon && finding.fit.contains("eps"))
     return advice("eps", finding.fit.at("eps"));
   if (finding.cause == Cause::wrong_scale && cause.tensors.front().starts_with("clipped."))
-    return advice("max-norm", finding.fit.at("factor") * config.constants.max_norm);
+    return advice("max-norm", finding.fit.at("factor") * config[kMaxNorm]);
   return "";
 }
 
@@ -72,7 +73,8 @@ std::string misreading_note(const Evidence& evidence, const Judgement& judgement
 std::string assumption_note(const Operator& op, const Case& config, const Json& given) {
   const Json used = settings_of(config);
   Strings assumed;
-  for (const auto& key : op.constant_keys) {
+  for (const AnyOption* option : op.assumed) {
+    const std::string key(option->key);
     if (!given.contains(key))
       assumed.push_back(fmt::format("--{} {}", key, setting_text(used.at(key))));
   }

@@ -6,6 +6,7 @@
 
 #include "shardiff/io/tensor_file.hpp"
 #include "shardiff/numeric/error.hpp"
+#include "shardiff/ops/clip/settings.hpp"
 
 namespace shardiff {
 namespace {

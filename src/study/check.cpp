@@ -2,9 +2,10 @@
 
 #include <algorithm>
 
-#include "shardiff/config/settings.hpp"
 #include "shardiff/mesh/join.hpp"
 #include "shardiff/numeric/error.hpp"
+#include "shardiff/ops/clip/settings.hpp"
+#include "shardiff/ops/registry.hpp"
 #include "shardiff/report/findings_json.hpp"
 #include "shardiff/report/report.hpp"
 #include "shardiff/study/assumptions.hpp"
@@ -50,9 +51,8 @@ void undo_widening(std::span<TensorMap> side, DType dtype) {
 
 Json check_files(const Strings& files, const Json& config) {
   Case settings = parse_case(config);
-  const Operator& op = find_operator(settings.op);
-  settings.op = op.name;
-  settings.ranks = std::max<Index>(std::ssize(files) - 1, 1);
+  const Operator& op = find_operator(settings[kOp]);
+  settings.set(kRanks, std::max<Index>(std::ssize(files) - 1, 1));
   Evidence evidence{
       .stages = op.stages(settings), .layouts = layouts_from(config), .layered = op.layered};
   Strings notes;
@@ -65,8 +65,8 @@ Json check_files(const Strings& files, const Json& config) {
   evidence.full = std::move(evidence.ranks.front());
   evidence.ranks.erase(evidence.ranks.begin());
   if (config.contains("dtype")) {
-    undo_widening({&evidence.full, 1}, settings.dtype);
-    undo_widening(evidence.ranks, settings.dtype);
+    undo_widening({&evidence.full, 1}, settings[kDtype]);
+    undo_widening(evidence.ranks, settings[kDtype]);
   }
   for (const auto& [pattern, layout] : evidence.layouts) {
     const auto matches = [&, wanted = pattern](const auto& entry) {
@@ -86,18 +86,18 @@ Json check_files(const Strings& files, const Json& config) {
   if (const std::string note = assumption_note(op, settings, config); !note.empty())
     notes.push_back(note);
 
-  Judgement judgement = judge(evidence, settings.judge);
+  Judgement judgement = judge(evidence, judge_settings(settings));
   question_assumptions(evidence, settings, config, judgement);
   Json resolved = config;
-  resolved.update({{"op", op.name},
-                   {"eps", settings.constants.eps},
-                   {"max-norm", settings.constants.max_norm}});
+  // Every report of check has these, and diff lines reports up by their settings.
+  const Json all = settings_of(settings);
+  for (const char* key : {"op", "eps", "max-norm"}) resolved[key] = all.at(key);
   Json report = new_report("check", resolved, {});
   const TensorJudgement& first =
       *std::ranges::find(judgement.tensors, true, &TensorJudgement::is_result);
   report["problem"] = fmt::format(
       "check {}  {} {}  {}  {}", op.name, first.name, shape_text(first.shape), name_of(first.dtype),
-      evidence.ranks.empty() ? "one side" : counted(settings.ranks, "rank"));
+      evidence.ranks.empty() ? "one side" : counted(settings[kRanks], "rank"));
   report["one_side"] = evidence.ranks.empty();
   add_judgement(report, judgement, op.layered);
   add_notes(report, notes);
@@ -108,13 +108,13 @@ Json check_norms(const std::string& expected, const std::string& actual, const J
   if (!config.contains("ranks") || !config.contains("dtype"))
     throw InputError("--norms needs --ranks and --dtype, the dtype in which the norm was taken");
   const Case settings = parse_case(config);
-  if (settings.op != "clip") throw InputError("--norms is for check clip");
+  if (settings[kOp] != "clip") throw InputError("--norms is for check clip");
   Json report = new_report("check", overlaid(config, {{"norms", {expected, actual}}}), {});
   report["problem"] = fmt::format("check clip  norms {} and {}  {}  {}", expected, actual,
-                                  name_of(settings.dtype), counted(settings.ranks, "rank"));
+                                  name_of(settings[kDtype]), counted(settings[kRanks], "rank"));
   add_norms(report,
-            judge_logged_norms({expected, actual, settings.ranks, storage_of(settings.dtype),
-                                settings.elements, settings.constants.norm_type}));
+            judge_logged_norms({expected, actual, settings[kRanks], storage_of(settings[kDtype]),
+                                settings[kElements], settings[kNormType]}));
   add_notes(report, {"This takes the gradients themselves to be equal up to a few roundings. To "
                      "test that, and to confirm a cause, save them for check clip."});
   return report;

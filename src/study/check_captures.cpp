@@ -2,9 +2,9 @@
 #include <algorithm>
 
 #include "capture_account.hpp"
-#include "shardiff/config/settings.hpp"
 #include "shardiff/mesh/join.hpp"
 #include "shardiff/numeric/error.hpp"
+#include "shardiff/ops/registry.hpp"
 #include "shardiff/report/findings_json.hpp"
 #include "shardiff/report/report.hpp"
 #include "shardiff/study/capture.hpp"
@@ -135,7 +135,7 @@ Json check_captures(const Strings& files, const Json& config) {
   evidence.missing = account.missing;
   evidence.lost_gradients = account.lost_gradients;
 
-  Judgement judgement = judge(evidence, parse_case(config).judge);
+  Judgement judgement = judge(evidence, judge_settings(parse_case(config)));
   const auto odd = std::ranges::find_if(judgement.tensors, [](const TensorJudgement& tensor) {
     return tensor.verdict == Verdict::defect && tensor.unsharded_is_wrong();
   });

@@ -4,7 +4,7 @@
 
 #include <filesystem>
 
-#include "shardiff/config/settings.hpp"
+#include "shardiff/ops/registry.hpp"
 #include "shardiff/report/findings_json.hpp"
 #include "shardiff/report/report.hpp"
 #include "shardiff/study/given_files.hpp"
@@ -17,7 +17,7 @@ Json compare_report(const Strings& files, const Json& config) {
         "{} is a folder, and compare takes files. For captures use shardiff check, and for sweeps "
         "shardiff diff",
         files.front());
-  const CompareOptions options{parse_case(config).judge, config.value("only", Strings{}),
+  const CompareOptions options{judge_settings(parse_case(config)), config.value("only", Strings{}),
                                layouts_from(config), config.value("bitwise", false),
                                config.value("equal-nan", false)};
   Strings warnings;

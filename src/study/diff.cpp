@@ -4,9 +4,9 @@
 #include <numeric>
 #include <set>
 
-#include "shardiff/config/settings.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/numeric/hash.hpp"
+#include "shardiff/ops/registry.hpp"
 #include "shardiff/report/command_line.hpp"
 #include "shardiff/report/privacy.hpp"
 #include "shardiff/report/reading.hpp"
@@ -29,24 +29,35 @@ struct CaseResults {
 // The settings that say what was computed, not where or how it was judged. Defaults are left
 // out, so that a report from before an option existed still lines up.
 std::string case_key(const Json& report) {
-  Json config = report.at("config");
+  // In the order of their keys, since that of the options may change.
+  Json config = nlohmann::json(report.at("config"));
   // Where a sweep varies one of these, it does tell cases apart.
   const Json point = report.value("point", Json::object());
   for (const char* key : {"backend", "device", "label", "timeout", "remedies", "collective",
                           "fail-on", "algo", "unsharded.algo", "sharded.algo", "inputs"}) {
     if (!point.contains(key)) config.erase(key);
   }
+  if (report.at("command") == "run") {
+    const Operator& op = find_operator(config.value("op", ""));
+    for (const auto& item : report.at("config").items()) {
+      const AnyOption* option = find_option(all_options(), item.key());
+      if (option && !is_read(*option, op) && !point.contains(item.key())) config.erase(item.key());
+    }
+  }
   if (point.contains("case")) config["label"] = point["case"];
   const bool settings = report.at("command") == "run" || report.at("command") == "algos";
   return plain_text(report["command"]) + ' ' + config.value("op", "") + ' ' +
-         (settings && !config.contains("name") ? shell_command(flags_of(config))
+         (settings && !config.contains("name") ? shell_command(flags_of(all_options(), config))
                                                : json_text(config));
 }
 
 // Where a sweep's case lies on the axes that its `problem` does not show.
 std::string further_axes(const Json& report) {
-  Strings shown{"op", "model", "ranks", "dtype"};
-  shown.insert(shown.end(), kSizeKeys.begin(), kSizeKeys.end());
+  Strings shown{"op", "model", "dtype"};
+  for (const auto& op : operators()) {
+    for (const AnyOption* size : op.kernel ? op.kernel->sizes : Options{})
+      shown.emplace_back(size->key);
+  }
   const Json point = report.value("point", Json::object());
   std::string text;
   for (const auto& [key, value] : point.items()) {

@@ -6,8 +6,8 @@
 #include "shardiff/backend/cuda/cuda_backend.hpp"
 #include "shardiff/backend/sim/tensor_core.hpp"
 #include "shardiff/collective/process_group.hpp"
-#include "shardiff/config/settings.hpp"
 #include "shardiff/numeric/error.hpp"
+#include "shardiff/ops/registry.hpp"
 #include "shardiff/report/command_line.hpp"
 #include "shardiff/report/outcome.hpp"
 #include "shardiff/report/privacy.hpp"
@@ -46,7 +46,8 @@ std::vector<Json> small_cases() {
 bool may_lack(const std::string& backend, const Json& small, const Json& settings) {
   if (small["dtype"] != "bf16" && small["dtype"] != "tf32") return false;
   if (backend != "cuda") return true;
-  const Environment facts = make_cuda_backend(parse_case(settings))->environment();
+  const Environment facts =
+      make_cuda_backend(backend_settings(parse_case(settings)))->environment();
   const auto capability =
       std::ranges::find(facts, "compute_capability", &Environment::value_type::first);
   return to_real(capability->second) < 8;
@@ -86,11 +87,12 @@ void check_backend(Json& report, const std::string& backend, const Json& setting
 void check_gpu(Json& report, const Case& config, const Json& settings) {
   check_backend(report, "cuda", settings);
   if (report.contains("status")) return;
-  for (const auto& [key, value] : make_cuda_backend(config)->environment())
+  for (const auto& [key, value] : make_cuda_backend(backend_settings(config))->environment())
     report["environment"][key == "device" ? "gpu" : key] = value;
   for (const DType dtype : {DType::fp32, DType::fp16, DType::bf16}) {
     try {
-      report["capabilities"][std::string(name_of(dtype))] = algorithm_capabilities(config, dtype);
+      report["capabilities"][std::string(name_of(dtype))] =
+          algorithm_capabilities(backend_settings(config), dtype);
     } catch (const Unsupported&) {
       continue;
     }
@@ -118,12 +120,13 @@ void add_vector_checks(Json& report, const std::string& folder) {
 
 Json doctor(const DoctorRequest& request) {
   const Case config = parse_case(request.settings);
-  Json report = new_report("doctor", request.settings,
-                           make_backend(parse_case({{"backend", "cpu"}}))->environment());
+  Json report =
+      new_report("doctor", request.settings,
+                 make_backend(backend_settings(parse_case({{"backend", "cpu"}})))->environment());
   report["verdict"] = "ok";
   if (!request.record.empty())
     add_check(report, "record", "ok",
-              "wrote " + counted(record_vectors(config, request.record), "file"));
+              "wrote " + counted(record_vectors(backend_settings(config), request.record), "file"));
   if (!request.vectors.empty()) add_vector_checks(report, request.vectors);
   if (report.contains("checks")) return report;
 
@@ -131,13 +134,13 @@ Json doctor(const DoctorRequest& request) {
             fmt::format("{}; can run {}", openblas_version(), joined(runnable_blas_cores(), ", ")));
   add_check(report, "mpi", mpi_version() ? "found" : "missing",
             mpi_version().value_or("not in this build: install MPI and build with -Dmpi=enabled"));
-  for (const auto& probe : probe_cuda(config.libraries))
+  for (const auto& probe : probe_cuda(backend_settings(config).libraries))
     add_check(report, probe.name == "cuda" ? "driver" : probe.name,
               probe.found ? "found" : "missing", probe.detail);
-  if (runs_on_gpu(config)) check_gpu(report, config, request.settings);
-  Strings backends{config.backend};
-  if (config.backend == "auto") backends = {"cpu"};
-  for (const auto& gpu : config.backend == "auto" ? simulated_gpus() : Strings{})
+  if (runs_on_gpu(backend_settings(config))) check_gpu(report, config, request.settings);
+  Strings backends{config[kBackend]};
+  if (config[kBackend] == "auto") backends = {"cpu"};
+  for (const auto& gpu : config[kBackend] == "auto" ? simulated_gpus() : Strings{})
     backends.push_back("sim:" + gpu);
   for (const auto& backend : backends) {
     if (backend != "cuda") check_backend(report, backend, request.settings);

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cctype>
 
-#include "shardiff/config/case.hpp"
 #include "shardiff/mesh/layout.hpp"
 #include "shardiff/numeric/error.hpp"
 

@@ -6,8 +6,8 @@
 #include "shardiff/backend/cuda/cublas_log.hpp"
 #include "shardiff/backend/schedule.hpp"
 #include "shardiff/backend/sim/sim_backend.hpp"
-#include "shardiff/config/settings.hpp"
 #include "shardiff/numeric/error.hpp"
+#include "shardiff/ops/registry.hpp"
 #include "shardiff/report/command_line.hpp"
 #include "shardiff/report/findings_json.hpp"
 #include "shardiff/report/privacy.hpp"
@@ -145,7 +145,7 @@ void compare_logs(const std::vector<CublasLog>& logs, Json& report) {
 Json log_report(const Strings& paths, const Json& settings) {
   if (paths.size() > 2)
     throw InputError("--log takes one log, or two to compare; not {}", paths.size());
-  const std::string gpu = simulated_gpu_of(parse_case(settings));
+  const std::string gpu = simulated_gpu_of(backend_settings(parse_case(settings)));
   Json report = new_report("algos", settings, {});
   report["verdict"] = "listed";
   Strings notes;

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "shardiff/config/settings.hpp"
 #include "shardiff/numeric/error.hpp"
+#include "shardiff/ops/registry.hpp"
 #include "shardiff/report/privacy.hpp"
 #include "shardiff/report/report.hpp"
 #include "shardiff/study/run.hpp"
@@ -29,7 +29,7 @@ Json run_planned_case(const Plan& plan, Index number, const Json& overrides) {
   const Json settings = overlaid(plan.settings(number), overrides);
   Json report;
   try {
-    if (parse_case(settings).collective != Collective::in_process)
+    if (parse_case(settings)[kCollective] != Collective::in_process)
       throw InputError("--collective runs one case at a time");
     report = run_case(settings, {.brief = true});
   } catch (const Unsupported& error) {
@@ -46,14 +46,16 @@ Json run_planned_case(const Plan& plan, Index number, const Json& overrides) {
   return report;
 }
 
-void validate_plan(const Plan& plan) {
+std::vector<Case> sampled_cases(const Plan& plan) {
   // A misspelt value should stop a sweep at once. A spread of cases meets each value of a list.
   constexpr Index kMostChecked = 500;
+  std::vector<Case> cases;
   for (Index i = 0; i < std::min(plan.size(), kMostChecked); ++i) {
     const Index number =
         plan.size() <= kMostChecked ? i : RandomStream(0, "plan").below(plan.size(), i);
-    std::ignore = find_operator(parse_case(plan.settings(number)).op);
+    std::ignore = find_operator(cases.emplace_back(parse_case(plan.settings(number)))[kOp]);
   }
+  return cases;
 }
 
 }  // namespace shardiff

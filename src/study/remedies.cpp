@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <set>
 
-#include "shardiff/config/settings.hpp"
 #include "shardiff/mesh/join.hpp"
 #include "shardiff/numeric/error.hpp"
+#include "shardiff/ops/registry.hpp"
 #include "shardiff/report/command_line.hpp"
 #include "shardiff/study/run.hpp"
 
@@ -13,8 +13,8 @@ namespace {
 // Other seeds must agree too: in 16 bits, two orders of addition often round alike by luck.
 std::set<std::string> equal_results(const Experiment& experiment, Case variant,
                                     std::set<std::string> names) {
-  for (Index trial = 0; trial < (variant.inputs.empty() ? 3 : 1) && !names.empty();
-       ++trial, ++variant.seed) {
+  for (Index trial = 0; trial < (variant[kInputs].empty() ? 3 : 1) && !names.empty();
+       ++trial, variant.set(kSeed, variant[kSeed] + 1)) {
     const Evidence evidence = experiment.execute(variant).evidence;
     std::erase_if(names, [&](const std::string& name) {
       const Tensor& full = evidence.full.at(name);
@@ -43,7 +43,7 @@ Json find_remedies(const Experiment& experiment, const Case& config, const Judge
   std::size_t best = 0;
   std::vector<Json> tried{Json::object()};
   // The first attempt only gives the sharded side the unsharded options. The rest add to that.
-  std::vector<Json> extras = experiment.op().remedies(config);
+  std::vector<Json> extras = experiment.op().runnable().remedies(config);
   extras.insert(extras.begin(), Json::object());
   for (const auto& extra : extras) {
     const Json change = overlaid(aligned, extra);
@@ -51,8 +51,7 @@ Json find_remedies(const Experiment& experiment, const Case& config, const Judge
     tried.push_back(change);
     std::set<std::string> equal;
     try {
-      const Case variant = parse_case(overlaid(before, change));
-      validate_case(variant);
+      const Case variant = settled_case(experiment.op(), parse_case(overlaid(before, change)));
       equal = equal_results(experiment, variant, results);
     } catch (const InputError&) {
       continue;  // this setting does not apply to these sizes

@@ -8,8 +8,8 @@
 #include "shardiff/backend/sim/sim_backend.hpp"
 #include "shardiff/backend/sim/tensor_core.hpp"
 #include "shardiff/collective/launcher.hpp"
-#include "shardiff/config/settings.hpp"
 #include "shardiff/numeric/error.hpp"
+#include "shardiff/ops/registry.hpp"
 #include "shardiff/report/reading.hpp"
 #include "shardiff/study/algos.hpp"
 #include "shardiff/study/check.hpp"
@@ -35,9 +35,8 @@ void pin_recorded_algorithms(const Json& report, const std::string& gpu, Json& s
     const std::string side = gemm.at("side");
     const std::string algo = gemm.at("chosen");
     const auto pass = parse_word<Pass>(plain_text(gemm.at("pass")));
-    const bool tf32 = config.dtype == DType::fp32 &&
-                      (side == "sharded" ? config.sharded : config.unsharded).gemm.tf32;
-    if (known_schedule(algo, gpu, tf32 ? DType::tf32 : config.dtype, gemm.at("k"))) {
+    const bool tf32 = config[kDtype] == DType::fp32 && config.on(parse_word<RunSide>(side), kTf32);
+    if (known_schedule(algo, gpu, tf32 ? DType::tf32 : config[kDtype], gemm.at("k"))) {
       pins[side].push_back(gemm_key(pass, gemm.at("m"), gemm.at("n"), gemm.at("k")) + '@' + algo);
       continue;
     }
@@ -53,7 +52,7 @@ void pin_recorded_algorithms(const Json& report, const std::string& gpu, Json& s
 }
 
 Json settings_for_replay(const Json& report, const Json& overrides, Substitution& substitution) {
-  Json recorded = normalise_settings(report.at("config"));
+  Json recorded = normalise_settings(all_options(), report.at("config"));
   for (const char* key : kLibraryKeys) recorded.erase(key);
   recorded.erase("device");
   Json settings = overlaid(overlaid(recorded, {{"remedies", "never"}}), overrides);
@@ -64,21 +63,22 @@ Json settings_for_replay(const Json& report, const Json& overrides, Substitution
                      report.at("environment").value("compute_capability", "unknown"));
   }
   const Case config = parse_case(settings);
-  if (from_gpu && config.simulated()) {
+  if (from_gpu && backend_settings(config).simulated()) {
     if (report.at("command") == "algos")
       throw Unsupported(
           "an algos report can only be replayed on a GPU. Give a class's schedule to run --backend "
           "{} --algo",
-          config.backend);
+          config[kBackend]);
     substitution.notes.emplace_back("Simulated: no GPU took part in this replay.");
-    pin_recorded_algorithms(report, simulated_gpu_of(config), settings, substitution);
+    pin_recorded_algorithms(report, simulated_gpu_of(backend_settings(config)), settings,
+                            substitution);
   }
-  if (config.collective != Collective::in_process && !current_launch()) {
+  if (config[kCollective] != Collective::in_process && !current_launch()) {
     settings["collective"] = "in-process";
     substitution.notes.push_back(
         fmt::format("The report summed across ranks with {}. This replay did so in one process, "
                     "whose order may differ.",
-                    word_for(config.collective)));
+                    word_for(config[kCollective])));
   }
   return settings;
 }

@@ -53,9 +53,9 @@ void add_gemms(Json& report, const Experiment::Run& run, Judgement& judgement) {
 }
 
 void note_backend(const Case& config, Judgement& judgement) {
-  if (config.backend == "cpu")
+  if (config[kBackend] == "cpu")
     judgement.notes.emplace_back("This ran on a CPU. It does not predict a GPU's bits.");
-  if (config.simulated()) {
+  if (backend_settings(config).simulated()) {
     judgement.notes.emplace_back(
         "Simulated: this is that GPU's arithmetic under the stated schedule. Only a report or log "
         "from it tells which algorithm cuBLASLt picks there.");
@@ -65,8 +65,8 @@ void note_backend(const Case& config, Judgement& judgement) {
 // A planted fault that passes either changed nothing, or is smaller than the noise.
 void note_passed_injection(Json& report, const Experiment& experiment, Case variant,
                            const Judgement& judgement) {
-  const std::string fault = word_for(variant.inject.value_or(Injection{}).cause);
-  variant.inject.reset();
+  const std::string fault = word_for(variant[kInject].value_or(Injection{}).cause);
+  variant.set(kInject, {});
   const Evidence clean = experiment.execute(variant).evidence;
   const bool changed = std::ranges::any_of(judgement.tensors, [&](const TensorJudgement& tensor) {
     const Joined held = join(tensor.name, tensor.shape, clean.ranks, clean.layouts);
@@ -85,11 +85,11 @@ bool wants_remedies(const Experiment& experiment, const Judgement& judgement,
                     const RunRequest& request) {
   constexpr double kMostWork = 2e9;  // a few seconds of reruns at the most
   const Case& config = experiment.config();
-  if (judgement.verdict != Verdict::rounding || config.collective != Collective::in_process ||
-      config.remedies == RemedySearch::never)
+  if (judgement.verdict != Verdict::rounding || config[kCollective] != Collective::in_process ||
+      config[kRemedies] == RemedySearch::never)
     return false;
-  return config.remedies == RemedySearch::always ||
-         (!request.brief && experiment.op().cost(config).work <= kMostWork);
+  return config[kRemedies] == RemedySearch::always ||
+         (!request.brief && experiment.op().runnable().cost(config).work <= kMostWork);
 }
 
 // The verdict is already known, and is not lost to an optional search.
@@ -112,20 +112,21 @@ Json run_case(const Json& settings, const RunRequest& request) {
   const Experiment experiment(settings);
   const Case& config = experiment.config();
   if (!request.save.empty() && experiment.reports())
-    prepare_save_folder(request.save, config.ranks);
+    prepare_save_folder(request.save, config[kRanks]);
   Json report;
   Judgement worst;
   Case reported = config;
   Trials trials;
   {
-    const auto progress = config.trials > 1 ? std::make_unique<Progress>() : nullptr;
-    for (Case variant = config; variant.seed < config.seed + config.trials; ++variant.seed) {
-      if (progress) progress->update("trial", variant.seed - config.seed + 1, config.trials);
+    const auto progress = config[kTrials] > 1 ? std::make_unique<Progress>() : nullptr;
+    for (Case variant = config; variant[kSeed] < config[kSeed] + config[kTrials];
+         variant.set(kSeed, variant[kSeed] + 1)) {
+      if (progress) progress->update("trial", variant[kSeed] - config[kSeed] + 1, config[kTrials]);
       const auto run = experiment.execute(variant);
       if (!experiment.reports()) continue;
-      Judgement judgement =
-          judge(run.evidence, config.judge, !request.brief && variant.seed == config.seed);
-      trials.add(judgement, variant.seed);
+      Judgement judgement = judge(run.evidence, judge_settings(config),
+                                  !request.brief && variant[kSeed] == config[kSeed]);
+      trials.add(judgement, variant[kSeed]);
       if (!report.is_null() && judgement.verdict <= worst.verdict) continue;
       report = experiment.start_report("run");
       add_gemms(report, run, judgement);
@@ -140,10 +141,10 @@ Json run_case(const Json& settings, const RunRequest& request) {
   add_judgement(report, worst, experiment.op().layered);
   // Other processes have ended by now, so their ranks cannot run again.
   const bool named = std::ranges::any_of(worst.causes, &ReportedCause::allowed);
-  if (config.inject && is_pass(worst.verdict) && !named &&
-      config.collective == Collective::in_process)
+  if (config[kInject] && is_pass(worst.verdict) && !named &&
+      config[kCollective] == Collective::in_process)
     note_passed_injection(report, experiment, reported, worst);
-  if (config.trials > 1) report["trials"] = trials.json(reported.seed);
+  if (config[kTrials] > 1) report["trials"] = trials.json(reported[kSeed]);
   if (wants_remedies(experiment, worst, request)) add_remedies(report, experiment, reported, worst);
   return report;
 }

@@ -1,8 +1,8 @@
 #include <algorithm>
 
-#include "shardiff/config/settings.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/numeric/progress.hpp"
+#include "shardiff/ops/registry.hpp"
 #include "shardiff/report/command_line.hpp"
 #include "shardiff/report/outcome.hpp"
 #include "shardiff/study/run.hpp"
@@ -41,7 +41,11 @@ Json shrink(const Json& report, const Json& given, const RunRequest& request) {
         "--shrink changes sizes and ranks, so it cannot take --inputs or --collective");
   }
   Json settings = overlaid(given, overlaid(report["config"], {{"trials", 1}}));
-  if (!given.contains("shard-size")) settings.erase("shard-size");  // it follows the ranks
+  // A setting with no default that was not given follows from the sizes, and must go on doing so.
+  for (const AnyOption* option : all_options()) {
+    const std::string key(option->key);
+    if (!given.contains(key) && option->json(option->fallback).is_null()) settings.erase(key);
+  }
   if (const Json trials = report.value("trials", Json()); !trials.is_null()) {
     settings["seed"] = settings["fail-on"] == "tolerance" && !trials["failing_seed"].is_null()
                            ? trials["failing_seed"]
@@ -52,7 +56,8 @@ Json shrink(const Json& report, const Json& given, const RunRequest& request) {
   Index runs = 0;
   for (bool smaller = true; smaller;) {
     smaller = false;
-    for (const auto& key : find_operator(settings["op"]).size_keys) {
+    for (const AnyOption* option : find_operator(settings["op"]).runnable().sizes) {
+      const std::string key(option->key);
       const Index size = settings[key];
       // Powers of two from below, since failing is not monotonic in size, then small steps.
       std::vector<Index> candidates;

@@ -11,12 +11,12 @@
 #include <filesystem>
 
 #include "shardiff/backend/cpu/openblas.hpp"
-#include "shardiff/config/settings.hpp"
 #include "shardiff/io/exit.hpp"
 #include "shardiff/io/output_file.hpp"
 #include "shardiff/io/text_file.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/numeric/progress.hpp"
+#include "shardiff/ops/registry.hpp"
 #include "shardiff/report/privacy.hpp"
 #include "shardiff/report/reading.hpp"
 #include "shardiff/report/report.hpp"
@@ -80,7 +80,7 @@ void claim_folder(const Plan& plan, const std::string& folder) {
 
 // Otherwise a missing backend would be recorded for every case, and a resumed sweep skip them.
 void require_backend(const Plan& plan, const Json& overrides) {
-  std::ignore = make_backend(parse_case(overlaid(plan.settings(0), overrides)));
+  std::ignore = make_backend(backend_settings(parse_case(overlaid(plan.settings(0), overrides))));
 }
 
 void run_share(const Plan& plan, const std::string& folder, const std::string& file,
@@ -135,7 +135,7 @@ void run_on_devices(const Plan& plan, const std::string& folder, const std::stri
 
 Json sweep(const Plan& plan, const std::string& folder, SweepPart part,
            const std::vector<Index>& devices) {
-  validate_plan(plan);
+  std::ignore = sampled_cases(plan);
   if (devices.empty()) require_backend(plan, Json::object());
   claim_folder(plan, folder);
   const std::string stem =

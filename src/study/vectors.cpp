@@ -82,8 +82,8 @@ std::vector<VectorCheck> check_vectors(const std::string& folder) {
   return checks;
 }
 
-Index record_vectors(const Case& config, const std::string& folder) {
-  const Environment environment = make_cuda_backend(config)->environment();
+Index record_vectors(const BackendSettings& settings, const std::string& folder) {
+  const Environment environment = make_cuda_backend(settings)->environment();
   const std::map<std::string, std::string> facts(environment.begin(), environment.end());
   const std::string gpu = simulated_gpu_for_capability(facts.at("compute_capability"));
   make_folder(folder);
@@ -105,7 +105,7 @@ Index record_vectors(const Case& config, const std::string& folder) {
                                    {"path", "block"}}};
       // wmma's tf32 is reported to compile to instructions of four products.
       if (input == DType::tf32) file.metadata["block"] = "4";
-      file.tensors["d"] = tensor_core_dots_on_gpu(config, input, file.tensors["a"],
+      file.tensors["d"] = tensor_core_dots_on_gpu(settings, input, file.tensors["a"],
                                                   file.tensors["b"], file.tensors["c"]);
       files[fmt::format("{}/{}-{}-{}-k{}.safetensors", folder, gpu, name_of(input), name_of(output),
                         k)] = file;

@@ -1,6 +1,7 @@
 #include "../support.hpp"
-#include "shardiff/config/plan.hpp"
-#include "shardiff/config/settings.hpp"
+#include "shardiff/ops/linear/settings.hpp"
+#include "shardiff/ops/registry.hpp"
+#include "shardiff/study/plan.hpp"
 
 namespace shardiff {
 namespace {
@@ -57,7 +58,7 @@ TEST_CASE("settings survive a round trip") {
                                                 {"allow", "tf32"},
                                                 {"eps", 1e-12}}));
   CHECK(settings_of(parse_case(settings)) == settings);
-  CHECK(joined(flags_of(settings), " ") ==
+  CHECK(joined(flags_of(all_options(), settings), " ") ==
         "--parameters w:6x2:dim0,b:6:replica --eps 1e-12 --allow tf32 --inject wrong-scale=1.001 "
         "--sharded.main-grad fp32");
 }
@@ -69,11 +70,11 @@ TEST_CASE("a plan is its cases at every point of its axes, under the flags") {
   const Plan plan = plan_of(text);
   REQUIRE(plan.size() == 12);
   CHECK(plan.point(11) == Json{{"case", "small"}, {"ranks", 8}, {"seed", 9}});
-  CHECK(parse_case(plan.settings(0)).in == 14336);
+  CHECK(parse_case(plan.settings(0))[kIn] == 14336);
 
   const Plan overridden = plan_of(text, {{"ranks", "3"}, {"order", "ring"}});
   CHECK(overridden.size() == 4);
-  CHECK(parse_case(overridden.settings(0)).sharded.order == ReduceOrder::ring);
+  CHECK(parse_case(overridden.settings(0))[kOrder] == ReduceOrder::ring);
 }
 
 }  // namespace shardiff

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "../support.hpp"
-#include "shardiff/config/settings.hpp"
+#include "shardiff/ops/registry.hpp"
 #include "shardiff/study/run.hpp"
 
 namespace shardiff {
@@ -11,23 +11,22 @@ inline Json settings_from(const std::string& text) {
   Json settings = {{"backend", "cpu"}};
   for (const auto& pair : split(text, ' '))
     settings[pair.substr(0, pair.find('='))] = pair.substr(pair.find('=') + 1);
-  return normalise_settings(settings);
+  return normalise_settings(all_options(), settings);
 }
 
 // A run's tensors as `check` would see them: without what `run` knows about its own kernels.
 inline Evidence evidence_of(const std::string& text, const TensorMap& operands = {}) {
   const Case config = parse_case(settings_from(text));
-  const Operator& op = find_operator(config.op);
-  const auto backend = make_backend(config);
-  const TensorMap all = make_operands(op.operands(config), config, operands);
-  const auto side = [&](bool sharded) {
-    const auto group = make_local_group(sharded ? config.ranks : 1);
-    Execution run(config, sharded, *backend, *group);
-    return op.execute(run, all);
+  const Operator& op = find_operator(config[kOp]);
+  const auto backend = make_backend(backend_settings(config));
+  const TensorMap all = make_operands(op.runnable().operands(config), config, operands);
+  const auto side = [&](RunSide which) {
+    const auto group = make_local_group(which == RunSide::sharded ? config[kRanks] : 1);
+    return run_side(op, config, which, *backend, *group, all).ranks;
   };
   return {.stages = op.stages(config),
-          .full = side(false).front(),
-          .ranks = side(true),
+          .full = side(RunSide::unsharded).front(),
+          .ranks = side(RunSide::sharded),
           .layouts = op.layouts(config),
           .layered = op.layered};
 }

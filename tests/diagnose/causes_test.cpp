@@ -1,5 +1,6 @@
+#include "shardiff/config/causes.hpp"
+
 #include "cases.hpp"
-#include "shardiff/diagnose/remedy.hpp"
 
 namespace shardiff {
 namespace {
@@ -18,7 +19,8 @@ const SideError& sharded_error(const Judgement& judgement) {
 
 TEST_CASE("every fault that --inject plants is named, and nothing else") {
   for (const auto& op : operator_names()) {
-    for (const Cause cause : find_operator(op).faults) {
+    for (const Fault& fault : find_operator(op).runnable().faults) {
+      const Cause cause = fault.cause;
       for (const std::string dtype : {"fp32", "fp16", "bf16"}) {
         // These change the norm by less than one rounding of a 16-bit total_norm.
         const bool invisible = (op == "clip" && cause == Cause::low_precision_reduction) ||
@@ -65,8 +67,9 @@ TEST_CASE("a 0.1% scale error in bf16 is found at up to 8 ranks") {
       std::vector<Tensor> partials;
       for (auto& rank : evidence.ranks) {
         const Gemm gemm{Pass::forward, rank.at("input"), rank.at("weight"), DType::fp32};
-        partials.push_back(scaled(make_backend(parse_case({{"backend", "cpu"}}))->gemm(gemm).values,
-                                  1.001F, DType::bf16));
+        partials.push_back(scaled(
+            make_backend(backend_settings(parse_case({{"backend", "cpu"}})))->gemm(gemm).values,
+            1.001F, DType::bf16));
       }
       const auto group = make_local_group(ranks);
       store(evidence.ranks, "output", group->all_reduce(partials, {group->everyone()}));
@@ -204,13 +207,13 @@ TEST_CASE("a rotation of flat shards is named though it moves the padding") {
 }
 
 TEST_CASE("a 16-bit running sum is named in a gradient that is mostly zeros") {
-  constexpr Index kTokens = 256;
+  constexpr Index kRows = 256;
   const Floats terms = normal(DType::bf16, {384}, "terms").floats();
   const Tensor grad_output = by_position(
-      DType::bf16, {kTokens, 384}, [&](Index at) { return at % 384 < 9 ? terms[at % 384] : 0; });
+      DType::bf16, {kRows, 384}, [&](Index at) { return at % 384 < 9 ? terms[at % 384] : 0; });
   const Tensor running = by_position(DType::bf16, {384}, [&](Index col) {
     float sum = 0;
-    for (Index token = 0; token < kTokens; ++token)
+    for (Index token = 0; token < kRows; ++token)
       sum = Bf16::round(sum + static_cast<float>(grad_output.at(col)));
     return sum;
   });

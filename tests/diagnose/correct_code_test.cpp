@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "cases.hpp"
+#include "shardiff/ops/linear/settings.hpp"
 
 namespace shardiff {
 namespace {
@@ -93,8 +94,8 @@ TEST_CASE("tensor cores with fp32 partial sums are rounding, and a 16-bit accumu
             "op=row-linear tokens=2 out=8 ranks=2 out-dtype=fp32 backend=sim:{} {}", gpu, form);
         const Case config = parse_case(settings_from(settings));
         const auto operand = [&](Index rows, const char* name) {
-          const Floats values = normal(DType::fp32, {rows * config.in}, name).floats();
-          return by_position(config.dtype, {rows, config.in}, [&](Index at) {
+          const Floats values = normal(DType::fp32, {rows * config[kIn]}, name).floats();
+          return by_position(config[kDtype], {rows, config[kIn]}, [&](Index at) {
             return same_sign ? std::abs(values[at]) : values[at];
           });
         };

@@ -57,7 +57,8 @@ void check_suggestions(const std::string& settings) {
   std::map<std::string, std::array<Index, 2>> failures;
 
   Case variant = experiment.config();
-  for (variant.seed = 1; variant.seed <= 1000 && !tensors.empty(); ++variant.seed) {
+  for (Index seed = 1; seed <= 1000 && !tensors.empty(); ++seed) {
+    variant.set(kSeed, seed);
     const Evidence evidence = experiment.execute(variant).evidence;
     for (const auto& tensor : tensors) {
       const Suggestion advice = tensor.suggested.value_or(Suggestion{});

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "shardiff/backend/kernels.hpp"
-#include "shardiff/config/case.hpp"
+#include "shardiff/backend/settings.hpp"
 #include "shardiff/numeric/views.hpp"
 
 namespace shardiff {
@@ -118,8 +118,8 @@ class Backend {
                               const std::function<void(Range)>& work);
 };
 
-[[nodiscard]] bool runs_on_gpu(const Case& config);
-[[nodiscard]] std::unique_ptr<Backend> make_backend(const Case& config);
+[[nodiscard]] bool runs_on_gpu(const BackendSettings& settings);
+[[nodiscard]] std::unique_ptr<Backend> make_backend(const BackendSettings& settings);
 
 // The algorithm that --algo pins for a pass, or nothing.
 [[nodiscard]] std::string pinned_algorithm(const Gemm& gemm);

@@ -5,7 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "shardiff/config/plan.hpp"
+#include "shardiff/config/case.hpp"
+#include "shardiff/study/plan.hpp"
 
 namespace shardiff {
 
@@ -68,6 +69,10 @@ inline constexpr std::size_t kAnyNumber = ~std::size_t{0};
 [[nodiscard]] Flag format_flag();
 // The settings, and those of the repeatable flags `lists` that were given.
 [[nodiscard]] Json config_from(const Arguments& arguments, const Strings& lists);
+
+// Says on standard error which flags none of the cases reads, and returns those sentences.
+Strings warn_of_unused_flags(const Arguments& arguments, const std::vector<Case>& cases);
+Strings warn_of_flags_beside_captures(const Arguments& arguments);
 
 // The cases that an operator's name, or a config file, and the flags ask for.
 [[nodiscard]] Plan plan_from(const Arguments& arguments);

@@ -7,6 +7,18 @@
 
 namespace shardiff {
 
+enum class ReduceOrder : std::uint8_t { ring, tree, sequential, pairwise };
+template <>
+inline Strings spellings<ReduceOrder>() {
+  return {"ring", "tree", "sequential", "pairwise"};
+}
+
+enum class Collective : std::uint8_t { in_process, mpi, nccl };
+template <>
+inline Strings spellings<Collective>() {
+  return {"in-process", "mpi", "nccl"};
+}
+
 // One tensor for each rank that this process hosts.
 using PerRank = std::vector<Tensor>;
 
@@ -38,9 +50,10 @@ class Group {
 };
 
 [[nodiscard]] std::unique_ptr<Group> make_local_group(Index ranks);
-[[nodiscard]] std::unique_ptr<Group> make_mpi_group(const Case& config);
-[[nodiscard]] std::unique_ptr<Group> make_nccl_group(const Case& config);
-[[nodiscard]] std::unique_ptr<Group> make_group(const Case& config);
+[[nodiscard]] std::unique_ptr<Group> make_mpi_group(Index ranks, const BackendSettings& settings);
+[[nodiscard]] std::unique_ptr<Group> make_nccl_group(const BackendSettings& settings);
+[[nodiscard]] std::unique_ptr<Group> make_group(Collective collective, Index ranks,
+                                                const BackendSettings& settings);
 
 // Uneven shards, as torch.chunk cuts them, are padded with zeros for the collective.
 [[nodiscard]] Tensor padded(const Tensor& tensor, int dim, Index extent);

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "shardiff/config/case.hpp"
+#include "shardiff/collective/group.hpp"
 #include "shardiff/numeric/text.hpp"
 
 namespace shardiff {
@@ -15,7 +15,7 @@ struct Launch {
 };
 [[nodiscard]] std::optional<Launch> current_launch();
 // The same, for a case whose ranks are processes. Nothing for one that runs them all itself.
-[[nodiscard]] std::optional<Launch> launch_of(const Case& config);
+[[nodiscard]] std::optional<Launch> launch_of(Collective collective);
 
 // Runs this command again as `ranks` processes, and returns rank 0's exit status. If one of
 // them dies, it ends the rest and throws.

@@ -5,8 +5,8 @@
 #include <type_traits>
 #include <vector>
 
-#include "shardiff/config/case.hpp"
 #include "shardiff/config/json.hpp"
+#include "shardiff/config/vocabulary.hpp"
 
 // How each type of option is read from text and written to JSON.
 namespace shardiff {
@@ -16,9 +16,6 @@ void parse_value(const std::string& text, Index& out);
 void parse_value(const std::string& text, double& out);
 void parse_value(const std::string& text, std::string& out);
 void parse_value(const std::string& text, DType& out);
-void parse_value(const std::string& text, Allowance& out);
-void parse_value(const std::string& text, Injection& out);
-void parse_value(const std::string& text, Parameter& out);
 
 template <class Enum>
   requires std::is_enum_v<Enum>
@@ -40,9 +37,6 @@ void parse_value(const std::string& text, std::vector<T>& out) {
 // Null stands for "not set".
 [[nodiscard]] Json value_json(const std::string& value);
 [[nodiscard]] Json value_json(DType value);
-[[nodiscard]] Json value_json(const Allowance& value);
-[[nodiscard]] Json value_json(const Injection& value);
-[[nodiscard]] Json value_json(const Parameter& value);
 
 template <class T>
   requires std::is_scalar_v<T>

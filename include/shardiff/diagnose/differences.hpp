@@ -21,8 +21,8 @@ void question_inheritance(const Side& sharded, const Role& operand, const Tensor
 [[nodiscard]] Finding finding_of(const ShardMatch& match);
 
 // Why a result's bits differ when both sides are right.
-[[nodiscard]] Finding explain_rounding(const Evidence& evidence, const Side& sharded,
-                                       const Role& result, const TensorJudgement& tensor);
+[[nodiscard]] Finding explain_rounding(const Side& sharded, const Role& result,
+                                       const TensorJudgement& tensor);
 
 [[nodiscard]] Finding stored_in_two_dtypes(DType unsharded, DType sharded);
 [[nodiscard]] Finding disagreeing_replicas(const Joined& held);

@@ -7,18 +7,12 @@
 #include <string>
 #include <vector>
 
+#include "shardiff/diagnose/options.hpp"
 #include "shardiff/diagnose/score.hpp"
 #include "shardiff/ops/operator.hpp"
 
 // What goes into a judgement and what comes out, as plain data.
 namespace shardiff {
-
-// What `run` knows about a side from its settings and `check` cannot. Never the planted fault.
-struct SideHints {
-  std::map<std::string, Index> roundings;           // by tensor: narrow slices and micro-batches
-  std::map<std::string, DType> narrow_accumulator;  // by tensor
-  double underflow = 0;
-};
 
 // Evidence that a pass would need, and how to get it.
 struct Missing {
@@ -44,7 +38,6 @@ struct Evidence {
   Layouts layouts{};
   SideHints unsharded{};
   SideHints sharded{};
-  bool bias_differs = false;   // the sides are set to add a bias at different steps
   bool sharded_alone = false;  // `full` only gives the shapes
   bool layered = false;   // a stage's activations come from earlier ones, which answer for them
   bool captured = false;  // steps that were not captured may lie between the stages

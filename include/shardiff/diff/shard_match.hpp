@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "shardiff/config/vocabulary.hpp"
+#include "shardiff/config/causes.hpp"
 #include "shardiff/mesh/join.hpp"
 
 namespace shardiff {

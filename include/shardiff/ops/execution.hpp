@@ -6,6 +6,7 @@
 
 #include "shardiff/backend/backend.hpp"
 #include "shardiff/collective/group.hpp"
+#include "shardiff/ops/options.hpp"
 
 namespace shardiff {
 
@@ -21,25 +22,37 @@ struct GemmRecord {
   Algorithm algorithm;
 };
 
+// A fault that --inject can plant, and the layer that it goes into if the operator has several.
+struct Fault {
+  Cause cause;
+  std::string_view layer{};
+};
+
 // One side of a run: where it computes, how, and with which planted fault.
 class Execution {
  public:
-  Execution(const Case& what, bool sharded, Backend& device, Group& ranks);
+  Execution(const Case& what, RunSide which, Backend& device, Group& ranks);
 
   const Case& config;
-  const KernelOptions& kernel;
+  RunSide side;
   Backend& backend;
   Group& group;
   std::vector<GemmRecord> gemms;  // one for each distinct shape
-  std::string layer;              // the step of a block that is running
+  std::string layer;              // the one that is running, if the operator has several
 
+  // This side's value of an option.
+  template <class T>
+  [[nodiscard]] const T& operator[](const Option<T>& option) const {
+    return config.on(side, option);
+  }
   [[nodiscard]] Index ranks() const { return group.size(); }
   // Calls `work` with each hosted rank's position in a PerRank, and its rank.
   [[nodiscard]] PerRank each_rank(const std::function<Tensor(Index slot, Index rank)>& work) const;
   [[nodiscard]] PerRank replicate(const Tensor& tensor) const;
   [[nodiscard]] PerRank shard(const Tensor& tensor, int dim) const;
 
-  [[nodiscard]] Tensor multiply(Gemm gemm);
+  // Runs a GEMM, and records its algorithm.
+  [[nodiscard]] Tensor multiply(const Gemm& gemm);
   // Column sums in fp32, in blocks of 32 rows and then block by block. `rows` gives a batch's
   // normalised input, if the terms are to be multiplied by it.
   struct RowBatch {
@@ -48,12 +61,17 @@ class Execution {
   };
   [[nodiscard]] Tensor column_sums(const Tensor& dy,
                                    const std::function<RowBatch(Range)>& rows = {}) const;
-  // All-reduces, or reduce-scatters by rows, in the reduction's dtype. The result stays in it.
-  [[nodiscard]] PerRank sum_over_ranks(PerRank parts, bool scatter = false) const;
+  // All-reduces, or reduce-scatters by rows, in `wire` or the reduction's dtype. The result stays
+  // in it.
+  [[nodiscard]] PerRank sum_over_ranks(PerRank parts, bool scatter = false,
+                                       std::optional<DType> wire = {}) const;
 
-  // The planted fault. A block limits it to one step.
+  void plant(const Fault& fault) { fault_ = fault; }
+  void remove_fault() { fault_.reset(); }
+  // Whether that fault is planted in the layer that is running.
   [[nodiscard]] bool injects(Cause cause) const;
-  std::string faulty_layer;
+  // The fault's size, if --inject gives one.
+  [[nodiscard]] double fault_size(double usual) const;
   // These return their argument unchanged without the fault that they plant.
   [[nodiscard]] Index shard_held_by(Index rank) const;
   [[nodiscard]] Tensor loaded_weight(const Tensor& weight) const;
@@ -61,12 +79,11 @@ class Execution {
   [[nodiscard]] DType square_dtype() const {
     return injects(Cause::out_of_range) ? DType::fp16 : DType::fp32;
   }
-  [[nodiscard]] double epsilon() const;
   [[nodiscard]] Tensor kernel_operand(const Tensor& operand) const;
   [[nodiscard]] DType reduction_dtype(DType usual) const;
 
  private:
-  std::optional<Injection> fault_;
+  std::optional<Fault> fault_;
 };
 
 void store(Ranks& ranks, const std::string& name, const PerRank& tensors);

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "shardiff/backend/kernels/styles.hpp"
 #include "shardiff/config/case.hpp"
 #include "shardiff/ops/reference.hpp"
 
@@ -33,6 +34,14 @@ struct Role {
   [[nodiscard]] bool is_result() const { return kind == Kind::result; }
   [[nodiscard]] bool has_tokens() const { return axes.starts_with('T'); }
   [[nodiscard]] char axis_at(int dim, int dimensions) const;
+};
+
+// The constants of an operator's formula.
+struct Constants {
+  double eps = 1e-5;
+  double max_norm = 1;
+  NormType norm_type = NormType::two;
+  double loss_scale = 1;
 };
 
 struct Problem;

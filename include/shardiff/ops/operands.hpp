@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "shardiff/config/case.hpp"
+#include "shardiff/ops/options.hpp"
 
 namespace shardiff {
 
@@ -28,9 +28,9 @@ struct Operand {
 
 // The tensor of an --inputs file that some sizes are taken from.
 [[nodiscard]] Tensor required_input(const TensorMap& given, const std::string& name);
-// Sets the tokens and the width from `input`, and returns it.
-Tensor fit_to_activations(Case& config, const TensorMap& given);
-
-[[nodiscard]] DType result_dtype(const Case& config);
+// Sets a size from --inputs. Refuses a flag that says otherwise.
+void take_size(Case& config, const Option<Index>& option, Index size);
+// Sets the tokens and `width` from `input`, and returns it.
+Tensor fit_to_activations(Case& config, const TensorMap& given, const Option<Index>& width);
 
 }  // namespace shardiff

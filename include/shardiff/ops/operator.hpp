@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -23,48 +24,64 @@ struct Stage {
   DType autocast = DType::fp64;  // a narrower type that the layer is known to compute in
 };
 
-// What the commands need from an operator.
-struct Operator {
+// What `run` knows about a side from its settings and `check` cannot. Never the planted fault.
+struct SideHints {
+  std::map<std::string, Index> roundings;           // by tensor: narrow slices and micro-batches
+  std::map<std::string, DType> narrow_accumulator;  // by tensor
+  double underflow = 0;
+  bool casts_elsewhere = false;  // it is set to round at another step than the other side
+};
+
+// What `run` needs to compute an operator itself.
+struct OperatorKernel {
   // Elements of all operands and results, and multiply-adds.
   struct Cost {
     double elements;
     double work;
+    double scratch_bytes = 0;  // for each element, in the fp32 copies that a GEMM works on
   };
 
-  std::string_view name;
   std::vector<Operand> (*operands)(const Case& config);
   // Takes the sizes from the tensors of --inputs, and returns the one that gives the dtype.
   Tensor (*fit_to_inputs)(Case& config, const TensorMap& given);
   // Unsharded is the one-rank case. Returns each hosted rank's operands and results.
   Ranks (*execute)(Execution& run, const TensorMap& operands);
-  std::vector<Stage> (*stages)(const Case& config);
-  // Of the tensors whose shapes do not settle it.
-  Layouts (*layouts)(const Case& config) = [](const Case&) { return Layouts{}; };
-  std::string (*sizes)(const Case& config);
+  SideHints (*hints)(const Execution& run, const TensorMap& tensors) = nullptr;
+  std::string (*sizes_text)(const Case& config);
   Cost (*cost)(const Case& config);
-  void (*validate)(const Case& config);
+  // Refuses settings that do not go together, and fills in those that follow from others.
+  void (*settle)(Case& config);
   // Settings that might make the bits equal, from the least intrusive to the most.
   std::vector<Json> (*remedies)(const Case& config);
 
-  std::vector<Cause> faults;  // those that --inject can plant
-  Strings size_keys;          // the settings that --shrink lowers
-  Strings constant_keys;      // the settings that check must assume if they are not given
-  bool linear = false;        // one linear layer: it takes fp8, and algos takes it
-  bool layered = false;       // a chain of layers, whose activations may already differ
+  std::vector<Fault> faults;  // those that --inject can plant
+  Options sizes;              // those that --shrink lowers
 };
 
-[[nodiscard]] Operator column_linear_operator();
-[[nodiscard]] Operator row_linear_operator();
-[[nodiscard]] Operator layernorm_operator();
-[[nodiscard]] Operator rmsnorm_operator();
-[[nodiscard]] Operator clip_operator();
-[[nodiscard]] Operator grad_sync_operator();
-[[nodiscard]] Operator block_operator();
+// What the commands need from an operator.
+struct Operator {
+  std::string_view name;
+  Options options;  // all that it reads, besides run_options()
+  std::vector<Stage> (*stages)(const Case& config);
+  // Of the tensors whose shapes do not settle it.
+  Layouts (*layouts)(const Case& config) = [](const Case&) { return Layouts{}; };
+  Options assumed{};     // those that check must assume if they are not given
+  bool layered = false;  // a chain of layers, whose activations may already differ
+  std::optional<OperatorKernel> kernel{};  // without one, it is only for check
 
-[[nodiscard]] Strings operator_names();
-[[nodiscard]] const Operator& find_operator(const std::string& name);
+  // Throws InputError if there is none.
+  [[nodiscard]] const OperatorKernel& runnable() const;
+};
 
 // Refuses a case that the operator cannot run, or that will not fit in memory.
-void validate_case(const Case& config);
+[[nodiscard]] Case settled_case(const Operator& op, Case config);
+
+struct SideRun {
+  Ranks ranks;  // those that this process hosts
+  std::vector<GemmRecord> gemms;
+  SideHints hints;
+};
+[[nodiscard]] SideRun run_side(const Operator& op, const Case& config, RunSide side,
+                               Backend& backend, Group& group, const TensorMap& operands);
 
 }  // namespace shardiff

@@ -10,8 +10,8 @@ namespace shardiff {
 class Experiment {
  public:
   // Refuses bad settings before any long work.
-  explicit Experiment(const Json& settings,
-                      std::unique_ptr<Backend> (*backend_for)(const Case&) = make_backend);
+  explicit Experiment(const Json& settings, std::unique_ptr<Backend> (*backend_for)(
+                                                const BackendSettings&) = make_backend);
 
   struct Run {
     Evidence evidence;  // empty on every process but that of rank 0

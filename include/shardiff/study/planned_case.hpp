@@ -1,6 +1,7 @@
 #pragma once
 
-#include "shardiff/config/plan.hpp"
+#include "shardiff/config/case.hpp"
+#include "shardiff/study/plan.hpp"
 
 namespace shardiff {
 
@@ -8,7 +9,8 @@ namespace shardiff {
 [[nodiscard]] Json run_planned_case(const Plan& plan, Index number,
                                     const Json& overrides = Json::object());
 
-// Refuses a plan with values that no case could take.
-void validate_plan(const Plan& plan);
+// All of a small plan's cases, or a spread of a large one's. Refuses values that no case could
+// take.
+[[nodiscard]] std::vector<Case> sampled_cases(const Plan& plan);
 
 }  // namespace shardiff

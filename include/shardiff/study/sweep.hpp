@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "shardiff/config/plan.hpp"
+#include "shardiff/study/plan.hpp"
 
 namespace shardiff {
 

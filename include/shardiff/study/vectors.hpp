@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "shardiff/config/case.hpp"
+#include "shardiff/backend/settings.hpp"
 
 // Files of dot products that real tensor cores returned: tensors a, b, c and d = a . b + c.
 namespace shardiff {
@@ -15,6 +15,6 @@ struct VectorCheck {
 [[nodiscard]] std::vector<VectorCheck> check_vectors(const std::string& folder);
 
 // Returns how many files it wrote.
-[[nodiscard]] Index record_vectors(const Case& config, const std::string& folder);
+[[nodiscard]] Index record_vectors(const BackendSettings& settings, const std::string& folder);
 
 }  // namespace shardiff

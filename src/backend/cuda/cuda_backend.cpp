@@ -27,8 +27,8 @@ AlgoConfig run_classic_call(const Matmul& matmul, const std::string& pinned) {
 
 class CudaBackend : public Backend {
  public:
-  explicit CudaBackend(const Case& config)
-      : context_(CublasContext::open(config.device, config.libraries)) {}
+  explicit CudaBackend(const BackendSettings& settings)
+      : context_(CublasContext::open(settings.device, settings.libraries)) {}
 
   [[nodiscard]] std::string name() const override { return "cuda"; }
 
@@ -101,8 +101,8 @@ bool gpu_is_present() {
   }
 }
 
-std::unique_ptr<Backend> make_cuda_backend(const Case& config) {
-  return std::make_unique<CudaBackend>(config);
+std::unique_ptr<Backend> make_cuda_backend(const BackendSettings& settings) {
+  return std::make_unique<CudaBackend>(settings);
 }
 
 std::vector<Probe> probe_cuda(const LibraryPaths& paths) {
@@ -120,9 +120,9 @@ std::vector<Probe> probe_cuda(const LibraryPaths& paths) {
           probe("nccl", [&] { return nccl_version(open_nccl(paths)); })};
 }
 
-Tensor tensor_core_dots_on_gpu(const Case& config, DType input, const Tensor& a, const Tensor& b,
-                               const Tensor& c) {
-  Device& device = Device::open(config.device);
+Tensor tensor_core_dots_on_gpu(const BackendSettings& settings, DType input, const Tensor& a,
+                               const Tensor& b, const Tensor& c) {
+  Device& device = Device::open(settings.device);
   if (input != DType::fp16 && device.major() < 8)
     throw Unsupported("this GPU has no {} tensor cores", name_of(input));
   const DeviceMemory left(converted(a, DType::fp32));

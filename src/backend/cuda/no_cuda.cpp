@@ -21,7 +21,7 @@ bool gpu_is_present() {
 
 Index gpu_count() { throw BackendError(kNotBuilt); }
 
-std::unique_ptr<Backend> make_cuda_backend(const Case& /*config*/) {
+std::unique_ptr<Backend> make_cuda_backend(const BackendSettings& /*settings*/) {
   throw BackendError(kNotBuilt);
 }
 
@@ -29,12 +29,12 @@ std::vector<Probe> probe_cuda(const LibraryPaths& /*paths*/) {
   return {{"cuda", false, kNotBuilt}};
 }
 
-Tensor tensor_core_dots_on_gpu(const Case& /*config*/, DType /*input*/, const Tensor& /*a*/,
-                               const Tensor& /*b*/, const Tensor& /*c*/) {
+Tensor tensor_core_dots_on_gpu(const BackendSettings& /*settings*/, DType /*input*/,
+                               const Tensor& /*a*/, const Tensor& /*b*/, const Tensor& /*c*/) {
   throw BackendError(kNotBuilt);
 }
 
-Strings algorithm_capabilities(const Case& /*config*/, DType /*dtype*/) {
+Strings algorithm_capabilities(const BackendSettings& /*settings*/, DType /*dtype*/) {
   throw BackendError(kNotBuilt);
 }
 

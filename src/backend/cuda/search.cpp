@@ -203,9 +203,9 @@ Candidates search_algorithms(const Matmul& matmul, bool exhaustive) {
   return search.found;
 }
 
-Strings algorithm_capabilities(const Case& config, DType dtype) {
+Strings algorithm_capabilities(const BackendSettings& settings, DType dtype) {
   const Tensor square = filled(dtype, {64, 64}, 0);
-  const Matmul matmul(CublasContext::open(config.device, config.libraries),
+  const Matmul matmul(CublasContext::open(settings.device, settings.libraries),
                       {Pass::forward, square, square, dtype});
   Strings lines;
   for (const int id : algorithm_ids(matmul)) {

@@ -129,9 +129,9 @@ std::vector<Schedule> plausible_schedules(Index splits, const Gemm& gemm) {
   return schedules;
 }
 
-std::string simulated_gpu_of(const Case& config) {
-  return config.simulated() ? simulated_gpu_for(config.backend.substr(config.backend.find(':') + 1))
-                            : "";
+std::string simulated_gpu_of(const BackendSettings& settings) {
+  return settings.simulated() ? simulated_gpu_for(settings.name.substr(settings.name.find(':') + 1))
+                              : "";
 }
 
 std::unique_ptr<Backend> make_sim_backend(const std::string& gpu) {

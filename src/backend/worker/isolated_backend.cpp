@@ -21,10 +21,10 @@ constexpr double kNoDeadline = HUGE_VAL;
 
 class IsolatedBackend : public Backend {
  public:
-  explicit IsolatedBackend(const Case& config)
-      : device_(config.device),
-        libraries_(with_pytorchs_cublas(config.libraries)),
-        timeout_(config.timeout) {
+  explicit IsolatedBackend(const BackendSettings& settings)
+      : device_(settings.device),
+        libraries_(with_pytorchs_cublas(settings.libraries)),
+        timeout_(settings.timeout) {
     start();
   }
 
@@ -152,8 +152,9 @@ class IsolatedBackend : public Backend {
 
 }  // namespace
 
-std::unique_ptr<Backend> make_isolated_backend(const Case& config) {
-  return runs_on_gpu(config) ? std::make_unique<IsolatedBackend>(config) : make_backend(config);
+std::unique_ptr<Backend> make_isolated_backend(const BackendSettings& settings) {
+  return runs_on_gpu(settings) ? std::make_unique<IsolatedBackend>(settings)
+                               : make_backend(settings);
 }
 
 }  // namespace shardiff

@@ -38,10 +38,10 @@ class WorkerServer {
 
   void answer(Request request) {
     if (request == Request::open) {
-      Case config;
-      config.device = channel_.receive<Index>();
-      config.libraries = channel_.receive<LibraryPaths>();
-      backend_ = make_cuda_backend(config);
+      BackendSettings settings;
+      settings.device = channel_.receive<Index>();
+      settings.libraries = channel_.receive<LibraryPaths>();
+      backend_ = make_cuda_backend(settings);
       return reply(Reply::done, backend_->environment());
     }
     if (request == Request::gemm)

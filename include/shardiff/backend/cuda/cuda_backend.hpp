@@ -8,7 +8,7 @@ namespace shardiff {
 // True also for a GPU that is there but cannot be used, so that `auto` fails instead of hiding it.
 [[nodiscard]] bool gpu_is_present();
 [[nodiscard]] Index gpu_count();
-[[nodiscard]] std::unique_ptr<Backend> make_cuda_backend(const Case& config);
+[[nodiscard]] std::unique_ptr<Backend> make_cuda_backend(const BackendSettings& settings);
 
 struct Probe {
   std::string name;
@@ -19,10 +19,10 @@ struct Probe {
 
 // d[i] = c[i] + a[i, :] . b[i, :] on the tensor cores. k is a multiple of 16.
 // `input` is fp16, bf16 or tf32, and d has c's dtype.
-[[nodiscard]] Tensor tensor_core_dots_on_gpu(const Case& config, DType input, const Tensor& a,
-                                             const Tensor& b, const Tensor& c);
+[[nodiscard]] Tensor tensor_core_dots_on_gpu(const BackendSettings& settings, DType input,
+                                             const Tensor& a, const Tensor& b, const Tensor& c);
 
 // What cuBLASLt says that each of its algorithms for a dtype can do, a line each.
-[[nodiscard]] Strings algorithm_capabilities(const Case& config, DType dtype);
+[[nodiscard]] Strings algorithm_capabilities(const BackendSettings& settings, DType dtype);
 
 }  // namespace shardiff

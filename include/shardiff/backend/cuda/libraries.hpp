@@ -6,7 +6,7 @@
 
 #include <string>
 
-#include "shardiff/config/case.hpp"
+#include "shardiff/backend/settings.hpp"
 
 // The driver and NVIDIA's libraries are opened at run time, so that one binary starts anywhere
 // and can use the very files that the user's PyTorch does.

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "shardiff/config/case.hpp"
+#include "shardiff/backend/settings.hpp"
 
 // What --from-python learns from PyTorch. It is asked once in a process. None of this needs CUDA.
 namespace shardiff {

@@ -2,8 +2,8 @@
 
 #include <cmath>
 
+#include "shardiff/backend/kernels/styles.hpp"
 #include "shardiff/backend/kernels/team.hpp"
-#include "shardiff/config/styles.hpp"
 #include "shardiff/numeric/rounding.hpp"
 
 // The kernels of gradient clipping.

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "shardiff/backend/kernels/styles.hpp"
 #include "shardiff/backend/kernels/team.hpp"
-#include "shardiff/config/styles.hpp"
 #include "shardiff/numeric/rounding.hpp"
 
 // The kernels of layer norm and RMS norm, forward and backward.

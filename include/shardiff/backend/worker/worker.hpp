@@ -11,7 +11,7 @@ inline constexpr const char* kWorkerArgument = "--gpu-worker";
 
 // The case's backend, with a GPU's GEMMs sent to a worker. If that dies, or overruns --timeout,
 // an attempt ends as fatal and any other call throws WorkerLost. The next call starts another.
-[[nodiscard]] std::unique_ptr<Backend> make_isolated_backend(const Case& config);
+[[nodiscard]] std::unique_ptr<Backend> make_isolated_backend(const BackendSettings& settings);
 
 // Answers requests until the other process has gone.
 void serve_as_worker();

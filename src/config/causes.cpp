@@ -1,0 +1,98 @@
+#include "shardiff/config/causes.hpp"
+
+#include <array>
+
+namespace shardiff {
+namespace {
+
+struct CauseRow {
+  Cause cause;
+  std::string_view name;
+  Verdict verdict;
+  std::string_view remedy{};
+};
+
+constexpr std::array kCauses{
+    CauseRow{Cause::gemm_algorithm, "gemm-algorithm", Verdict::rounding},
+    CauseRow{Cause::split_sum, "split-sum", Verdict::rounding},
+    CauseRow{Cause::reduction_order, "reduction-order", Verdict::rounding},
+    CauseRow{Cause::cast_placement, "cast-placement", Verdict::rounding},
+    CauseRow{Cause::narrow_partials, "narrow-partials", Verdict::rounding,
+             "To keep split-K's partial sums in fp32, set "
+             "torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False, or its "
+             "fp16 twin. Accumulate micro-batches in an fp32 gradient."},
+    CauseRow{Cause::inherited, "inherited", Verdict::rounding},
+    CauseRow{Cause::low_precision_operands, "low-precision-operands", Verdict::precision_loss,
+             "Keep the operands in their dtype: for TF32, set "
+             "torch.backends.cuda.matmul.allow_tf32 = False. If it is intended, pass --allow "
+             "tf32."},
+    CauseRow{Cause::low_precision_accumulation, "low-precision-accumulation",
+             Verdict::precision_loss,
+             "Accumulate in fp32: leave allow_fp16_accumulation off, and widen before PyTorch's "
+             "CPU layer_norm, and before a long sum, as in x.float().square().sum()."},
+    CauseRow{Cause::low_precision_reduction, "low-precision-reduction", Verdict::precision_loss,
+             "Sum across ranks in the result's dtype or a wider one. Check the communication "
+             "dtype, such as FSDP's reduce_dtype, and any hook that compresses gradients."},
+    CauseRow{Cause::out_of_range, "out-of-range", Verdict::overflow,
+             "Compute that step in fp32 or bf16, or scale its operands down. A loss scale may be "
+             "too high, or an epsilon too small."},
+    CauseRow{Cause::missing_reduction, "missing-reduction", Verdict::defect,
+             "All-reduce it over every rank that holds a part of the sum, and wait for that before "
+             "using it."},
+    CauseRow{Cause::wrong_scale, "wrong-scale", Verdict::defect,
+             "Look for a mean where a sum belongs or the reverse, a second all-reduce, or a scale "
+             "that is applied on one side only."},
+    CauseRow{Cause::bias_per_rank, "bias-per-rank", Verdict::defect,
+             "Add the bias once: after the all-reduce, or on one rank only."},
+    CauseRow{Cause::shard_order, "shard-order", Verdict::defect,
+             "Give rank r chunk r, and gather in rank order. Check the group's rank list and any "
+             "fused or two-level layout."},
+    CauseRow{Cause::duplicate_shard, "duplicate-shard", Verdict::defect,
+             "Check the index with which each rank loads or gathers its shard."},
+    CauseRow{Cause::aliased_weight, "aliased-weight", Verdict::defect,
+             "Two parameters share one buffer. Check weight tying, and any cache of loaded or "
+             "offloaded weights that is keyed by address."},
+    CauseRow{Cause::local_statistics, "local-statistics", Verdict::defect,
+             "All-reduce each row's statistics before normalising, or split the norm by tokens."},
+    CauseRow{Cause::wrong_epsilon, "wrong-epsilon", Verdict::defect,
+             "Use the same epsilon on both sides. If the fitted one is intended, give it with "
+             "--eps."},
+    CauseRow{Cause::double_count, "double-count", Verdict::defect,
+             "Count each replicated, tied or data-parallel copy on one rank only, or sum over the "
+             "shard group alone."},
+    CauseRow{Cause::dropped_terms, "dropped-terms", Verdict::defect,
+             "Check the kernel's handling of a last, partial tile or split-K slice, and any mask, "
+             "padding or micro-batch that leaves terms out. On a GPU, shardiff algos tests each "
+             "algorithm at this shape."},
+    CauseRow{Cause::replicas_disagree, "replicas-disagree", Verdict::defect,
+             "Replicas must hold the same bits: broadcast it, or all-reduce it in place of "
+             "computing it on each rank."},
+    CauseRow{Cause::inputs_differ, "inputs-differ", Verdict::defect,
+             "Give both sides the same operands: check seeds, checkpoint loading and optimizer "
+             "steps before this layer."},
+};
+
+constexpr bool rows_follow_the_enumeration() {
+  for (std::size_t i = 0; i < kCauses.size(); ++i) {
+    if (static_cast<std::size_t>(kCauses[i].cause) != i) return false;
+  }
+  return true;
+}
+static_assert(rows_follow_the_enumeration());
+
+}  // namespace
+
+template <>
+Strings spellings<Cause>() {
+  Strings names;
+  for (const auto& row : kCauses) names.emplace_back(row.name);
+  return names;
+}
+
+Verdict verdict_of(Cause cause) { return kCauses.at(static_cast<std::size_t>(cause)).verdict; }
+
+std::string_view remedy_for(Cause cause) {
+  return kCauses.at(static_cast<std::size_t>(cause)).remedy;
+}
+
+}  // namespace shardiff

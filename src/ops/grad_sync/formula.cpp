@@ -1,0 +1,81 @@
+// The two communication steps of grad-sync: gathering parameters and averaging gradients.
+#include "shardiff/ops/formula.hpp"
+
+#include <cmath>
+
+#include "shardiff/numeric/error.hpp"
+#include "shardiff/ops/sum_reference.hpp"
+
+namespace shardiff {
+namespace {
+
+std::string parameter_name(const std::string& tensor) {
+  return tensor.substr(tensor.find('.') + 1);
+}
+
+std::vector<Role> paired_roles(const TensorMap& tensors, const Role& operand,
+                               const std::string& result, bool stacked) {
+  std::vector<Role> roles;
+  for (const auto& name : names_after(operand.name, tensors)) {
+    const Tensor& source = tensors.at(operand.name + name);
+    const auto made = tensors.find(result + name);
+    if (made == tensors.end()) continue;
+    const Index copies = stacked && source.dimensions() > 0 ? source.extent(0) : 1;
+    if (source.size() != copies * made->second.size() || copies == 0 ||
+        (stacked && source.dimensions() < 2)) {
+      throw InputError("'{}{}' of shape {} does not fit '{}' of shape {}", operand.name, name,
+                       shape_text(source.shape()), made->first, shape_text(made->second.shape()));
+    }
+    roles.push_back({operand.name + name, operand.kind, operand.phase, operand.axes});
+    roles.push_back({made->first, Role::Kind::result, operand.phase, "", {operand.name + name}});
+  }
+  return present_roles(roles, tensors);
+}
+
+// local.NAME stacks the gradients of every rank and accumulation step along its first dimension.
+std::vector<Role> average_roles(const TensorMap& tensors) {
+  return paired_roles(tensors, {"local.", Role::Kind::activation, Phase::backward, "R"}, "grad.",
+                      true);
+}
+
+Reference average_reference(const Problem& problem, const std::string& result,
+                            const Assumptions& assumptions) {
+  const Tensor& local = problem.operands.at("local." + parameter_name(result));
+  const Tensor terms = local.reshaped({local.extent(0), stride_of(local.shape(), 0)});
+  const auto ranks = static_cast<double>(problem.averaged_over);
+  const Reference average = scaled(column_sum_reference(terms, assumptions), 1 / ranks);
+  Reference reference = average;
+  reference.tile = [=, loss_scale = problem.constants.loss_scale](const Region& region) {
+    Terms sums = average.tile(region);
+    // Each term may be divided, and so rounded, before it is added.
+    sums.narrow = sums.squares;
+    for (double& peak : sums.peak) peak *= loss_scale;
+    return sums;
+  };
+  // NCCL's average multiplies by 1/ranks, itself rounded.
+  reference.shared_roundings =
+      std::has_single_bit(static_cast<std::uint64_t>(problem.averaged_over)) ? 0 : 2;
+  reference.intermediate = "the sum of the ranks' scaled gradients";
+  return reference;
+}
+
+std::vector<Role> gather_roles(const TensorMap& tensors) {
+  return paired_roles(tensors, {"param.", Role::Kind::parameter, Phase::forward}, "gathered.",
+                      false);
+}
+
+Reference gather_reference(const Problem& problem, const std::string& result,
+                           const Assumptions& /*assumptions*/) {
+  const Tensor source = problem.operands.at("param." + parameter_name(result)).flattened();
+  Reference reference = rowwise_reference(
+      source.shape(), [=](const Region& region) { return Terms{read_region(source, region)}; });
+  reference.exact = true;
+  return reference;
+}
+
+}  // namespace
+
+const Formula kAverageFormula{"average", average_roles, average_reference};
+const Formula kGatherFormula{"gather", gather_roles, gather_reference};
+
+}  // namespace shardiff
