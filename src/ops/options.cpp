@@ -1,6 +1,6 @@
 #include "shardiff/ops/options.hpp"
 
-#include "shardiff/diagnose/options.hpp"
+#include "shardiff/judge/options.hpp"
 #include "shardiff/numeric/error.hpp"
 
 namespace shardiff {

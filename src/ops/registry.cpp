@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "shardiff/diagnose/options.hpp"
+#include "shardiff/judge/options.hpp"
 #include "shardiff/numeric/error.hpp"
 
 namespace shardiff {

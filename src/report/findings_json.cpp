@@ -38,7 +38,7 @@ Json ranges_json(const std::vector<Range>& ranges) {
   return list;
 }
 
-Json error_json(const SideError& error, const Shape& shape) {
+Json error_json(const Diagnosis& error, const Shape& shape) {
   const Score& score = error.score;
   Json json = {{"rms_sigmas", figure(score.rms)},
                {"max_sigmas", figure(score.max.value)},
@@ -123,16 +123,16 @@ Json finding_json(const Finding& finding) {
   return json;
 }
 
-Json cause_json(const ReportedCause& cause) {
-  Json json = finding_json(cause.finding);
+Json cause_json(const Finding& cause) {
+  Json json = finding_json(cause);
   json.update(
       {{"tensor", cause.tensors.front()}, {"tensors", cause.tensors}, {"side", cause.side}});
-  if (!cause.stage.empty()) json["layer"] = cause.stage;
+  if (!cause.layer.empty()) json["layer"] = cause.layer;
   if (cause.allowed) json["allowed"] = true;
   return json;
 }
 
-Json causes_json(const std::vector<ReportedCause>& causes) {
+Json causes_json(const std::vector<Finding>& causes) {
   Json list = Json::array();
   for (const auto& cause : causes) list.push_back(cause_json(cause));
   return list;
@@ -145,17 +145,17 @@ void add_missing(Json& report, const std::vector<Missing>& missing) {
 
 Json optional_json(const auto& value) { return value ? Json(*value) : Json(); }
 
-void add_stages(Json& report, const Judgement& judgement) {
+void add_layers(Json& report, const Judgement& judgement) {
   report["first_different"] = optional_json(judgement.first_different);
   report["first_faulty"] = optional_json(judgement.first_faulty);
   report["layers"] = Json::array();
-  for (const auto& stage : judgement.stages) {
-    report["layers"].push_back({{"name", stage.name},
-                                {"kind", stage.formula},
-                                {"verdict", word_for(stage.verdict)},
-                                {"inherited", stage.inherited},
-                                {"input_difference", figure(stage.input_difference)},
-                                {"output_difference", figure(stage.output_difference)}});
+  for (const auto& layer : judgement.layers) {
+    report["layers"].push_back({{"name", layer.name},
+                                {"kind", layer.formula},
+                                {"verdict", word_for(layer.verdict)},
+                                {"inherited", layer.inherited},
+                                {"input_difference", figure(layer.input_difference)},
+                                {"output_difference", figure(layer.output_difference)}});
   }
   if (const auto& jump = judgement.jump) {
     report["jump"] = {{"after", jump->after.empty() ? Json() : Json(jump->after)},
@@ -184,14 +184,14 @@ Json class_json(const AlgorithmClass& group) {
 
 }  // namespace
 
-void add_judgement(Json& report, const Judgement& judgement, bool by_stage) {
+void add_judgement(Json& report, const Judgement& judgement, bool by_layer) {
   report["verdict"] = word_for(judgement.verdict);
   report["causes"] = causes_json(judgement.causes);
-  if (by_stage) add_stages(report, judgement);
+  if (by_layer) add_layers(report, judgement);
   for (const auto& tensor : judgement.tensors) {
     Json json = tensor_json(tensor, word_for(tensor.verdict), "unsharded", "sharded");
     json["role"] = tensor.is_result ? "result" : "operand";
-    if (by_stage) json["layer"] = tensor.stage;
+    if (by_layer) json["layer"] = tensor.layer;
     if (tensor.inherited) json["inherited"] = true;
     json["error"] = {
         {"unsharded", tensor.unsharded ? error_json(*tensor.unsharded, tensor.shape) : Json()},
@@ -269,7 +269,7 @@ void add_algorithms(Json& report, const AlgorithmStudy& study) {
                                  {"text", answer.text}});
     if (answer.same_class || !answer.compared) continue;
     const Finding finding{answer.split_sum ? Cause::split_sum : Cause::gemm_algorithm, answer.text};
-    report["causes"].push_back(cause_json({finding, "sharded", {result_of(answer.pass)}}));
+    report["causes"].push_back(cause_json(finding.found_in("sharded", result_of(answer.pass))));
   }
   add_missing(report, study.missing);
   add_notes(report, study.notes);

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "shardiff/diagnose/options.hpp"
+#include "shardiff/judge/options.hpp"
 
 namespace shardiff {
 namespace {

@@ -11,18 +11,18 @@
 namespace shardiff {
 namespace {
 
-Stage stage_from(const Json& layer) {
-  const std::string kind = layer.at("kind");
+Layer layer_from(const Json& entry) {
+  const std::string kind = entry.at("kind");
   for (const Formula* formula :
        {&kLinearFormula, &kLayerNormFormula, &kRmsNormFormula, &kClipFormula}) {
     if (formula->name != kind) continue;
-    const Constants constants{layer.value("eps", 0.0), layer.value("max_norm", 1.0),
-                              parse_word<NormType>(layer.value("norm_type", "2"))};
-    return {.name = layer.at("name"),
-            .prefix = plain_text(layer.at("name")) + '/',
+    const Constants constants{entry.value("eps", 0.0), entry.value("max_norm", 1.0),
+                              parse_word<NormType>(entry.value("norm_type", "2"))};
+    return {.name = entry.at("name"),
+            .prefix = plain_text(entry.at("name")) + '/',
             .formula = formula,
             .constants = constants,
-            .autocast = parse_dtype(layer.value("autocast", "fp64"))};
+            .autocast = parse_dtype(entry.value("autocast", "fp64"))};
   }
   throw InputError("a captured layer is of the unknown kind '{}'. Use a newer shardiff", kind);
 }
@@ -65,9 +65,9 @@ void keep_what_every_rank_has(Capture& capture) {
   };
   for (auto& rank : capture.ranks)
     std::erase_if(rank, [&](const auto& entry) { return !on_every_rank(entry.first); });
-  std::erase_if(capture.stages, [&](const Stage& stage) {
-    return !on_every_rank(stage.prefix + "output") &&
-           names_after(stage.prefix + "clipped.", capture.ranks.front()).empty();
+  std::erase_if(capture.layers, [&](const Layer& layer) {
+    return !on_every_rank(layer.prefix + "output") &&
+           names_after(layer.prefix + "clipped.", capture.ranks.front()).empty();
   });
 }
 
@@ -82,13 +82,13 @@ void add_manifest(const Json& manifest, const std::string& path, std::size_t wor
         "folder?",
         path, plain_text(manifest["world"]), world);
   }
-  for (const auto& layer : manifest.at("layers")) {
-    if (seen.insert(layer.at("name")).second) capture.stages.push_back(stage_from(layer));
+  for (const auto& entry : manifest.at("layers")) {
+    if (seen.insert(entry.at("name")).second) capture.layers.push_back(layer_from(entry));
   }
   for (const auto& [name, layout] : manifest.at("layouts").items())
     capture.layouts[name] = parse_layout(layout);
   add_account(manifest, capture);
-  if (capture.stages.empty() && capture.raised.empty())
+  if (capture.layers.empty() && capture.raised.empty())
     throw InputError("{} lists no layer. Capture it again", path);
   if (capture.ranks.empty()) {
     capture.settings = manifest.at("settings");

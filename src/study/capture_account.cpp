@@ -37,12 +37,12 @@ void add_own_gaps(const Capture& capture, std::string_view which, const auto& wa
   }
   std::ranges::copy_if(capture.skipped, std::inserter(account.skipped, account.skipped.end()),
                        wanted);
-  for (const auto& stage : capture.stages) {
-    if (!wanted(module_of(stage.name))) continue;
-    account.layers.insert(stage.name);
-    if (capture.recomputed.contains(module_of(stage.name)) && capture.raised.empty() &&
-        chunks_of(capture.ranks, stage.prefix + "grad_output").empty())
-      without_gradients.push_back(stage.name);
+  for (const auto& layer : capture.layers) {
+    if (!wanted(module_of(layer.name))) continue;
+    account.layers.insert(layer.name);
+    if (capture.recomputed.contains(module_of(layer.name)) && capture.raised.empty() &&
+        chunks_of(capture.ranks, layer.prefix + "grad_output").empty())
+      without_gradients.push_back(layer.name);
   }
   account.layers.insert(unseen.begin(), unseen.end());
   add_missing_layers(unseen, "had no weight that could be read",
@@ -72,15 +72,15 @@ class GradientAccount {
   GradientAccount(const std::array<NamedCapture, 2>& sides, CaptureAccount& account)
       : sides_(sides), account_(account) {}
 
-  void compare_layer(const Stage& stage) {
+  void compare_layer(const Layer& layer) {
     // Without the output's gradient there are no others.
-    if (!compare_gradient(stage, "output")) {
+    if (!compare_gradient(layer, "output")) {
       for (const char* role : {"output", "input", "weight", "bias"})
-        erase(stage.prefix + "grad_" + role);
+        erase(layer.prefix + "grad_" + role);
       return;
     }
     for (const char* role : {"weight", "bias"}) {
-      if (!compare_gradient(stage, role)) erase(stage.prefix + "grad_" + role);
+      if (!compare_gradient(layer, role)) erase(layer.prefix + "grad_" + role);
     }
   }
 
@@ -140,26 +140,26 @@ class GradientAccount {
   }
 
   // False if some rank has the gradient and another lacks it.
-  bool compare_gradient(const Stage& stage, const std::string& role) {
-    const std::string gradient = fmt::format("{}grad_{}", stage.prefix, role);
+  bool compare_gradient(const Layer& layer, const std::string& role) {
+    const std::string gradient = fmt::format("{}grad_{}", layer.prefix, role);
     auto held = chunks_of(sides_[0].capture.ranks, gradient);
     if (held.empty()) held = chunks_of(sides_[1].capture.ranks, gradient);
     bool whole = true;
     for (const auto& [capture, side] : sides_) {
-      const Strings ranks = ranks_lacking(capture, stage.prefix + role, gradient);
+      const Strings ranks = ranks_lacking(capture, layer.prefix + role, gradient);
       if (held.empty() || ranks.empty()) continue;
       whole = false;
       const bool said = !capture.raised.empty() ||
-                        (role == "output" && capture.recomputed.contains(module_of(stage.name)));
+                        (role == "output" && capture.recomputed.contains(module_of(layer.name)));
       if (said) continue;
-      if (role == "output" ? !capture.has_account : !capture.frozen.contains(stage.prefix + role)) {
-        unsure_.insert(stage.name);
+      if (role == "output" ? !capture.has_account : !capture.frozen.contains(layer.prefix + role)) {
+        unsure_.insert(layer.name);
         continue;
       }
       const std::string where =
           ranks.size() < capture.ranks.size() ? " on rank " + listed(ranks, 4) : "";
       account_.lost_gradients.push_back(
-          {stage.name, gradient, side,
+          {layer.name, gradient, side,
            fmt::format("no gradient reaches it{}, and on the other side one does", where),
            held.front().tensor.dtype(), held.front().tensor.shape()});
     }
@@ -208,13 +208,13 @@ CaptureAccount account_for(Capture& full, Capture& sharded) {
   for (const std::size_t i : {0U, 1U}) {
     add_own_gaps(sides[i].capture, fmt::format("The {} capture", sides[i].side), wanted, account);
     names[i] = sides[i].capture.unseen;
-    for (const auto& stage : sides[i].capture.stages) names[i].insert(stage.name);
+    for (const auto& layer : sides[i].capture.layers) names[i].insert(layer.name);
   }
   for (const std::size_t i : {0U, 1U}) {
     Strings unpaired;
-    for (const auto& stage : sides[i].capture.stages) {
-      if (account.layers.contains(stage.name) && !names[1 - i].contains(stage.name))
-        unpaired.push_back(stage.name);
+    for (const auto& layer : sides[i].capture.layers) {
+      if (account.layers.contains(layer.name) && !names[1 - i].contains(layer.name))
+        unpaired.push_back(layer.name);
     }
     if (!sides[1 - i].capture.raised.empty()) continue;
     add_missing_layers(
@@ -224,9 +224,9 @@ CaptureAccount account_for(Capture& full, Capture& sharded) {
         account);
   }
   GradientAccount gradients(sides, account);
-  for (const auto& stage : full.stages) {
-    if (names[1].contains(stage.name) && !sharded.unseen.contains(stage.name))
-      gradients.compare_layer(stage);
+  for (const auto& layer : full.layers) {
+    if (names[1].contains(layer.name) && !sharded.unseen.contains(layer.name))
+      gradients.compare_layer(layer);
   }
   gradients.compare_parameters();
   return account;
@@ -244,17 +244,17 @@ Json coverage_json(const CaptureAccount& account, const Evidence& evidence,
   const auto add = [&](std::set<std::string>& names, const std::string& name) {
     if (account.parameters.empty() || account.parameters.contains(name)) names.insert(name);
   };
-  for (const auto& stage : evidence.stages) {
+  for (const auto& layer : evidence.layers) {
     for (const char* role : {"weight", "bias"}) {
-      const std::string name = fmt::format("{}.{}", module_of(stage.name), role);
-      if (evidence.full.contains(stage.prefix + role)) add(parameters, name);
-      if (judged.contains(fmt::format("{}grad_{}", stage.prefix, role))) add(gradients, name);
+      const std::string name = fmt::format("{}.{}", module_of(layer.name), role);
+      if (evidence.full.contains(layer.prefix + role)) add(parameters, name);
+      if (judged.contains(fmt::format("{}grad_{}", layer.prefix, role))) add(gradients, name);
     }
   }
   const auto reached = static_cast<std::size_t>(
       std::ranges::count_if(account.parameters, [](const auto& entry) { return entry.second; }));
   return {{"modules",
-           count_json(evidence.stages.size(), account.layers.size() + account.skipped.size())},
+           count_json(evidence.layers.size(), account.layers.size() + account.skipped.size())},
           {"parameters",
            count_json(parameters.size(), std::max(parameters.size(), account.parameters.size()))},
           {"gradients", count_json(gradients.size(), std::max(gradients.size(), reached))},

@@ -2,13 +2,13 @@
 
 #include <algorithm>
 
+#include "check_advice.hpp"
 #include "shardiff/mesh/join.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/ops/clip/settings.hpp"
 #include "shardiff/ops/registry.hpp"
 #include "shardiff/report/findings_json.hpp"
 #include "shardiff/report/report.hpp"
-#include "shardiff/study/assumptions.hpp"
 #include "shardiff/study/given_files.hpp"
 
 namespace shardiff {
@@ -54,7 +54,7 @@ Json check_files(const Strings& files, const Json& config) {
   const Operator& op = find_operator(settings[kOp]);
   settings.set(kRanks, std::max<Index>(std::ssize(files) - 1, 1));
   Evidence evidence{
-      .stages = op.stages(settings), .layouts = layouts_from(config), .layered = op.layered};
+      .layers = op.layers(settings), .layouts = layouts_from(config), .layered = op.layered};
   Strings notes;
   std::map<std::string, bool> used;
   for (auto& file : read_all(files, notes))

@@ -39,15 +39,15 @@ TensorMap joined_alone(Capture& capture) {
 
 // With tokens split, a replicated parameter's gradient is summed after the backward pass. The
 // capture then also has its final value, unless another use of the parameter added to it.
-void settle_gradients(Evidence& evidence, const Stage& stage) {
-  const auto whole = evidence.full.find(stage.prefix + "grad_output");
-  const auto pieces = chunks_of(evidence.ranks, stage.prefix + "grad_output");
+void settle_gradients(Evidence& evidence, const Layer& layer) {
+  const auto whole = evidence.full.find(layer.prefix + "grad_output");
+  const auto pieces = chunks_of(evidence.ranks, layer.prefix + "grad_output");
   if (whole == evidence.full.end() || pieces.empty() ||
       pieces.back().tensor.rows() == whole->second.rows())
     return;
   for (const char* parameter : {"weight", "bias"}) {
-    const std::string settled = fmt::format("{}settled_{}", stage.prefix, parameter);
-    const std::string gradient = fmt::format("{}grad_{}", stage.prefix, parameter);
+    const std::string settled = fmt::format("{}settled_{}", layer.prefix, parameter);
+    const std::string gradient = fmt::format("{}grad_{}", layer.prefix, parameter);
     if (chunks_of(evidence.ranks, settled).empty()) {
       const auto own = chunks_of(evidence.ranks, gradient);
       if (!own.empty() && own.front().tensor.dimensions() == 1 &&
@@ -70,14 +70,14 @@ Evidence paired(Capture full, Capture sharded) {
                     .layouts = std::move(sharded.layouts),
                     .layered = true,
                     .captured = true};
-  for (const auto& stage : full.stages) {
-    const auto other = std::ranges::find(sharded.stages, stage.name, &Stage::name);
-    if (other == sharded.stages.end()) continue;
+  for (const auto& layer : full.layers) {
+    const auto other = std::ranges::find(sharded.layers, layer.name, &Layer::name);
+    if (other == sharded.layers.end()) continue;
     // Autocast on one side only is a loss of precision, not something to allow for.
-    evidence.stages.push_back(stage);
-    if (other->autocast != stage.autocast) evidence.stages.back().autocast = DType::fp64;
+    evidence.layers.push_back(layer);
+    if (other->autocast != layer.autocast) evidence.layers.back().autocast = DType::fp64;
   }
-  if (evidence.stages.empty() && !cut_short)
+  if (evidence.layers.empty() && !cut_short)
     throw InputError(
         "the two captures have no layer name in common. Capture the same module of each, or give "
         "capture() a rename function");
@@ -105,7 +105,7 @@ Json check_captures(const Strings& files, const Json& config) {
     add_settings(first, "");
     account = account_for(first);
     for (const auto& [name, layout] : layouts_from(config)) first.layouts[name] = layout;
-    evidence = {.stages = first.stages,
+    evidence = {.layers = first.layers,
                 .full = joined_alone(first),
                 .layouts = first.layouts,
                 .sharded_alone = first.ranks.size() > 1,
@@ -131,7 +131,7 @@ Json check_captures(const Strings& files, const Json& config) {
       evidence.layouts[pattern] = layout;
     }
   }
-  for (auto& stage : evidence.stages) settle_gradients(evidence, stage);
+  for (auto& layer : evidence.layers) settle_gradients(evidence, layer);
   evidence.missing = account.missing;
   evidence.lost_gradients = account.lost_gradients;
 
@@ -143,7 +143,7 @@ Json check_captures(const Strings& files, const Json& config) {
     notes.push_back(fmt::format(
         "The unsharded {} is off too. If its class computes another formula by design, such as 1 + "
         "weight or a fused activation, leave it out with capture(only=...).",
-        odd->stage));
+        odd->layer));
   }
   if (is_pass(judgement.verdict))
     notes.emplace_back(
@@ -153,7 +153,7 @@ Json check_captures(const Strings& files, const Json& config) {
     if (*name) *name = module_of(**name);
   }
   Json report = new_report("check", config, facts);
-  report["problem"] = fmt::format("check  {}  {}", counted(std::ssize(evidence.stages), "layer"),
+  report["problem"] = fmt::format("check  {}  {}", counted(std::ssize(evidence.layers), "layer"),
                                   counted(std::max<Index>(std::ssize(evidence.ranks), 1), "rank"));
   report["one_side"] = alone;
   add_judgement(report, judgement, true);

@@ -72,7 +72,7 @@ Experiment::Run Experiment::execute(const Case& variant) const {
   progress.update("computing side", 2, 2);
   const auto alone = make_local_group(1);
   SideRun unsharded = run_side(op_, variant, RunSide::unsharded, *backend_, *alone, operands);
-  return {{.stages = op_.stages(variant),
+  return {{.layers = op_.layers(variant),
            .full = std::move(unsharded.ranks.front()),
            .ranks = std::move(ranks),
            .layouts = op_.layouts(variant),

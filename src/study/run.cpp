@@ -140,7 +140,7 @@ Json run_case(const Json& settings, const RunRequest& request) {
   note_backend(config, worst);
   add_judgement(report, worst, experiment.op().layered);
   // Other processes have ended by now, so their ranks cannot run again.
-  const bool named = std::ranges::any_of(worst.causes, &ReportedCause::allowed);
+  const bool named = std::ranges::any_of(worst.causes, &Finding::allowed);
   if (config[kInject] && is_pass(worst.verdict) && !named &&
       config[kCollective] == Collective::in_process)
     note_passed_injection(report, experiment, reported, worst);

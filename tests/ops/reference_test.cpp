@@ -1,6 +1,6 @@
 #include "../support.hpp"
+#include "shardiff/judge/formula.hpp"
 #include "shardiff/ops/execution.hpp"
-#include "shardiff/ops/formula.hpp"
 
 namespace shardiff {
 namespace {

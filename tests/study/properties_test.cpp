@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "../diagnose/cases.hpp"
+#include "../judge/cases.hpp"
 #include "shardiff/mesh/join.hpp"
 #include "shardiff/report/command_line.hpp"
 #include "shardiff/report/outcome.hpp"

@@ -5,32 +5,13 @@
 #include <vector>
 
 #include "shardiff/config/json.hpp"
+#include "shardiff/judge/evidence.hpp"
+#include "shardiff/judge/formula.hpp"
 #include "shardiff/mesh/layout.hpp"
 #include "shardiff/ops/execution.hpp"
-#include "shardiff/ops/formula.hpp"
 #include "shardiff/ops/operands.hpp"
 
 namespace shardiff {
-
-// One step that is judged on its own inputs. Its tensors are named prefix + role.
-struct Stage {
-  std::string name;
-  std::string prefix;
-  const Formula* formula;
-  Constants constants;
-  char usual_split = '\0';       // the sharded axis, where the ranks' files do not show it
-  bool optional = false;         // files may lack it
-  Index averaged_over = 1;       // grad-sync's data-parallel ranks
-  DType autocast = DType::fp64;  // a narrower type that the layer is known to compute in
-};
-
-// What `run` knows about a side from its settings and `check` cannot. Never the planted fault.
-struct SideHints {
-  std::map<std::string, Index> roundings;           // by tensor: narrow slices and micro-batches
-  std::map<std::string, DType> narrow_accumulator;  // by tensor
-  double underflow = 0;
-  bool casts_elsewhere = false;  // it is set to round at another step than the other side
-};
 
 // What `run` needs to compute an operator itself.
 struct OperatorKernel {
@@ -62,7 +43,7 @@ struct OperatorKernel {
 struct Operator {
   std::string_view name;
   Options options;  // all that it reads, besides run_options()
-  std::vector<Stage> (*stages)(const Case& config);
+  std::vector<Layer> (*layers)(const Case& config);
   // Of the tensors whose shapes do not settle it.
   Layouts (*layouts)(const Case& config) = [](const Case&) { return Layouts{}; };
   Options assumed{};     // those that check must assume if they are not given

@@ -3,7 +3,7 @@
 #include <set>
 
 #include "shardiff/config/json.hpp"
-#include "shardiff/diagnose/judgement.hpp"
+#include "shardiff/judge/judgement.hpp"
 
 // Folders that shardiff_capture.py writes: rankN.safetensors, with tensors named LAYER/ROLE.
 namespace shardiff {
@@ -17,7 +17,7 @@ struct CapturedParameter {
 
 struct Capture {
   std::vector<TensorMap> ranks;
-  std::vector<Stage> stages;
+  std::vector<Layer> layers;
   Layouts layouts;
   Json settings;
   Strings notes;

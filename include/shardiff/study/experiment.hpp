@@ -2,7 +2,8 @@
 
 #include <memory>
 
-#include "shardiff/diagnose/judgement.hpp"
+#include "shardiff/judge/judgement.hpp"
+#include "shardiff/ops/operator.hpp"
 
 namespace shardiff {
 

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "shardiff/diagnose/judgement.hpp"
+#include "shardiff/judge/judgement.hpp"
 #include "shardiff/study/experiment.hpp"
 
 namespace shardiff {

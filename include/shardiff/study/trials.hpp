@@ -1,6 +1,6 @@
 #pragma once
 
-#include "shardiff/diagnose/judgement.hpp"
+#include "shardiff/judge/judgement.hpp"
 
 namespace shardiff {
 

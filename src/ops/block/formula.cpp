@@ -1,5 +1,5 @@
 // The steps of a block that have no sums: GELU and the residual connection.
-#include "shardiff/ops/formula.hpp"
+#include "shardiff/judge/formula.hpp"
 
 #include "gelu.hpp"
 #include "shardiff/numeric/sums.hpp"

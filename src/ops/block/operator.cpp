@@ -19,18 +19,18 @@ std::vector<Operand> block_operands(const Case& c) {
   return operands;
 }
 
-std::vector<Stage> block_stages(const Case& c) {
+std::vector<Layer> block_layers(const Case& c) {
   const Constants constants{c[kEps], c[kMaxNorm], c[kNormType]};
-  const auto stage = [&](const std::string& name, const Formula* formula, char split) {
-    return Stage{name, name + '.', formula, constants, split};
+  const auto layer = [&](const std::string& name, const Formula* formula, char split) {
+    return Layer{name, name + '.', formula, constants, split};
   };
-  std::vector<Stage> stages{
-      stage("up", &kLinearFormula, 'O'),   stage("gelu", &kGeluFormula, '\0'),
-      stage("down", &kLinearFormula, 'I'), stage("residual", &kResidualFormula, '\0'),
-      stage("head", &kLinearFormula, 'O'), {"clip", "", &kClipFormula, constants}};
-  stages.insert(c[kPostNorm] ? stages.end() - 2 : stages.begin(),
-                stage("norm", norm_formula(c[kBlockNorm]), '\0'));
-  return stages;
+  std::vector<Layer> layers{
+      layer("up", &kLinearFormula, 'O'),   layer("gelu", &kGeluFormula, '\0'),
+      layer("down", &kLinearFormula, 'I'), layer("residual", &kResidualFormula, '\0'),
+      layer("head", &kLinearFormula, 'O'), {"clip", "", &kClipFormula, constants}};
+  layers.insert(c[kPostNorm] ? layers.end() - 2 : layers.begin(),
+                layer("norm", norm_formula(c[kBlockNorm]), '\0'));
+  return layers;
 }
 
 OperatorKernel::Cost block_cost(const Case& c) {
@@ -91,7 +91,7 @@ Operator block_operator() {
                              norm_layer_options(),
                              linear_layer_options(),
                              clipping_options()}),
-          .stages = block_stages,
+          .layers = block_layers,
           .assumed = {&kEps, &kMaxNorm, &kNormType},
           .layered = true,
           .kernel = kernel};

@@ -1,4 +1,4 @@
-#include "shardiff/ops/formula.hpp"
+#include "shardiff/judge/formula.hpp"
 
 #include <algorithm>
 #include <cmath>

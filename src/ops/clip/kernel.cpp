@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "shardiff/ops/formula.hpp"
+#include "shardiff/judge/formula.hpp"
 
 namespace shardiff {
 namespace {

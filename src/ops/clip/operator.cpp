@@ -90,7 +90,7 @@ Tensor fit_clip(Case& c, const TensorMap& given) {
   return fit_to_gradients(c, given, "grad.", false);
 }
 
-std::vector<Stage> clip_stages(const Case& c) {
+std::vector<Layer> clip_layers(const Case& c) {
   return {{.formula = &kClipFormula,
            .constants = {.max_norm = c[kMaxNorm], .norm_type = c[kNormType]}}};
 }
@@ -122,7 +122,7 @@ Operator clip_operator() {
   return {.name = "clip",
           .options =
               merged({{&kElements, &kParameters, &kPipeline}, clipping_options(), sum_options()}),
-          .stages = clip_stages,
+          .layers = clip_layers,
           .assumed = {&kMaxNorm, &kNormType},
           .kernel = kernel};
 }

@@ -6,8 +6,8 @@
 #include <bit>
 #include <cmath>
 
+#include "shardiff/judge/formula.hpp"
 #include "shardiff/numeric/error.hpp"
-#include "shardiff/ops/formula.hpp"
 #include "shardiff/ops/operands.hpp"
 
 namespace shardiff {

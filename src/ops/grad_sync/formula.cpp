@@ -1,10 +1,10 @@
 // The two communication steps of grad-sync: gathering parameters and averaging gradients.
-#include "shardiff/ops/formula.hpp"
+#include "shardiff/judge/formula.hpp"
 
 #include <cmath>
 
+#include "shardiff/judge/sum_reference.hpp"
 #include "shardiff/numeric/error.hpp"
-#include "shardiff/ops/sum_reference.hpp"
 
 namespace shardiff {
 namespace {

@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "../clip/kernel.hpp"
-#include "shardiff/ops/formula.hpp"
+#include "shardiff/judge/formula.hpp"
 
 namespace shardiff {
 namespace {

@@ -21,7 +21,7 @@ std::vector<Operand> grad_sync_operands(const Case& c) {
   return operands;
 }
 
-std::vector<Stage> grad_sync_stages(const Case& c) {
+std::vector<Layer> grad_sync_layers(const Case& c) {
   const Constants constants{
       .max_norm = c[kMaxNorm], .norm_type = c[kNormType], .loss_scale = c[kLossScale]};
   return {{"gather", "", &kGatherFormula, constants, '\0', true},
@@ -114,7 +114,7 @@ Operator grad_sync_operator() {
                              clipping_options(),
                              sum_options(),
                              {&kLossScale, &kMicroBatches}}),
-          .stages = grad_sync_stages,
+          .layers = grad_sync_layers,
           .layouts = grad_sync_layouts,
           .assumed = {&kMaxNorm, &kNormType},
           .kernel = kernel};

@@ -1,6 +1,6 @@
-#include "shardiff/ops/formula.hpp"
+#include "shardiff/judge/formula.hpp"
 
-#include "shardiff/ops/sum_reference.hpp"
+#include "shardiff/judge/sum_reference.hpp"
 
 namespace shardiff {
 namespace {

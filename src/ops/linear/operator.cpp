@@ -60,7 +60,7 @@ Ranks execute_linear(Execution& run, const TensorMap& drawn) {
   return layer.tensors;
 }
 
-std::vector<Stage> linear_stages(const Case& c) {
+std::vector<Layer> linear_layers(const Case& c) {
   return {{"", "", &kLinearFormula, {}, is_row_parallel(c) ? 'I' : 'O'}};
 }
 
@@ -114,7 +114,7 @@ Operator linear_operator(std::string_view name, const Options& own,
   kernel.faults.insert(kernel.faults.end(), own_faults.begin(), own_faults.end());
   return {.name = name,
           .options = merged({{&kTokens, &kIn, &kOut, &kOutDtype}, own, linear_layer_options()}),
-          .stages = linear_stages,
+          .layers = linear_layers,
           .kernel = kernel};
 }
 

@@ -1,13 +1,13 @@
-#include "shardiff/ops/formula.hpp"
+#include "shardiff/judge/formula.hpp"
 
 #include <algorithm>
 #include <cmath>
 #include <memory>
 #include <set>
 
+#include "shardiff/judge/sum_reference.hpp"
 #include "shardiff/numeric/parallel.hpp"
 #include "shardiff/numeric/sums.hpp"
-#include "shardiff/ops/sum_reference.hpp"
 
 namespace shardiff {
 namespace {

@@ -49,7 +49,7 @@ void settle_norm(Case& c) {
   }
 }
 
-std::vector<Stage> norm_stages(const Case& c) {
+std::vector<Layer> norm_layers(const Case& c) {
   return {
       {.formula = norm_formula(norm_kind(c)), .constants = {.eps = c[kEps]}, .usual_split = 'T'}};
 }
@@ -82,7 +82,7 @@ Operator norm_operator(std::string_view name) {
       .sizes = {&kTokens, &kHidden, &kRanks}};
   return {.name = name,
           .options = merged({{&kTokens, &kNormSplit}, norm_layer_options()}),
-          .stages = norm_stages,
+          .layers = norm_layers,
           .assumed = {&kEps},
           .kernel = kernel};
 }

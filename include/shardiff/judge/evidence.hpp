@@ -1,0 +1,64 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "shardiff/judge/formula.hpp"
+#include "shardiff/mesh/layout.hpp"
+
+// What goes into a judgement.
+namespace shardiff {
+
+// One step that is judged on its own inputs. Its tensors are named prefix + role.
+struct Layer {
+  std::string name;
+  std::string prefix;
+  const Formula* formula;
+  Constants constants;
+  char usual_split = '\0';       // the sharded axis, where the ranks' files do not show it
+  bool optional = false;         // files may lack it
+  Index averaged_over = 1;       // grad-sync's data-parallel ranks
+  DType autocast = DType::fp64;  // a narrower type that the layer is known to compute in
+};
+
+// What `run` knows about a side from its settings and `check` cannot. Never the planted fault.
+struct SideHints {
+  std::map<std::string, Index> roundings;           // by tensor: narrow slices and micro-batches
+  std::map<std::string, DType> narrow_accumulator;  // by tensor
+  double underflow = 0;
+  bool casts_elsewhere = false;  // it is set to round at another step than the other side
+};
+
+// Evidence that a pass would need, and how to get it.
+struct Missing {
+  std::string what;
+  std::string remedy;
+};
+
+// A gradient that one side has and the other has not, or has with NaN or infinity.
+struct LostGradient {
+  std::string layer;
+  std::string tensor;
+  std::string side;  // that lacks it
+  std::string evidence;
+  DType dtype;
+  Shape shape;
+  bool non_finite = false;
+};
+
+struct Evidence {
+  std::vector<Layer> layers;
+  TensorMap full;
+  std::vector<TensorMap> ranks;  // empty to judge `full` alone
+  Layouts layouts{};
+  SideHints unsharded{};
+  SideHints sharded{};
+  bool sharded_alone = false;  // `full` only gives the shapes
+  bool layered = false;   // a layer's activations come from earlier ones, which answer for them
+  bool captured = false;  // steps that were not captured may lie between the layers
+  std::vector<Missing> missing{};
+  std::vector<LostGradient> lost_gradients{};
+};
+
+}  // namespace shardiff

@@ -1,0 +1,26 @@
+#pragma once
+
+#include "shardiff/judge/reference.hpp"
+
+// References for results that are sums.
+namespace shardiff {
+
+// A matrix, or its transpose.
+struct Factor {
+  Tensor matrix;
+  bool transposed = false;
+};
+
+// a b + bias, where a is [rows, k] and b is [k, cols] after any transposition.
+[[nodiscard]] Reference product_reference(const Factor& a, const Factor& b,
+                                          const std::optional<Tensor>& bias, Shape shape,
+                                          const Assumptions& assumptions);
+
+// The sums down the columns of a [length, cols] matrix of terms. The terms' own `wide` and
+// `narrow` variances, where they have any, add up too.
+[[nodiscard]] Reference column_sum_reference(const std::function<Terms(const Region&)>& terms,
+                                             Index length, Index cols,
+                                             const Assumptions& assumptions);
+[[nodiscard]] Reference column_sum_reference(const Tensor& matrix, const Assumptions& assumptions);
+
+}  // namespace shardiff

@@ -1,0 +1,86 @@
+#include "diagnose.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "location.hpp"
+#include "shardiff/judge/differences.hpp"
+#include "shardiff/judge/hypotheses.hpp"
+#include "shardiff/judge/suspect.hpp"
+
+namespace shardiff {
+namespace {
+
+Index worst_of(const std::vector<Score>& scores) {
+  return std::ranges::max_element(scores, {},
+                                  [](const Score& s) { return std::pair(!s.passes(), s.rms); }) -
+         scores.begin();
+}
+
+void locate_error(const Suspect& suspect, Index copy, Index sample, Diagnosis& diagnosis) {
+  Assumptions assumptions = suspect.assumed;
+  assumptions.bound = true;
+  assumptions.compute = coarser(suspect.lenient.partial, suspect.lenient.compute);
+  const auto& [rank, tensor] = suspect.held.copies[copy];
+  const Reference reference = suspect.side.problem().reference(suspect.role.name, assumptions);
+  const Score located =
+      score(reference, {{tensor, suspect.strict}}, {.sample = sample, .locate = true}).front();
+  diagnosis.location = locate(located.outliers, suspect.held, rank, reference.shape);
+  if (const Index shard = suspect.failed.worst_shard; located.outliers.count == 0 && shard >= 0) {
+    Location& location = *diagnosis.location;
+    location.ranks = {suspect.shards.ranks[shard]};
+    location.text += fmt::format(", most of all on rank {}", location.ranks.front());
+  }
+  diagnosis.proven = located.outliers.beyond_bound > 0 && assumptions.compute != DType::fp64;
+}
+
+}  // namespace
+
+Diagnosis diagnose(SideRecord& record, const Role& role, const Standard& standard,
+                   const Tensor& counterpart, const std::vector<Score>& scores,
+                   const JudgeOptions& options) {
+  const Side& side = *record.side;
+  const Index copy = worst_of(scores);
+  Diagnosis diagnosis{scores[copy]};
+  const bool agree = scores.size() == 1;
+  if (scores[copy].passes() && agree && !could_hide_cause(scores[copy], standard)) return diagnosis;
+
+  Suspect suspect(side, role, standard, counterpart, scores[copy], options.sample);
+  suspect.known = record.causes;
+  std::optional<Diagnosis> explanation = Diagnosis{scores[copy]};
+  const auto upstream = record.diagnoses.find(role.follows);
+  if (scores[copy].passes()) {
+    if (auto hidden = hidden_cause(suspect)) explanation = hidden;
+  } else if (const auto followed =
+                 upstream != record.diagnoses.end() ? follows_own_norm(suspect) : std::nullopt) {
+    if (!upstream->second.faulty()) return {followed->score};
+    return {diagnosis.score, upstream->second.finding, upstream->second.unexplained};
+  } else if (record.implied_norms && follows_norms(suspect, record.implied_norms->second)) {
+    const Diagnosis& first = record.diagnoses.at(record.implied_norms->first);
+    return {diagnosis.score, first.finding, first.unexplained};
+  } else {
+    explanation = explain(suspect);
+  }
+  diagnosis.finding = explanation ? explanation->finding : std::nullopt;
+  diagnosis.unexplained = !explanation || !explanation->observation.empty();
+  if (!agree && (diagnosis.unexplained || !diagnosis.finding ||
+                 verdict_of(diagnosis.finding->cause) < Verdict::overflow)) {
+    diagnosis = {diagnosis.score, disagreeing_replicas(suspect.held)};
+  }
+  if (diagnosis.faulty()) {
+    if (!role.follows.empty() && upstream == record.diagnoses.end())
+      record.implied_norms = {role.name, implied_norms(suspect)};
+    locate_error(suspect, copy, options.sample, diagnosis);
+    if (diagnosis.location && explanation && !explanation->observation.empty()) {
+      diagnosis.location->text += "; " + explanation->observation;
+      diagnosis.location->observed = true;
+    }
+  } else if (explanation) {
+    if (!scores[copy].passes()) diagnosis.strict = scores[copy];
+    diagnosis.score = explanation->score;
+  }
+  return diagnosis;
+}
+
+}  // namespace shardiff

@@ -1,0 +1,94 @@
+#include <fmt/format.h>
+
+#include <array>
+
+#include "shardiff/judge/narrow_arithmetic.hpp"
+#include "shardiff/judge/suspect.hpp"
+
+namespace shardiff {
+
+std::optional<Diagnosis> rounded_operands(const Suspect& suspect) {
+  constexpr std::array<Cast, 7> kCasts{{{DType::tf32, Ties::even},
+                                        {DType::tf32, Ties::away},
+                                        {DType::tf32, Ties::truncate},
+                                        {DType::fp16},
+                                        {DType::bf16},
+                                        {DType::e4m3},
+                                        {DType::e5m2}}};
+  if (suspect.reference.exact) return std::nullopt;
+  Arithmetic arithmetic = suspect.lenient;
+  arithmetic.operand_unit = 0;
+  if (suspect.reference.product) arithmetic.truncation = kFp32Unit;
+  for (const Cast cast : kCasts) {
+    if (coarser(suspect.side.compute_dtype(), cast.dtype) != cast.dtype ||
+        cast.dtype == suspect.side.compute_dtype())
+      continue;
+    Problem problem = suspect.with_cast_operands(cast);
+    // Every operand, or only those that a kernel's main loop reads.
+    for (const bool all : {true, false}) {
+      for (auto& [name, tensor] : problem.operands) {
+        const bool in_loop = is_norm(*problem.formula) ? name == "input" : name != "bias";
+        if (!all && !in_loop) tensor = suspect.side.problem().operands.at(name);
+      }
+      const auto score = suspect.fits(suspect.whole(problem)(suspect.assumed), arithmetic);
+      // Rounding the operands must account for the error, not the allowance that came with it.
+      if (!score || score->rms > 0.7 * suspect.score_of(suspect.reference, arithmetic).rms)
+        continue;
+      return explained(
+          score,
+          precision_finding(Cause::low_precision_operands,
+                            fmt::format("it matches operands {} to {} ({} mantissa bits)",
+                                        cast.ties == Ties::truncate ? "truncated" : "rounded",
+                                        name_of(cast.dtype), format_of(cast.dtype).fraction_bits),
+                            cast.dtype));
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<Diagnosis> autocast_layer(const Suspect& suspect) {
+  if (!suspect.reference.product || suspect.side.compute_dtype() != DType::fp32)
+    return std::nullopt;
+  for (const DType dtype : {DType::fp16, DType::bf16}) {
+    Arithmetic arithmetic = suspect.strict;
+    arithmetic.compute = arithmetic.partial = dtype;
+    const Reference cast =
+        suspect.with_cast_operands({dtype}).reference(suspect.role.name, suspect.assumed);
+    const auto score = fits_as_noise(suspect, cast, arithmetic, 0.1);
+    // Casting the operands must bring the reference closer. Other noise of this size would not.
+    if (!score || score->rms > 0.9 * suspect.score_of(suspect.reference, arithmetic).rms) continue;
+    Finding finding = precision_finding(
+        Cause::low_precision_operands,
+        fmt::format("it matches operands and partial sums in {}, as under autocast",
+                    name_of(dtype)),
+        dtype);
+    finding.remedy =
+        "Turn autocast off for this layer. If it is intended, pass --allow low-precision-operands.";
+    return explained(score, finding);
+  }
+  return std::nullopt;
+}
+
+std::optional<Diagnosis> noisy_operands(const Suspect& suspect) {
+  if (suspect.reference.exact || suspect.failed.judged < 16 || suspect.failed.sigmas_pass())
+    return std::nullopt;
+  for (const DType dtype : kNarrowTypes) {
+    if (unit_roundoff(dtype) <= unit_roundoff(suspect.side.compute_dtype())) continue;
+    // fp8 is so coarse that it would cover many defects. Only a GEMM is believed to use it.
+    if (is_fp8(dtype) && !suspect.reference.product) break;
+    Arithmetic arithmetic = suspect.lenient;
+    arithmetic.operand_unit = unit_roundoff(dtype);
+    const auto score = fits_as_noise(suspect, suspect.reference, arithmetic, 0.25);
+
+    if (!score || score->rms > 1.3 || score->kurtosis > 8 || !is_mostly_scatter(*score)) continue;
+    return allowed(
+        score,
+        precision_finding(Cause::low_precision_operands,
+                          fmt::format("its error is that of operands with about {} mantissa bits",
+                                      format_of(dtype).fraction_bits),
+                          dtype));
+  }
+  return std::nullopt;
+}
+
+}  // namespace shardiff

@@ -1,0 +1,41 @@
+#include "shardiff/judge/options.hpp"
+
+#include "shardiff/numeric/error.hpp"
+
+namespace shardiff {
+namespace {
+
+const Option<std::optional<double>> kRtol{
+    "rtol",
+    Topic::judgement,
+    {},
+    "With --atol: the tolerance to test (default: assert_close's)",
+    {0}};
+const Option<std::optional<double>> kAtol{"atol", Topic::judgement, {}, "With --rtol", {0}};
+const Option<std::vector<Allowance>> kAllow{
+    "allow", Topic::judgement, {}, "Accept these causes as intended, such as tf32"};
+const Option<Index> kSample{"sample",
+                            Topic::judgement,
+                            0,
+                            "Judge about N random elements of each tensor against fp64; 0 for all",
+                            {0}};
+
+}  // namespace
+
+void parse_value(const std::string& text, Allowance& out) {
+  out = lower_case(text) == "tf32" ? kAllowTf32 : Allowance{parse_word<Cause>(text)};
+}
+
+Json value_json(const Allowance& value) {
+  return value.fewest_bits > 0 ? "tf32" : word_for(value.cause);
+}
+
+Options judge_options() { return {&kRtol, &kAtol, &kFailOn, &kAllow, &kSample}; }
+
+JudgeOptions judge_settings(const Case& config) {
+  if (config[kRtol].has_value() != config[kAtol].has_value())
+    throw InputError("give both --rtol and --atol or neither, as assert_close requires");
+  return {config[kRtol], config[kAtol], config[kAllow], config[kSample]};
+}
+
+}  // namespace shardiff
