@@ -71,6 +71,15 @@ SIZES = {
     "data": ("normal",) * 5 + ("uniform", "xavier", "outliers", "constant", "integers"),
     "order": ("ring", "tree", "sequential", "pairwise"),
 }
+OWN_SIZES = {
+    "row-linear": "tokens in out",
+    "column-linear": "tokens in out",
+    "layernorm": "tokens hidden",
+    "rmsnorm": "tokens hidden",
+    "clip": "elements",
+    "grad-sync": "elements",
+    "block": "tokens hidden ffn vocab",
+}
 # Each list runs in a folder of its own, so that later commands find what earlier ones wrote.
 STUDIES = [
     ["algos --backend sim:h100 --tokens 16 --in 200 --out 64 --ranks 2"],
@@ -91,7 +100,9 @@ STUDIES = [
 def drawn_commands(seed: int) -> list[str]:
     dice = Random(seed)
     op = dice.choice([*FAULTS])
-    flags = {key: dice.choice(values) for key, values in SIZES.items()}
+    flags = {
+        key: dice.choice(SIZES[key]) for key in f"{OWN_SIZES[op]} ranks dtype data order".split()
+    }
     forms = dice.sample(FORMS[op].split(","), dice.choice([0, 1, 2]))
     if dice.random() < 0.6:
         forms.append(f"inject {dice.choice(FAULTS[op].split())}")

@@ -41,6 +41,7 @@ unit = executable(
   'unit',
   unit_sources,
   dependencies: [core, catch2],
+  include_directories: '../src',
   override_options: unoptimised,
   build_by_default: false,
 )

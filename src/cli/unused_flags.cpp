@@ -19,8 +19,12 @@ std::string backend_in_use(const Case& config) {
 Strings warn(const Arguments& arguments,
              const std::function<std::string(const AnyOption&)>& why_unused) {
   std::map<std::string, Strings> by_reason;
-  for (const auto& item : arguments.settings.items())
-    by_reason[why_unused(*find_option(all_options(), item.key()))].push_back("--" + item.key());
+  for (const AnyOption* option : all_options()) {
+    for (const std::string prefix : {"", "unsharded.", "sharded."}) {
+      const std::string key = prefix + std::string(option->key);
+      if (arguments.settings.contains(key)) by_reason[why_unused(*option)].push_back("--" + key);
+    }
+  }
   by_reason.erase("");
   Strings warnings;
   for (const auto& [reason, flags] : by_reason) {

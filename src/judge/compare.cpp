@@ -7,7 +7,7 @@
 #include "difference_map.hpp"
 #include "shardiff/diff/gap.hpp"
 #include "shardiff/judge/differences.hpp"
-#include "shardiff/judge/hypotheses.hpp"
+#include "shardiff/judge/hypothesis_tools.hpp"
 #include "shardiff/judge/shard_match.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/numeric/hash.hpp"

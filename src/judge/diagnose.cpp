@@ -4,9 +4,10 @@
 
 #include <algorithm>
 
+#include "hypotheses/explain.hpp"
 #include "location.hpp"
 #include "shardiff/judge/differences.hpp"
-#include "shardiff/judge/hypotheses.hpp"
+#include "shardiff/judge/hypothesis_tools.hpp"
 #include "shardiff/judge/suspect.hpp"
 
 namespace shardiff {
@@ -37,6 +38,15 @@ void locate_error(const Suspect& suspect, Index copy, Index sample, Diagnosis& d
 
 }  // namespace
 
+std::optional<Diagnosis> follows_saved_values(const Suspect& suspect) {
+  const auto saved = suspect.side.tensors.find(suspect.role.follows);
+  if (saved == suspect.side.tensors.end()) return std::nullopt;
+  ValuesByRank values;
+  for (const auto& held : saved->second.chunks) values[held.rank] = held.tensor.at(0);
+  const auto score = suspect.problem.formula->hypotheses().fits_followed(suspect, values);
+  return score ? std::optional(Diagnosis{*score}) : std::nullopt;
+}
+
 Diagnosis diagnose(SideRecord& record, const Role& role, const Standard& standard,
                    const Tensor& counterpart, const std::vector<Score>& scores,
                    const JudgeOptions& options) {
@@ -48,16 +58,18 @@ Diagnosis diagnose(SideRecord& record, const Role& role, const Standard& standar
 
   Suspect suspect(side, role, standard, counterpart, scores[copy], options.sample);
   suspect.known = record.causes;
+  const Hypotheses& hypotheses = side.layer.formula->hypotheses();
   std::optional<Diagnosis> explanation = Diagnosis{scores[copy]};
   const auto upstream = record.diagnoses.find(role.follows);
   if (scores[copy].passes()) {
     if (auto hidden = hidden_cause(suspect)) explanation = hidden;
-  } else if (const auto followed =
-                 upstream != record.diagnoses.end() ? follows_own_norm(suspect) : std::nullopt) {
+  } else if (const auto followed = upstream != record.diagnoses.end()
+                                       ? follows_saved_values(suspect)
+                                       : std::nullopt) {
     if (!upstream->second.faulty()) return {followed->score};
     return {diagnosis.score, upstream->second.finding, upstream->second.unexplained};
-  } else if (record.implied_norms && follows_norms(suspect, record.implied_norms->second)) {
-    const Diagnosis& first = record.diagnoses.at(record.implied_norms->first);
+  } else if (record.implied && hypotheses.fits_followed(suspect, record.implied->second)) {
+    const Diagnosis& first = record.diagnoses.at(record.implied->first);
     return {diagnosis.score, first.finding, first.unexplained};
   } else {
     explanation = explain(suspect);
@@ -70,7 +82,7 @@ Diagnosis diagnose(SideRecord& record, const Role& role, const Standard& standar
   }
   if (diagnosis.faulty()) {
     if (!role.follows.empty() && upstream == record.diagnoses.end())
-      record.implied_norms = {role.name, implied_norms(suspect)};
+      record.implied = {role.name, hypotheses.implied_followed(suspect)};
     locate_error(suspect, copy, options.sample, diagnosis);
     if (diagnosis.location && explanation && !explanation->observation.empty()) {
       diagnosis.location->text += "; " + explanation->observation;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "shardiff/judge/own_norms.hpp"
+#include "shardiff/judge/hypotheses.hpp"
 
 namespace shardiff {
 
@@ -10,9 +10,9 @@ struct SideRecord {
   const char* name;
   std::map<std::string, Diagnosis> diagnoses;
   std::set<Cause> causes;
-  // Where no norm was saved: the first clipped gradient that was diagnosed, and the norms that it
-  // implies. Others that follow the same norms need no diagnosis of their own.
-  std::optional<std::pair<std::string, NormsByRank>> implied_norms{};
+  // Where the result that others follow was not saved: the first of them that was diagnosed, and
+  // the values that it implies. Those that fit the same values need no diagnosis of their own.
+  std::optional<std::pair<std::string, ValuesByRank>> implied{};
 
   // Null if the result could not be judged.
   [[nodiscard]] const Diagnosis* diagnosis_of(const Role& result) const {

@@ -11,11 +11,11 @@ namespace shardiff {
 namespace {
 
 // Forward through the layers, backward through them in reverse, and then the update.
-void put_in_execution_order(Judgement& judgement) {
+void put_in_execution_order(Chain chain, Judgement& judgement) {
   std::map<std::string, Index> position;
   for (const auto& layer : judgement.layers) position.emplace(layer.name, std::ssize(position));
   std::ranges::stable_sort(judgement.tensors, {}, [&](const TensorJudgement& tensor) {
-    const bool reversed = tensor.phase == Phase::backward && !tensor.layer.ends_with("average");
+    const bool reversed = tensor.phase == Phase::backward && chain != Chain::none;
     return std::pair(tensor.phase, position.at(tensor.layer) * (reversed ? -1 : 1));
   });
   std::map<std::string, Index> order;
@@ -140,7 +140,7 @@ void add_missing_evidence(const Evidence& evidence, Judgement& judgement) {
     judgement.missing.push_back(
         {"Every result is empty or zero",
          "Use a batch with at least one token, and values that are not all zero."});
-  } else if (is_pass(judgement.verdict) && evidence.captured &&
+  } else if (is_pass(judgement.verdict) && evidence.chain == Chain::with_gaps &&
              only_zeros(judgement, Phase::backward)) {
     judgement.missing.push_back(
         {"Every gradient is zero",
@@ -221,16 +221,17 @@ Judgement judge(const Evidence& evidence, const JudgeOptions& options, bool with
   for (Index done = 0; const auto& layer : evidence.layers) {
     progress.update("judging step", ++done, std::ssize(evidence.layers));
     if (judge_layer(evidence, layer, options, with_maps, judgement))
-      judgement.layers.push_back({layer.name, std::string(layer.formula->name)});
+      judgement.layers.push_back({layer.name, std::string(layer.formula->name())});
   }
   add_lost_gradients(evidence, false, judgement);
   if (evidence.missing.empty() &&
       std::ranges::none_of(judgement.tensors, &TensorJudgement::is_result)) {
     throw InputError(
-        "no result is in both the unsharded file and a rank's. Map names with --name output=NAME");
+        "no result is in both the unsharded file and a rank's. Map names with --name {}=NAME",
+        evidence.layers.front().formula->result_names().front());
   }
-  put_in_execution_order(judgement);
-  if (evidence.layered) find_jump(judgement);
+  put_in_execution_order(evidence.chain, judgement);
+  if (evidence.chain != Chain::none) find_jump(judgement);
   blame_first_uninherited(judgement);
   // After an overflow or any other fault, NaN in a .grad says nothing new.
   if (std::ranges::none_of(judgement.tensors, is_fault, &TensorJudgement::verdict))

@@ -8,7 +8,7 @@
 #include "diagnose.hpp"
 #include "difference_map.hpp"
 #include "shardiff/judge/differences.hpp"
-#include "shardiff/judge/hypotheses.hpp"
+#include "shardiff/judge/hypothesis_tools.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/numeric/sums.hpp"
 #include "shared_inaccuracy.hpp"
@@ -111,10 +111,13 @@ class LayerJudge {
   }
 
   void judge_operand(const Role& role, const Side& sharded) {
-    // In grad-sync an operand can be the result of the layer before, and is then listed there.
+    // An operand can be the result of the layer before, and is then listed there.
     const bool listed = earlier_tensors_.contains(layer_.prefix + role.name);
-    const bool in_model = evidence_.layered || listed;
-    const auto finding = explain_operand(evidence_, sharded, role, expected(role), in_model);
+    const bool in_model = evidence_.chain != Chain::none || listed;
+    const auto own_test = layer_.formula->hypotheses().why_operand_differs;
+    auto finding =
+        own_test && !sharded.shares_problem ? own_test(unsharded_, sharded, role) : std::nullopt;
+    if (!finding) finding = explain_operand(evidence_, sharded, role, expected(role), in_model);
     if (!finding) return;
     TensorJudgement tensor = compared(role);
     const Gap gap = measure_gap(expected(role), held(role).tensor());
@@ -187,7 +190,8 @@ class LayerJudge {
   // If both sides of a capture are off alike, notes that, and returns the power that is left.
   std::optional<double> note_shared_inaccuracy(const Role& role, const TensorJudgement& tensor,
                                                const Gap& gap) {
-    if (!evidence_.captured || !sharded_ || sides_.size() != 2 || !held(role).replicas_agree())
+    if (evidence_.chain != Chain::with_gaps || !sharded_ || sides_.size() != 2 ||
+        !held(role).replicas_agree())
       return std::nullopt;
     const Diagnosis* first = sides_[0].diagnosis_of(role);
     const Diagnosis* second = sides_[1].diagnosis_of(role);
@@ -277,9 +281,9 @@ class LayerJudge {
       tensor.inherited = false;
     }
     if (is_pass(tensor.verdict) && tensor.sharded && gap.expected_max > 0)
-      tensor.suggested = suggest_tolerance(tensor, gap, layer_.formula == &kClipFormula);
+      tensor.suggested = suggest_tolerance(tensor, gap, layer_.formula->errs_by_one_factor());
     if (with_maps_ && tensor.difference.different > 0 && tensor.difference.elements > 1 &&
-        (!evidence_.captured || is_fault(tensor.verdict))) {
+        (evidence_.chain != Chain::with_gaps || is_fault(tensor.verdict))) {
       tensor.map = map_difference(expected(role), held(role));
     }
     judgement_.tensors.push_back(std::move(tensor));
@@ -317,10 +321,10 @@ bool judge_layer(const Evidence& evidence, const Layer& layer, const JudgeOption
       for (const auto& [name, tensor] : own) found.push_back(name);
       found.resize(std::min<std::size_t>(found.size(), 12));
       throw InputError(
-          "the unsharded file holds no result of a {}, only: {}. Map names with --name output=NAME",
-          layer.formula->name, joined(found, ", "));
+          "the unsharded file holds no result of a {}, only: {}. Map names with --name {}=NAME",
+          layer.formula->name(), joined(found, ", "), layer.formula->result_names().front());
     }
-    for (const char* result : {"output", "grad_input", "grad_weight", "grad_bias", "total_norm"}) {
+    for (const auto& result : layer.formula->result_names()) {
       if (own.contains(result) || chunks_of(evidence.ranks, layer.prefix + result).empty())
         continue;
       judgement.notes.push_back(fmt::format(

@@ -20,8 +20,6 @@ std::vector<Chunk> in_shape_of_full(std::vector<Chunk> pieces, const Tensor& ful
   return pieces;
 }
 
-bool has_axis(const Role& role, char axis) { return role.axes.find(axis) != std::string::npos; }
-
 }  // namespace
 
 Side::Side(const Layer& its_layer, const std::vector<Role>& all_roles, const TensorMap& full,
@@ -50,7 +48,8 @@ Side::Side(const Layer& its_layer, const std::vector<Role>& all_roles, const Ten
     const Tensor& tensor =
         tensors.emplace(each.name, join(name, whole.shape(), std::move(pieces), layout))
             .first->second.tensor();
-    if (!is_fp8(tensor.dtype()) && !borrowed_.contains(each.name))
+    const bool computed_in = each.use != Role::Use::scale && each.use != Role::Use::integer;
+    if (computed_in && !is_fp8(tensor.dtype()) && !borrowed_.contains(each.name))
       compute_ = coarser(compute_, tensor.dtype());
     if (each.is_result()) continue;
     operands[each.name] = tensor;
@@ -59,29 +58,35 @@ Side::Side(const Layer& its_layer, const std::vector<Role>& all_roles, const Ten
   if (shares_problem) {
     problem_ = std::make_shared<Problem>(*equal_problem);
   } else {
-    problem_ =
-        std::make_shared<Problem>(*layer.formula, operands, layer.constants, layer.averaged_over);
+    problem_ = std::make_shared<Problem>(layer.formula, operands);
   }
 }
 
 const Role& Side::role(const std::string& name) const { return *roles_by_name_.at(name); }
+
+const Role* Side::addend_of(const Role& result) const {
+  for (const auto& need : result.needs) {
+    if (role(need).use == Role::Use::addend) return &role(need);
+  }
+  return nullptr;
+}
 
 Split Side::split_of(const Role& result) const {
   Split split;
   bool on_mesh = false;
   // On a mesh several axes are split at once, and the one that is summed over adds the noise.
   // Otherwise the second is sequence parallelism, which gathers the tokens first.
-  const auto says_more = [&](char axis, const Joined& held) {
-    if (on_mesh || held.on_mesh()) return has_axis(result, split.axis) && !has_axis(result, axis);
-    return split.axis == 'T' && axis != 'T';
+  const auto says_more = [&](const std::string& axis, const Joined& held) {
+    if (on_mesh || held.on_mesh()) return result.has_axis(split.axis) && !result.has_axis(axis);
+    return split.axis == kTokenAxis && axis != kTokenAxis;
   };
   const auto consider = [&](const std::string& name) {
     const auto found = tensors.find(name);
     if (found == tensors.end()) return;
     const Joined& held = found->second;
     for (const int dim : held.cut_dimensions()) {
-      const char axis = role(name).axis_at(dim, held.tensor().dimensions());
-      if (axis == '\0' || (split.axis != '\0' && !says_more(axis, held))) continue;
+      const std::string axis = role(name).axis_at(dim, held.tensor().dimensions());
+      if (axis.empty() || (!split.axis.empty() && !says_more(axis, held))) continue;
       split = {axis, dim, held.shares(dim)};
       on_mesh = held.on_mesh();
     }
@@ -90,10 +95,11 @@ Split Side::split_of(const Role& result) const {
   const bool unseen =
       std::ranges::any_of(result.needs, [&](const auto& need) { return borrowed_.contains(need); });
   for (const Role* other : results_with_axes_) {
-    if (unseen && split.axis == '\0' && (layer.usual_split == 'T' || !has_axis(*other, 'T')))
+    if (unseen && split.axis.empty() &&
+        (layer.usual_split == kTokenAxis || !other->has_axis(kTokenAxis)))
       consider(other->name);
   }
-  for (std::size_t i = 0; unseen && split.axis == '\0' && i < result.needs.size(); ++i) {
+  for (std::size_t i = 0; unseen && split.axis.empty() && i < result.needs.size(); ++i) {
     const auto dim = dimension_of(role(result.needs[i]), {layer.usual_split});
     if (!dim) continue;
     split.axis = layer.usual_split;
@@ -101,15 +107,16 @@ Split Side::split_of(const Role& result) const {
     for (Index rank = 0; rank < rank_count; ++rank)
       split.shares.push_back({rank, chunk(extent, rank_count, rank)});
   }
-  split.summed = split.shares.size() > 1 && !has_axis(result, split.axis);
+  split.summed = split.shares.size() > 1 && !result.has_axis(split.axis);
   return split;
 }
 
 std::optional<int> Side::dimension_of(const Role& of, const Split& split) const {
-  if (split.axis == '\0' || !has_axis(of, split.axis)) return std::nullopt;
-  if (split.axis == 'T') return split.token_dim;
-  return of.has_tokens() ? tensors.at(of.name).tensor().dimensions() - 1
-                         : static_cast<int>(of.axes.find(split.axis));
+  if (split.axis.empty() || !of.has_axis(split.axis)) return std::nullopt;
+  if (split.axis == kTokenAxis) return split.token_dim;
+  return of.has_tokens()
+             ? tensors.at(of.name).tensor().dimensions() - 1
+             : static_cast<int>(std::ranges::find(of.axes, split.axis) - of.axes.begin());
 }
 
 Index Side::known_slices(const Role& result) const {
@@ -165,9 +172,10 @@ Assumptions Side::assumptions(const Role& result) const {
   Assumptions assumed{.compute = arithmetic(result).compute};
   const Split split = split_of(result);
   if (!split.summed) return assumed;
-  // Terms of one rank are not adjacent if a later token dimension is split. Even cuts stand in.
+  // If a later token dimension is split, a rank's terms are not adjacent. Runs of the same lengths
+  // are replayed in their place, which gives the same amount of noise.
   Index terms_per_step = 1;
-  if (split.axis == 'T')
+  if (split.axis == kTokenAxis)
     terms_per_step = tensors.at(result.needs.front()).tensor().rows() /
                      std::max<Index>(split.shares.back().range.end(), 1);
   for (const auto& piece : split.shares)

@@ -11,16 +11,14 @@ bool may_use_tensor_cores(const Side& side, const Role& role, const Reference& r
   if (!reference.product || side.compute_dtype() == DType::fp64) return false;
   return is_16_bit(side.compute_dtype()) ||
          std::ranges::all_of(role.needs, [&](const std::string& name) {
-           return name == "bias" ||
+           return side.role(name).use != Role::Use::streamed ||
                   holds_only(DType::tf32, first_elements(side.problem().operands.at(name), 4096));
          });
 }
 
-Index most_slices_of(const Side& side, const Role& role, const Standard& standard) {
+Index most_slices_of(const Role& role, const Standard& standard) {
   const Index terms = standard.own_terms();
-  // A linear layer's parameter gradients are accumulated over micro-batches of any size.
-  if (side.layer.formula == &kLinearFormula && !role.has_tokens())
-    return std::clamp<Index>(terms, 1, 64);
+  if (role.accumulated) return std::clamp<Index>(terms, 1, 64);
   // A tensor core takes 16 terms a step, so rounding more often than this is a 16-bit accumulator.
   if (standard.reference.product) return std::clamp<Index>(terms / 32, 1, terms >= 4096 ? 32 : 16);
   return std::clamp<Index>(terms / 8, 1, 16);
@@ -39,7 +37,7 @@ Standard::Standard(const Side& side, const Role& role, Reference fp64, const Jud
                                        [&](const auto& name) {
                                          return is_fp8(side.problem().operands.at(name).dtype());
                                        })),
-      most_slices(most_slices_of(side, role, *this)) {
+      most_slices(most_slices_of(role, *this)) {
   const DType partial = coarser(strict.result, side.compute_dtype());
   if (is_16_bit(partial))
     strict.slope_bias = slope_of_sums_across_ranks(reference, assumed.rank_ends, partial);

@@ -12,15 +12,18 @@ Region probe_around(Index worst, const Reference& reference) {
   return {{worst / reference.cols(), 1}, {col, std::min(kWidth, reference.cols() - col)}};
 }
 
-Problem cast_operands(const Problem& problem, Cast cast) {
-  TensorMap operands = problem.operands;
+Problem cast_operands(const Side& side, Cast cast) {
+  using enum Role::Use;
+  TensorMap operands = side.problem().operands;
   for (auto& [name, tensor] : operands) {
-    // A TF32 GEMM adds its bias in fp32.
-    const bool kept = name == "bias" && cast.dtype == DType::tf32;
+    const Role::Use use = side.role(name).use;
+    // TF32 kernels take their addend in fp32.
+    const bool kept =
+        use == scale || use == integer || (use == addend && cast.dtype == DType::tf32);
     if (!kept && tensor.dtype() != cast.dtype && !is_fp8(tensor.dtype()))
       tensor = after_cast(tensor, cast);
   }
-  return problem.with(operands);
+  return side.problem().with(operands);
 }
 
 }  // namespace
@@ -28,10 +31,10 @@ Problem cast_operands(const Problem& problem, Cast cast) {
 Suspect::Suspect(const Side& its_side, const Role& its_role, const Standard& standard,
                  Tensor other_side, Score strict_score, Index sample)
     : Standard(standard),
-      cast_problem_(its_side.layer.formula == &kLinearFormula && is_16_bit(its_side.compute_dtype())
-                        ? std::make_unique<const Problem>(
-                              cast_operands(its_side.problem(), {its_side.compute_dtype()}))
-                        : nullptr),
+      cast_problem_(
+          its_side.layer.formula->is_autocast() && is_16_bit(its_side.compute_dtype())
+              ? std::make_unique<const Problem>(cast_operands(its_side, {its_side.compute_dtype()}))
+              : nullptr),
       side(its_side),
       role(its_role),
       held(side.tensors.at(role.name)),
@@ -39,6 +42,20 @@ Suspect::Suspect(const Side& its_side, const Role& its_role, const Standard& sta
       failed(std::move(strict_score)),
       problem(cast_problem_ ? *cast_problem_ : side.problem()),
       sample_(sample) {}
+
+std::optional<Tensor> Suspect::addend() const {
+  const Role* added = side.addend_of(role);
+  return added ? problem.find(added->name) : std::nullopt;
+}
+
+Problem Suspect::with_addend(const std::optional<Tensor>& other) const {
+  const Role* added = side.addend_of(role);
+  if (added == nullptr) return problem;
+  TensorMap operands = problem.operands;
+  operands.erase(added->name);
+  if (other) operands[added->name] = *other;
+  return problem.with(operands);
+}
 
 Parts Suspect::whole(const Reference& expected) const {
   Parts parts;
@@ -100,7 +117,7 @@ Score Suspect::score_of(const Reference& expected, const Arithmetic& arithmetic)
   return score(expected, {subject_for(held.tensor(), arithmetic)}, {.sample = sample_}).front();
 }
 
-Problem Suspect::with_cast_operands(Cast cast) const { return cast_operands(side.problem(), cast); }
+Problem Suspect::with_cast_operands(Cast cast) const { return cast_operands(side, cast); }
 
 Region Suspect::window_of_shard(std::size_t shard, Index elements) const {
   Region within = reference.everything();

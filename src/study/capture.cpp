@@ -6,25 +6,30 @@
 
 #include "shardiff/io/tensor_file.hpp"
 #include "shardiff/numeric/error.hpp"
+#include "shardiff/ops/clip/formula.hpp"
 #include "shardiff/ops/clip/settings.hpp"
+#include "shardiff/ops/linear/formula.hpp"
+#include "shardiff/ops/norm/formula.hpp"
 
 namespace shardiff {
 namespace {
 
-Layer layer_from(const Json& entry) {
+FormulaPointer formula_from(const Json& entry) {
   const std::string kind = entry.at("kind");
-  for (const Formula* formula :
-       {&kLinearFormula, &kLayerNormFormula, &kRmsNormFormula, &kClipFormula}) {
-    if (formula->name != kind) continue;
-    const Constants constants{entry.value("eps", 0.0), entry.value("max_norm", 1.0),
-                              parse_word<NormType>(entry.value("norm_type", "2"))};
-    return {.name = entry.at("name"),
-            .prefix = plain_text(entry.at("name")) + '/',
-            .formula = formula,
-            .constants = constants,
-            .autocast = parse_dtype(entry.value("autocast", "fp64"))};
-  }
+  if (kind == "linear") return shared_formula(LinearFormula{});
+  if (kind == "layernorm" || kind == "rmsnorm")
+    return shared_formula(NormFormula(kind == "layernorm", entry.value("eps", 0.0)));
+  if (kind == "clip")
+    return shared_formula(ClipFormula(entry.value("max_norm", 1.0),
+                                      parse_word<NormType>(entry.value("norm_type", "2"))));
   throw InputError("a captured layer is of the unknown kind '{}'. Use a newer shardiff", kind);
+}
+
+Layer layer_from(const Json& entry) {
+  return {.name = entry.at("name"),
+          .prefix = plain_text(entry.at("name")) + '/',
+          .formula = formula_from(entry),
+          .autocast = parse_dtype(entry.value("autocast", "fp64"))};
 }
 
 // ", such as a/full, a/sharded", for someone who gave their parent.

@@ -54,7 +54,7 @@ Json check_files(const Strings& files, const Json& config) {
   const Operator& op = find_operator(settings[kOp]);
   settings.set(kRanks, std::max<Index>(std::ssize(files) - 1, 1));
   Evidence evidence{
-      .layers = op.layers(settings), .layouts = layouts_from(config), .layered = op.layered};
+      .layers = op.layers(settings), .layouts = layouts_from(config), .chain = op.chain};
   Strings notes;
   std::map<std::string, bool> used;
   for (auto& file : read_all(files, notes))
@@ -99,7 +99,7 @@ Json check_files(const Strings& files, const Json& config) {
       "check {}  {} {}  {}  {}", op.name, first.name, shape_text(first.shape), name_of(first.dtype),
       evidence.ranks.empty() ? "one side" : counted(settings[kRanks], "rank"));
   report["one_side"] = evidence.ranks.empty();
-  add_judgement(report, judgement, op.layered);
+  add_judgement(report, judgement, op.chain != Chain::none);
   add_notes(report, notes);
   return report;
 }

@@ -68,8 +68,7 @@ Evidence paired(Capture full, Capture sharded) {
   Evidence evidence{.full = joined_alone(full),
                     .ranks = std::move(sharded.ranks),
                     .layouts = std::move(sharded.layouts),
-                    .layered = true,
-                    .captured = true};
+                    .chain = Chain::with_gaps};
   for (const auto& layer : full.layers) {
     const auto other = std::ranges::find(sharded.layers, layer.name, &Layer::name);
     if (other == sharded.layers.end()) continue;
@@ -109,8 +108,7 @@ Json check_captures(const Strings& files, const Json& config) {
                 .full = joined_alone(first),
                 .layouts = first.layouts,
                 .sharded_alone = first.ranks.size() > 1,
-                .layered = true,
-                .captured = true};
+                .chain = Chain::with_gaps};
     if (evidence.sharded_alone) evidence.ranks = first.ranks;
   } else {
     Capture second = read_capture({split_at, files.end()});

@@ -78,7 +78,7 @@ Experiment::Run Experiment::execute(const Case& variant) const {
            .layouts = op_.layouts(variant),
            .unsharded = unsharded.hints,
            .sharded = sharded.hints,
-           .layered = op_.layered},
+           .chain = op_.chain},
           unsharded.gemms,
           sharded.gemms};
 }

@@ -138,7 +138,7 @@ Json run_case(const Json& settings, const RunRequest& request) {
   if (report.is_null()) return report;
   trials.widen_suggestions(worst);
   note_backend(config, worst);
-  add_judgement(report, worst, experiment.op().layered);
+  add_judgement(report, worst, experiment.op().chain != Chain::none);
   // Other processes have ended by now, so their ranks cannot run again.
   const bool named = std::ranges::any_of(worst.causes, &Finding::allowed);
   if (config[kInject] && is_pass(worst.verdict) && !named &&

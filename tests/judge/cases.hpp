@@ -28,7 +28,7 @@ inline Evidence evidence_of(const std::string& text, const TensorMap& operands =
           .full = side(RunSide::unsharded).front(),
           .ranks = side(RunSide::sharded),
           .layouts = op.layouts(config),
-          .layered = op.layered};
+          .chain = op.chain};
 }
 
 // "rounding" for either passing verdict; otherwise the verdict and the causes of the fault.

@@ -1,6 +1,8 @@
 #include "shardiff/config/causes.hpp"
 
 #include "cases.hpp"
+#include "shardiff/ops/clip/formula.hpp"
+#include "shardiff/ops/norm/formula.hpp"
 
 namespace shardiff {
 namespace {
@@ -217,7 +219,7 @@ TEST_CASE("a 16-bit running sum is named in a gradient that is mostly zeros") {
       sum = Bf16::round(sum + static_cast<float>(grad_output.at(col)));
     return sum;
   });
-  const Evidence evidence{{{"", "", &kLayerNormFormula, {}}},
+  const Evidence evidence{{{.formula = shared_formula(NormFormula(true, 1e-5))}},
                           {{"grad_output", grad_output}, {"grad_bias", running}},
                           {}};
   CHECK(outcome_of(evidence) == expected_outcome(Cause::low_precision_accumulation));
@@ -280,7 +282,7 @@ TEST_CASE("millions of squares in one fp32 sum are a loss of precision", "[slow]
   const Tensor gradient = normal(DType::fp32, {4'000'000}, "gradient");
   float squares = 0;
   for (const float value : gradient.floats()) squares += value * value;
-  const Evidence evidence{{{"", "", &kClipFormula, {}}},
+  const Evidence evidence{{{.formula = shared_formula(ClipFormula(1, NormType::two))}},
                           {{"grad.w", gradient}, {"total_norm", fp32({}, {std::sqrt(squares)})}},
                           {}};
   CHECK(outcome_of(evidence) == "precision-loss low-precision-accumulation");

@@ -10,19 +10,25 @@
 // What goes into a judgement.
 namespace shardiff {
 
-// One step that is judged on its own inputs. Its tensors are named prefix + role.
+// One step that is judged on its own operands. Its tensors are named prefix + role.
 struct Layer {
-  std::string name;
-  std::string prefix;
-  const Formula* formula;
-  Constants constants;
-  char usual_split = '\0';       // the sharded axis, where the ranks' files do not show it
+  std::string name{};
+  std::string prefix{};
+  FormulaPointer formula;
+  std::string usual_split{};     // the sharded axis, where the ranks' files do not show it
   bool optional = false;         // files may lack it
-  Index averaged_over = 1;       // grad-sync's data-parallel ranks
   DType autocast = DType::fp64;  // a narrower type that the layer is known to compute in
 };
 
-// What `run` knows about a side from its settings and `check` cannot. Never the planted fault.
+// How the layers hang together.
+enum class Chain : std::uint8_t {
+  none,
+  whole,      // a layer's activations come from earlier layers, which answer for them
+  with_gaps,  // likewise, but steps that were not captured may lie between them
+};
+
+// What is known about a side beyond its tensors, mostly from the settings of `run`. Never the
+// planted fault.
 struct SideHints {
   std::map<std::string, Index> roundings;           // by tensor: narrow slices and micro-batches
   std::map<std::string, DType> narrow_accumulator;  // by tensor
@@ -55,8 +61,7 @@ struct Evidence {
   SideHints unsharded{};
   SideHints sharded{};
   bool sharded_alone = false;  // `full` only gives the shapes
-  bool layered = false;   // a layer's activations come from earlier ones, which answer for them
-  bool captured = false;  // steps that were not captured may lie between the layers
+  Chain chain = Chain::none;
   std::vector<Missing> missing{};
   std::vector<LostGradient> lost_gradients{};
 };

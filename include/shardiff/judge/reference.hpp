@@ -35,21 +35,6 @@ struct Terms {
 inline constexpr std::array kTermFields{&Terms::value,  &Terms::squares, &Terms::span, &Terms::wide,
                                         &Terms::narrow, &Terms::peak,    &Terms::bound};
 
-// Where correct code may round besides its result. In a norm, `before_bias` includes `normalised`.
-enum class ExtraCast : std::uint8_t { none, normalised, statistic, before_bias };
-
-enum class VarianceForm : std::uint8_t { usual, unbiased, epsilon_outside };
-
-// Where a norm overflows: in each square, in their sum too, or in the cube that its backward takes.
-enum class OverflowAt : std::uint8_t { terms, sums, cube };
-
-// A statistic of each row that a norm keeps in a narrower type than the layer's.
-struct NarrowStatistic {
-  enum class Kind : std::uint8_t { variance, sum_of_squares, scale };
-  Kind kind;
-  DType dtype;
-};
-
 // What a reference is asked to take into account.
 struct Assumptions {
   DType compute = DType::fp32;           // the type of intermediate casts
@@ -59,15 +44,10 @@ struct Assumptions {
   // Each rank's running sum is rounded to this type after every `accumulator_step` terms.
   DType accumulator = DType::fp32;
   Index accumulator_step = 0;
-  Index longest_run =
-      Index{1} << 19;            // terms that a correct gradient norm adds into one fp32 number
-  std::vector<Range> without{};  // runs of each sum's terms that are left out
-  ExtraCast cast = ExtraCast::none;
-  VarianceForm variance = VarianceForm::usual;
-  std::optional<NarrowStatistic> narrow_statistic{};
-  std::optional<DType> overflow{};  // intermediates have this type's range; fills `peak`
-  OverflowAt overflow_at = OverflowAt::terms;
-  bool bound = false;  // fills `bound`, where one is known
+  std::vector<Range> without{};        // runs of each sum's terms that are left out
+  bool rounded_before_addend = false;  // to `compute`
+  std::optional<DType> overflow{};     // intermediates have this type's range; fills `peak`
+  bool bound = false;                  // fills `bound`, where one is known
 };
 
 using RunningSums = std::vector<std::vector<double>>;  // by end, and then by element
@@ -82,12 +62,12 @@ struct Reference {
   bool integral = false;          // every term is an integer
   bool exact = false;             // nothing is rounded
   bool row_statistic = false;     // a row's elements share one statistic
-  Index distinct_statistics = 0;  // among a norm's rows, counted up to 16
+  Index distinct_statistics = 0;  // among those rows, counted up to kEnoughToAverage
   double shared_roundings = 0;    // roundings of one factor that every element shares
-  bool adds_bias = false;         // a column's elements share one addend
+  bool has_addend = false;        // a column's elements share one addend
   double measured_growth = 1;     // of the fp32 sigma under `measured`, besides a replay's
   std::string intermediate{};     // what `peak` measures
-  // For a sum: each element's total over its first `end` terms, without any bias, for each of the
+  // For a sum: each element's total over its first `end` terms, without any addend, for each of the
   // ascending `ends`. Empty for any other result.
   std::function<RunningSums(const Region&, const std::vector<Index>& ends)> running_sums{};
   double overflowed_size = 0;  // of an intermediate whose overflow changed `value`

@@ -6,14 +6,15 @@
 #include <string>
 #include <vector>
 
-#include "shardiff/judge/judgement.hpp"
+#include "shardiff/judge/evidence.hpp"
+#include "shardiff/judge/score.hpp"
 #include "shardiff/mesh/join.hpp"
 
 namespace shardiff {
 
 // How the work behind one result is divided among ranks.
 struct Split {
-  char axis = '\0';
+  std::string axis{};  // empty if it is not divided
   int token_dim = 0;
   std::vector<Share> shares;
   bool summed = false;  // each rank computes a partial sum of every element
@@ -36,6 +37,8 @@ class Side {
 
   [[nodiscard]] const Problem& problem() const { return *problem_; }
   [[nodiscard]] const Role& role(const std::string& name) const;
+  // Null if the result has no operand that is added to every row.
+  [[nodiscard]] const Role* addend_of(const Role& result) const;
   [[nodiscard]] Split split_of(const Role& result) const;
   // Slices and micro-batches that the settings say are added in the result's type. Often 0.
   [[nodiscard]] Index known_slices(const Role& result) const;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "shardiff/judge/options.hpp"
 #include "shardiff/judge/side.hpp"
 
 namespace shardiff {

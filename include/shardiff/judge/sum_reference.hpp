@@ -11,9 +11,9 @@ struct Factor {
   bool transposed = false;
 };
 
-// a b + bias, where a is [rows, k] and b is [k, cols] after any transposition.
+// a b + addend, where a is [rows, k] and b is [k, cols] after any transposition.
 [[nodiscard]] Reference product_reference(const Factor& a, const Factor& b,
-                                          const std::optional<Tensor>& bias, Shape shape,
+                                          const std::optional<Tensor>& addend, Shape shape,
                                           const Assumptions& assumptions);
 
 // The sums down the columns of a [length, cols] matrix of terms. The terms' own `wide` and

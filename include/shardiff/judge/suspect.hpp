@@ -6,6 +6,7 @@
 #include <set>
 #include <vector>
 
+#include "shardiff/judge/diagnosis.hpp"
 #include "shardiff/judge/standard.hpp"
 
 namespace shardiff {
@@ -34,6 +35,11 @@ class Suspect : public Standard {
   Score failed;
   const Problem& problem;  // the side's, with autocast's casts
   std::set<Cause> known;   // found in this side's earlier results
+
+  // The operand that is added to every row, if there is one, and the problem with another or none.
+  [[nodiscard]] std::optional<Tensor> addend() const;
+  [[nodiscard]] std::string addend_name() const { return side.addend_of(role)->name; }
+  [[nodiscard]] Problem with_addend(const std::optional<Tensor>& other) const;
 
   // Every copy of the result against one reference.
   [[nodiscard]] Parts whole(const Reference& expected) const;

@@ -46,8 +46,8 @@ struct Operator {
   std::vector<Layer> (*layers)(const Case& config);
   // Of the tensors whose shapes do not settle it.
   Layouts (*layouts)(const Case& config) = [](const Case&) { return Layouts{}; };
-  Options assumed{};     // those that check must assume if they are not given
-  bool layered = false;  // a chain of layers, whose activations may already differ
+  Options assumed{};  // those that check must assume if they are not given
+  Chain chain = Chain::none;
   std::optional<OperatorKernel> kernel{};  // without one, it is only for check
 
   // Throws InputError if there is none.

@@ -8,7 +8,7 @@
 #include <set>
 #include <span>
 
-#include "shardiff/judge/hypotheses.hpp"
+#include "shardiff/judge/hypothesis_tools.hpp"
 #include "shardiff/numeric/sums.hpp"
 
 namespace shardiff {

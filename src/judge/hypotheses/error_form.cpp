@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "shardiff/judge/hypotheses.hpp"
+#include "shardiff/judge/hypothesis_tools.hpp"
 #include "shardiff/numeric/sums.hpp"
 
 namespace shardiff {

@@ -1,69 +1,12 @@
-#include <algorithm>
-#include <array>
+#include "explain.hpp"
 
-#include "shardiff/judge/hypotheses.hpp"
+#include <algorithm>
+
+#include "shardiff/judge/hypothesis_tools.hpp"
 #include "shardiff/judge/suspect.hpp"
 
 namespace shardiff {
 namespace {
-
-using Hypothesis = std::optional<Diagnosis> (*)(const Suspect& suspect);
-
-// A hypothesis either predicts other values, or only allows more noise. Rounded operands are
-// values that --allow tf32 adds noise for.
-enum class Predicts : std::uint8_t { values, operands, noise };
-
-struct TableEntry {
-  Hypothesis test;
-  std::optional<Cause> cause;
-  Predicts predicts;
-};
-
-// These find their terms in the error itself, so they need not stand out from an allowance.
-std::optional<Diagnosis> fault_within_allowance(const Suspect& suspect) {
-  if (suspect.lenient.roundings == suspect.strict.roundings ||
-      !suspect.fits_leniently(suspect.whole(suspect.problem)))
-    return std::nullopt;
-  auto found = one_rank_miscounted(suspect);
-  return found ? found : dropped_terms(suspect);
-}
-
-// Correct forms, and the faults that the last two would cover. Nothing is tried earlier.
-constexpr std::array<Hypothesis, 9> kFirstHypotheses{
-    measured_partial_sums,  truncating_tensor_cores, flushed_subnormals,
-    rounded_before_bias,    replayed_accumulator,    replayed_slices,
-    fault_within_allowance, other_cast_placement,    narrow_slices};
-
-// The order matters: a hypothesis that predicts each value comes before one with a free parameter
-// or a wide allowance, which could fit by accident.
-constexpr std::array<TableEntry, 26> kHypotheses{{
-    {out_of_range, Cause::out_of_range, Predicts::noise},
-    {missing_reduction, Cause::missing_reduction, Predicts::values},
-    {local_statistics, Cause::local_statistics, Predicts::values},
-    {miscounted_gradients, Cause::double_count, Predicts::values},
-    {rounded_tensor_norms, {}, Predicts::noise},
-    {bias_per_rank, Cause::bias_per_rank, Predicts::values},
-    {misplaced_shards, Cause::shard_order, Predicts::values},
-    {rounded_operands, Cause::low_precision_operands, Predicts::operands},
-    {rounded_statistic, Cause::low_precision_accumulation, Predicts::values},
-    {one_rank_miscounted, Cause::missing_reduction, Predicts::values},
-    {dropped_terms, Cause::dropped_terms, Predicts::values},
-    {other_variance, {}, Predicts::values},
-    {customary_epsilon, Cause::wrong_epsilon, Predicts::values},
-    {long_running_norm, Cause::low_precision_accumulation, Predicts::noise},
-    {fp8_accumulator, {}, Predicts::noise},
-    {wrong_scale, Cause::wrong_scale, Predicts::values},
-    {miscounted_bias, {}, Predicts::values},
-    {fitted_epsilon, Cause::wrong_epsilon, Predicts::values},
-    {scaled_shards, {}, Predicts::values},
-    {row_factors, {}, Predicts::values},
-    {autocast_layer, {}, Predicts::noise},
-    {narrow_reduction, Cause::low_precision_reduction, Predicts::noise},
-    {narrow_accumulator, Cause::low_precision_accumulation, Predicts::noise},
-    {follows_narrow_statistics, {}, Predicts::noise},
-    {noisy_operands, Cause::low_precision_operands, Predicts::noise},
-    {follows_own_norm, {}, Predicts::noise},
-}};
 
 constexpr Index kLongRing = 32;
 
@@ -77,21 +20,16 @@ bool explains_clearly(const Excess& without, const Excess& with) {
          mends(without.slope, with.slope, 0.5);
 }
 
-// Another epsilon is nearly one factor where the rows' variances are alike. So is a repeated bias,
-// where values are alike. The account that leaves clearly less wins.
 Diagnosis closest_of_look_alikes(const Suspect& suspect, const Diagnosis& found, Cause cause) {
-  // In one or two rows, an epsilon and a factor are the same thing.
-  if (is_norm(*suspect.problem.formula) && suspect.reference.distinct_statistics < 3) return found;
-  std::optional<Diagnosis> rival;
-  if (cause == Cause::wrong_scale) rival = fitted_epsilon(suspect);
-  if (cause == Cause::wrong_epsilon || cause == Cause::bias_per_rank) rival = wrong_scale(suspect);
+  const auto look_alike = suspect.problem.formula->hypotheses().look_alike;
+  const auto rival = look_alike ? look_alike(suspect, cause) : std::nullopt;
   return rival && rival->score.rms < 0.95 * found.score.rms ? *rival : found;
 }
 
 // The hypotheses that predict values, or all of them, within the noise of `suspect.lenient`.
 std::optional<Diagnosis> first_that_fits(const Suspect& suspect, bool only_values) {
-  auto table = kHypotheses;
-  std::ranges::stable_partition(table, [&](const TableEntry& entry) {
+  auto table = suspect.problem.formula->hypotheses().faults;
+  std::ranges::stable_partition(table, [&](const Hypothesis& entry) {
     return entry.cause && suspect.known.contains(*entry.cause);
   });
   // If the allowance alone is enough, a fault of any tiny size would seem to fit as well.
@@ -112,6 +50,28 @@ std::optional<Diagnosis> first_that_fits(const Suspect& suspect, bool only_value
 
 }  // namespace
 
+// These find their terms in the error itself, so they need not stand out from an allowance.
+std::optional<Diagnosis> fault_within_allowance(const Suspect& suspect) {
+  if (suspect.lenient.roundings == suspect.strict.roundings ||
+      !suspect.fits_leniently(suspect.whole(suspect.problem)))
+    return std::nullopt;
+  auto found = one_rank_miscounted(suspect);
+  return found ? found : dropped_terms(suspect);
+}
+
+const Hypotheses& general_hypotheses() {
+  static const Hypotheses general{
+      .correct_forms = {measured_partial_sums, replayed_slices, fault_within_allowance,
+                        mixed_dtypes, narrow_slices},
+      .faults = {kOutOfRange, kMissingReduction, kMisplacedShards, kRoundedOperands,
+                 kOneRankMiscounted, kDroppedTerms, kWrongScale, kScaledShards, kNarrowReduction,
+                 kNarrowAccumulator, kNoisyOperands},
+      .hidden = {one_rank_miscounted}};
+  return general;
+}
+
+const Hypotheses& Formula::hypotheses() const { return general_hypotheses(); }
+
 bool could_hide_cause(const Score& passed, const Standard& standard) {
   constexpr double kUsualRms = 0.62;  // correct 16-bit sums stay below this
   // One rounding of an fp32 sum misses the nearest value far more rarely.
@@ -123,15 +83,14 @@ bool could_hide_cause(const Score& passed, const Standard& standard) {
 }
 
 std::optional<Diagnosis> hidden_cause(const Suspect& suspect) {
-  for (const Hypothesis test :
-       {one_rank_miscounted, replayed_accumulator, passing_narrow_partials}) {
+  for (const Test test : suspect.problem.formula->hypotheses().hidden) {
     if (auto explanation = test(suspect)) return explanation;
   }
   return std::nullopt;
 }
 
 std::optional<Diagnosis> explain(Suspect& suspect) {
-  for (const Hypothesis test : kFirstHypotheses) {
+  for (const Test test : suspect.problem.formula->hypotheses().correct_forms) {
     if (auto explanation = test(suspect)) return explanation;
   }
   if (auto explanation = first_that_fits(suspect, false)) return explanation;

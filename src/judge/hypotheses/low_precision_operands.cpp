@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "shardiff/judge/narrow_arithmetic.hpp"
+#include "shardiff/judge/hypothesis_tools.hpp"
 #include "shardiff/judge/suspect.hpp"
 
 namespace shardiff {
@@ -27,7 +27,7 @@ std::optional<Diagnosis> rounded_operands(const Suspect& suspect) {
     // Every operand, or only those that a kernel's main loop reads.
     for (const bool all : {true, false}) {
       for (auto& [name, tensor] : problem.operands) {
-        const bool in_loop = is_norm(*problem.formula) ? name == "input" : name != "bias";
+        const bool in_loop = suspect.side.role(name).use == Role::Use::streamed;
         if (!all && !in_loop) tensor = suspect.side.problem().operands.at(name);
       }
       const auto score = suspect.fits(suspect.whole(problem)(suspect.assumed), arithmetic);
@@ -42,29 +42,6 @@ std::optional<Diagnosis> rounded_operands(const Suspect& suspect) {
                                         name_of(cast.dtype), format_of(cast.dtype).fraction_bits),
                             cast.dtype));
     }
-  }
-  return std::nullopt;
-}
-
-std::optional<Diagnosis> autocast_layer(const Suspect& suspect) {
-  if (!suspect.reference.product || suspect.side.compute_dtype() != DType::fp32)
-    return std::nullopt;
-  for (const DType dtype : {DType::fp16, DType::bf16}) {
-    Arithmetic arithmetic = suspect.strict;
-    arithmetic.compute = arithmetic.partial = dtype;
-    const Reference cast =
-        suspect.with_cast_operands({dtype}).reference(suspect.role.name, suspect.assumed);
-    const auto score = fits_as_noise(suspect, cast, arithmetic, 0.1);
-    // Casting the operands must bring the reference closer. Other noise of this size would not.
-    if (!score || score->rms > 0.9 * suspect.score_of(suspect.reference, arithmetic).rms) continue;
-    Finding finding = precision_finding(
-        Cause::low_precision_operands,
-        fmt::format("it matches operands and partial sums in {}, as under autocast",
-                    name_of(dtype)),
-        dtype);
-    finding.remedy =
-        "Turn autocast off for this layer. If it is intended, pass --allow low-precision-operands.";
-    return explained(score, finding);
   }
   return std::nullopt;
 }

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "shardiff/judge/narrow_arithmetic.hpp"
+#include "shardiff/judge/hypothesis_tools.hpp"
 #include "shardiff/judge/suspect.hpp"
 #include "shardiff/numeric/sums.hpp"
 
@@ -11,13 +11,13 @@ namespace shardiff {
 
 namespace {
 
-// Whether the elements, less any bias that was added afterwards, are values of `dtype`.
+// Whether the elements, less any addend that was added afterwards, are values of `dtype`.
 bool lies_on_grid(const Suspect& suspect, DType dtype) {
   const Region region = suspect.window(1024);
   const auto actual = suspect.values_in(region);
-  const auto bias = suspect.role.name == "output" ? suspect.problem.find("bias") : std::nullopt;
+  const auto addend = suspect.addend();
   const auto offsets =
-      bias ? read_region(*bias, {{0, 1}, region.cols}) : std::vector<double>(region.cols.size);
+      addend ? read_region(*addend, {{0, 1}, region.cols}) : std::vector<double>(region.cols.size);
   const auto is_on_grid = [&](Index i, double offset) {
     const double nearest = round_to(static_cast<float>(actual[i] - offset), dtype);
     return std::abs(nearest + offset - actual[i]) <=
@@ -29,22 +29,10 @@ bool lies_on_grid(const Suspect& suspect, DType dtype) {
   return dtype != suspect.strict.result && 10 * on_grid >= 9 * region.size();
 }
 
-// One number has no spread to test, but a sum in a narrow type is a value of that type.
-std::optional<Score> fits_as_narrow_norm(const Suspect& suspect, const Arithmetic& arithmetic) {
-  const DType dtype = arithmetic.partial;
-  const double norm = suspect.held.tensor().at(0);
-  const auto near_grid = [&](double value) {
-    return std::abs(round_to(static_cast<float>(value), dtype) - value) <=
-           4 * unit_roundoff(suspect.strict.result) * value;
-  };
-  const bool squared = suspect.problem.constants.norm_type == NormType::two;
-  const bool on_grid = near_grid(norm) || (squared && near_grid(square(norm)));
-  return on_grid && dtype != suspect.strict.result
-             ? suspect.fits(suspect.whole(suspect.reference), arithmetic)
-             : std::nullopt;
-}
+}  // namespace
 
-std::optional<Score> fits_as_narrow_sum(const Suspect& suspect, const Arithmetic& arithmetic) {
+std::optional<Score> fits_as_narrow_sum(const Suspect& suspect, const Arithmetic& arithmetic,
+                                        double least_left) {
   const DType dtype = arithmetic.partial;
   const bool on_grid = lies_on_grid(suspect, dtype);
   // fp8's noise would cover most defects of a wider result.
@@ -59,28 +47,30 @@ std::optional<Score> fits_as_narrow_sum(const Suspect& suspect, const Arithmetic
   // Rounding each rank's partial sum must bring the reference closer. Other noise would not.
   const double unrounded =
       suspect.score_of(shifted(shifted(rounded, rounded, -1), plain, 1), arithmetic).rms;
-  const bool closer =
-      suspect.known.contains(Cause::low_precision_reduction) ||
-      unrounded >= score->rms * (suspect.problem.formula == &kAverageFormula ? 0.5 : 0.995);
+  const bool closer = suspect.known.contains(Cause::low_precision_reduction) ||
+                      unrounded >= score->rms * least_left;
   // The errors of real activations have a pattern, since a few terms carry each sum. Values on the
   // grid, or a far closer fit, say more than the errors' form does.
   const bool plain_to_see = !suspect.reference.integral && (on_grid || unrounded > 2 * score->rms);
   return closer && (plain_to_see || looks_like_rounding(suspect, *score)) ? score : std::nullopt;
 }
 
-}  // namespace
-
 std::optional<Diagnosis> narrow_reduction(const Suspect& suspect) {
-  const bool scalar = suspect.role.own_precision && suspect.side.rank_count > 1;
-  if (!suspect.split.summed && !scalar) return std::nullopt;
+  if (!suspect.split.summed) return std::nullopt;
+  return reduced_narrowly(suspect, [&](const Arithmetic& arithmetic) {
+    return fits_as_narrow_sum(suspect, arithmetic, 0.995);
+  });
+}
+
+std::optional<Diagnosis> reduced_narrowly(
+    const Suspect& suspect, const std::function<std::optional<Score>(const Arithmetic&)>& fits) {
   for (const DType dtype : kNarrowTypes) {
     if (coarser(dtype, suspect.strict.result) != dtype) continue;
     Arithmetic arithmetic = suspect.strict;
     arithmetic.partial = dtype;
     arithmetic.compute = coarser(arithmetic.compute, dtype);
     arithmetic.underflow = 0;
-    const auto score =
-        scalar ? fits_as_narrow_norm(suspect, arithmetic) : fits_as_narrow_sum(suspect, arithmetic);
+    const auto score = fits(arithmetic);
     if (!score) continue;
     // The order of the additions is not known, so their roundings are not replayed.
     return allowed(

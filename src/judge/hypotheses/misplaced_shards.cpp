@@ -2,7 +2,7 @@
 
 #include "shardiff/diff/gap.hpp"
 #include "shardiff/judge/differences.hpp"
-#include "shardiff/judge/hypotheses.hpp"
+#include "shardiff/judge/hypothesis_tools.hpp"
 #include "shardiff/judge/shard_match.hpp"
 #include "shardiff/judge/suspect.hpp"
 

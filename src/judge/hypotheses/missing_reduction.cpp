@@ -5,7 +5,7 @@
 #include <cmath>
 #include <ranges>
 
-#include "shardiff/judge/hypotheses.hpp"
+#include "shardiff/judge/hypothesis_tools.hpp"
 #include "shardiff/judge/suspect.hpp"
 #include "shardiff/numeric/sums.hpp"
 
@@ -15,37 +15,6 @@ namespace {
 Assumptions for_one_rank(Assumptions assumptions) {
   assumptions.rank_ends.clear();
   return assumptions;
-}
-
-// Each rank against the problem of its own group of consecutive ranks.
-Parts group_parts(const Suspect& suspect, const Problem& whole, const MeshAxis& group,
-                  const Assumptions& assumptions) {
-  Parts parts;
-  const auto& shares = suspect.split.shares;
-  for (const auto& piece : suspect.held.chunks) {
-    const auto share = std::ranges::find(shares, piece.rank, &Share::rank);
-    if (share == shares.end()) return {};
-    const auto first = shares.begin() + group.leader(share - shares.begin());
-    const Range range{first->range.begin,
-                      (first + group.size - 1)->range.end() - first->range.begin};
-    if (range.size <= 0) continue;
-    const Problem local = suspect.side.local_problem(
-        whole, suspect.split, range, group.size == 1 ? std::optional(piece.rank) : std::nullopt);
-    const Reference reference = local.reference(suspect.role.name, for_one_rank(assumptions));
-    auto part = suspect.own_part(piece, reference);
-    // A result that was gathered afterwards.
-    const auto dim = suspect.side.dimension_of(suspect.role, suspect.split);
-    if (!part && dim) part = Part{slice(suspect.held.tensor(), *dim, range), reference};
-    if (!part) return {};
-    parts.push_back(std::move(*part));
-  }
-  return parts;
-}
-
-Problem without_bias(const Problem& problem) {
-  TensorMap operands = problem.operands;
-  operands.erase("bias");
-  return problem.with(operands);
 }
 
 struct RankWeight {
@@ -72,16 +41,45 @@ Finding rank_weight_finding(const RankWeight& fit, double weight) {
 
 }  // namespace
 
+Parts group_parts(const Suspect& suspect, const Problem& whole, const MeshAxis& group,
+                  const Assumptions& assumptions) {
+  Parts parts;
+  const auto& shares = suspect.split.shares;
+  for (const auto& piece : suspect.held.chunks) {
+    const auto share = std::ranges::find(shares, piece.rank, &Share::rank);
+    if (share == shares.end()) return {};
+    const auto first = shares.begin() + group.leader(share - shares.begin());
+    const Range range{first->range.begin,
+                      (first + group.size - 1)->range.end() - first->range.begin};
+    if (range.size <= 0) continue;
+    const Problem local = suspect.side.local_problem(
+        whole, suspect.split, range, group.size == 1 ? std::optional(piece.rank) : std::nullopt);
+    const Reference reference = local.reference(suspect.role.name, for_one_rank(assumptions));
+    auto part = suspect.own_part(piece, reference);
+    // A result that was gathered afterwards.
+    const auto dim = suspect.side.dimension_of(suspect.role, suspect.split);
+    if (!part && dim) part = Part{slice(suspect.held.tensor(), *dim, range), reference};
+    if (!part) return {};
+    parts.push_back(std::move(*part));
+  }
+  return parts;
+}
+
 std::optional<Diagnosis> missing_reduction(const Suspect& suspect) {
+  return summed_within_groups(suspect, [&](const MeshAxis&) {
+    return suspect.addend() ? std::optional(suspect.with_addend({})) : std::nullopt;
+  });
+}
+
+std::optional<Diagnosis> summed_within_groups(
+    const Suspect& suspect,
+    const std::function<std::optional<Problem>(const MeshAxis& group)>& other_form) {
   if (suspect.held.is(Placement::Kind::partial)) return std::nullopt;
   const Index ranks = std::ssize(suspect.split.shares);
   for (const MeshAxis& group : possible_groups(ranks)) {
     if (!suspect.split.summed || group.size == ranks) break;
     std::vector<Problem> forms{suspect.problem};
-    if (suspect.role.name == "output" && suspect.problem.operands.contains("bias"))
-      forms.push_back(without_bias(suspect.problem));
-    if (suspect.problem.formula == &kAverageFormula)
-      forms.emplace_back(suspect.problem).averaged_over = group.size;
+    if (auto form = other_form(group)) forms.push_back(std::move(*form));
     for (const auto& form : forms) {
       const auto score = suspect.fits_leniently([&](const Assumptions& assumptions) {
         return group_parts(suspect, form, group, assumptions);
@@ -98,17 +96,6 @@ std::optional<Diagnosis> missing_reduction(const Suspect& suspect) {
     }
   }
   return std::nullopt;
-}
-
-std::optional<Diagnosis> local_statistics(const Suspect& suspect) {
-  if (!is_norm(*suspect.problem.formula) || suspect.split.axis != 'H') return std::nullopt;
-  return explained(
-      suspect.fits_leniently([&](const Assumptions& assumptions) {
-        return group_parts(suspect, suspect.problem, MeshAxis{}, assumptions);
-      }),
-      {Cause::local_statistics,
-       fmt::format("each of the {} ranks normalises by the statistics of its own part of a row",
-                   suspect.split.shares.size())});
 }
 
 // Fits the error with each rank's partial sum, beside a factor on the whole. A weight that is
@@ -135,7 +122,7 @@ std::optional<Diagnosis> one_rank_miscounted(const Suspect& suspect) {
   };
   const auto error = beside_value(suspect.values_in(region));
   const double misfit = dot(error.data(), error.data(), n);
-  const Problem bare = without_bias(suspect.problem);
+  const Problem bare = suspect.with_addend({});
   const auto own_reference = [&](const Share& share) {
     return suspect.side.local_problem(bare, suspect.split, share.range, share.rank)
         .reference(suspect.role.name, for_one_rank(suspect.assumed));

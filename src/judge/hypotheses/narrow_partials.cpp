@@ -8,7 +8,7 @@
 #include <set>
 
 #include "shardiff/backend/schedule.hpp"
-#include "shardiff/judge/hypotheses.hpp"
+#include "shardiff/judge/hypothesis_tools.hpp"
 #include "shardiff/numeric/sums.hpp"
 
 namespace shardiff {
@@ -18,7 +18,7 @@ struct Slicing {
   Index length;
   bool rounds_slices;
   bool rounds_total;  // after each slice is added
-  bool separate_bias;
+  bool separate_addend;
 };
 
 // Replays ways of slicing on a few elements, to find one that gives their very bits.
@@ -41,16 +41,16 @@ class SliceReplay {
     ends_.assign(ends.begin(), ends.end());
     const Reference reference = suspect.problem.reference(suspect.role.name, suspect.assumed);
     sums_ = reference.running_sums(region, ends_);
-    bias_ = reference.tile(region).value;
-    std::ranges::transform(bias_, sums_.back(), bias_.begin(), std::minus{});
+    addend_ = reference.tile(region).value;
+    std::ranges::transform(addend_, sums_.back(), addend_.begin(), std::minus{});
   }
 
   // The one with the fewest slices.
   [[nodiscard]] std::optional<Slicing> find() const {
     for (const Index length : lengths_ | std::views::reverse) {
       for (const auto& [slices, total] : {std::pair{true, false}, {false, true}, {true, true}}) {
-        for (const bool separate_bias : {false, true}) {
-          if (const Slicing slicing{length, slices, total, separate_bias}; matches(slicing))
+        for (const bool separate_addend : {false, true}) {
+          if (const Slicing slicing{length, slices, total, separate_addend}; matches(slicing))
             return slicing;
         }
       }
@@ -73,7 +73,7 @@ class SliceReplay {
       total = (slicing.rounds_total ? rounded(total) : total) +
               (slicing.rounds_slices ? rounded(part) : part);
     }
-    return rounded((slicing.separate_bias ? rounded(total) : total) + bias_[element]);
+    return rounded((slicing.separate_addend ? rounded(total) : total) + addend_[element]);
   }
 
   // fp32's own errors flip a slice's rounding now and then. A wrong slicing misses about half.
@@ -90,7 +90,7 @@ class SliceReplay {
   std::set<Index> lengths_;
   std::vector<Index> ends_;
   RunningSums sums_;
-  std::vector<double> bias_;
+  std::vector<double> addend_;
 };
 
 // How the worst shard's sums were sliced. It takes enough different values to rule out chance.
@@ -236,11 +236,9 @@ std::optional<Diagnosis> narrow_slices(const Suspect& suspect) {
 }
 
 std::optional<Diagnosis> passing_narrow_partials(const Suspect& suspect) {
-  // A norm's terms are rounded themselves, and fp8's are added in 14 bits.
-  const bool plain_sum =
-      suspect.problem.formula == &kLinearFormula || suspect.role.name == "grad_bias";
-  if (!plain_sum || suspect.split.summed || suspect.fp8_operands ||
-      !is_16_bit(suspect.strict.result) || suspect.held.is(Placement::Kind::partial))
+  // fp8's terms are added in 14 bits, which is no slicing.
+  if (suspect.split.summed || suspect.fp8_operands || !is_16_bit(suspect.strict.result) ||
+      suspect.held.is(Placement::Kind::partial))
     return std::nullopt;
   if (const auto slicing = replayed_slicing(suspect)) {
     return slicing->length == suspect.reference.length
@@ -253,8 +251,8 @@ std::optional<Diagnosis> passing_narrow_partials(const Suspect& suspect) {
   // What tensor cores lose in a long sum, in the same measure.
   const double truncated = square(static_cast<double>(suspect.reference.length) * kFp32Unit /
                                   unit_roundoff(suspect.strict.result));
-  // A bias that is added after rounding is one more rounding too.
-  const double least = (suspect.reference.adds_bias ? 1.5 : 0.7) + truncated;
+  // An addend that is added after rounding is one more rounding too.
+  const double least = (suspect.reference.has_addend ? 1.5 : 0.7) + truncated;
   return shown > least ? allowed(suspect.failed, estimated_finding(suspect, shown)) : std::nullopt;
 }
 

@@ -1,24 +1,21 @@
 #include <fmt/format.h>
 
-#include "shardiff/judge/hypotheses.hpp"
+#include "shardiff/judge/hypothesis_tools.hpp"
 #include "shardiff/judge/suspect.hpp"
 
 namespace shardiff {
-namespace {
 
-std::optional<Diagnosis> overflow_in(const Suspect& suspect, DType range, OverflowAt where) {
+std::optional<Diagnosis> overflow_in(const Suspect& suspect, const Problem& problem, DType range,
+                                     bool narrow_steps) {
   Assumptions assumptions = suspect.assumed;
   assumptions.measured = true;
   assumptions.overflow = range;
-  assumptions.overflow_at = where;
   Arithmetic arithmetic = suspect.lenient;
   arithmetic.partial = coarser(arithmetic.partial, range);
   arithmetic.compute = coarser(arithmetic.compute, range);
   arithmetic.test_slope = false;
-  // Code that squares in 16 bits does its other steps in them too.
-  if (is_norm(*suspect.problem.formula))
-    arithmetic.operand_unit = 2 * unit_roundoff(arithmetic.compute);
-  const Reference reference = suspect.problem.reference(suspect.role.name, assumptions);
+  if (narrow_steps) arithmetic.operand_unit = 2 * unit_roundoff(arithmetic.compute);
+  const Reference reference = problem.reference(suspect.role.name, assumptions);
   if (reference.overflowed_size == 0 && std::isfinite(suspect.failed.max.value) && !is_fp8(range))
     return std::nullopt;
   const auto score = suspect.fits(suspect.whole(reference), arithmetic, range);
@@ -47,20 +44,17 @@ std::optional<Diagnosis> overflow_in(const Suspect& suspect, DType range, Overfl
                            {{"size", size}, {"largest", largest}}});
 }
 
-}  // namespace
-
-std::optional<Diagnosis> out_of_range(const Suspect& suspect) {
+std::vector<DType> overflow_ranges(const Suspect& suspect) {
   std::vector<DType> ranges{suspect.strict.result};
   if (suspect.strict.result != DType::fp16) ranges.push_back(DType::fp16);
-  const bool norm = is_norm(*suspect.problem.formula);
-  for (const DType range : ranges) {
-    auto found = overflow_in(suspect, range, OverflowAt::terms);
-    if (!found && norm) found = overflow_in(suspect, range, OverflowAt::sums);
-    if (found) return found;
+  return ranges;
+}
+
+std::optional<Diagnosis> out_of_range(const Suspect& suspect) {
+  for (const DType range : overflow_ranges(suspect)) {
+    if (auto found = overflow_in(suspect, suspect.problem, range, false)) return found;
   }
-  const bool takes_cube =
-      norm && suspect.role.name == "grad_input" && suspect.side.compute_dtype() == DType::fp16;
-  return takes_cube ? overflow_in(suspect, DType::fp16, OverflowAt::cube) : std::nullopt;
+  return std::nullopt;
 }
 
 }  // namespace shardiff

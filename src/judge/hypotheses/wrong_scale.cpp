@@ -4,7 +4,7 @@
 #include <cmath>
 #include <set>
 
-#include "shardiff/judge/hypotheses.hpp"
+#include "shardiff/judge/hypothesis_tools.hpp"
 #include "shardiff/judge/suspect.hpp"
 #include "shardiff/numeric/sums.hpp"
 
@@ -36,22 +36,22 @@ std::string factor_text(double factor) {
 
 namespace {
 
-// With `bias`, that is taken to be added after the scaling.
-std::optional<Diagnosis> scaled_result(const Suspect& suspect, const std::optional<Tensor>& bias) {
+// With `addend`, that is taken to be added after the scaling.
+std::optional<Diagnosis> scaled_result(const Suspect& suspect,
+                                       const std::optional<Tensor>& addend) {
   const auto with_factor = [&](double factor, const Assumptions& assumptions) {
-    TensorMap operands = suspect.problem.operands;
-    if (bias) operands["bias"] = scaled(*bias, static_cast<float>(1 / factor), DType::fp32);
-    return scaled((bias ? suspect.problem.with(operands) : suspect.problem)
-                      .reference(suspect.role.name, assumptions),
-                  factor);
+    if (!addend) return scaled(suspect.problem.reference(suspect.role.name, assumptions), factor);
+    const Problem undone =
+        suspect.with_addend(scaled(*addend, static_cast<float>(1 / factor), DType::fp32));
+    return scaled(undone.reference(suspect.role.name, assumptions), factor);
   };
   const Score unscaled = suspect.score_of(with_factor(1, suspect.assumed), suspect.lenient);
   double fitted = 1 + unscaled.slope;
-  if (bias) {
+  if (addend) {
     const Region corner = suspect.reference.corner(65536);
     auto bare = suspect.reference.tile(corner).value;
     auto actual = read_region(suspect.held.tensor(), corner);
-    const auto offsets = read_region(*bias, {{0, 1}, corner.cols});
+    const auto offsets = read_region(*addend, {{0, 1}, corner.cols});
     for (Index i = 0; i < corner.size(); ++i) {
       bare[i] -= offsets[i % corner.cols.size];
       actual[i] -= offsets[i % corner.cols.size];
@@ -61,13 +61,13 @@ std::optional<Diagnosis> scaled_result(const Suspect& suspect, const std::option
   }
   if (!std::isfinite(unscaled.rms) || !(std::abs(fitted) > 1e-9)) return std::nullopt;
   const auto test = [&](double factor, const std::string& shown) {
-    return explained(
-        suspect.fits_leniently([&](const Assumptions& assumptions) {
-          return suspect.whole(with_factor(factor, assumptions));
-        }),
-        {Cause::wrong_scale,
-         fmt::format("it is the right result times {}{}", shown, bias ? ", before the bias" : ""),
-         {{"factor", factor}}});
+    return explained(suspect.fits_leniently([&](const Assumptions& assumptions) {
+      return suspect.whole(with_factor(factor, assumptions));
+    }),
+                     {Cause::wrong_scale,
+                      fmt::format("it is the right result times {}{}", shown,
+                                  addend ? ", before the " + suspect.addend_name() : ""),
+                      {{"factor", factor}}});
   };
   if (const auto usual = counting_factor(fitted, suspect.side.rank_count, 0.05)) {
     if (auto found = test(usual->first, usual->second)) return found;
@@ -85,8 +85,8 @@ std::optional<Diagnosis> scaled_result(const Suspect& suspect, const std::option
 
 std::optional<Diagnosis> wrong_scale(const Suspect& suspect) {
   auto found = scaled_result(suspect, std::nullopt);
-  const auto bias = suspect.role.name == "output" ? suspect.problem.find("bias") : std::nullopt;
-  return found || !bias ? found : scaled_result(suspect, bias);
+  const auto addend = suspect.addend();
+  return found || !addend ? found : scaled_result(suspect, addend);
 }
 
 std::optional<Diagnosis> scaled_shards(const Suspect& suspect) {

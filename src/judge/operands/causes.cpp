@@ -90,6 +90,15 @@ std::optional<Finding> changed_operand(const Evidence& evidence, const Side& sha
   return std::nullopt;
 }
 
+std::optional<Finding> other_integers(const Tensor& expected, const Tensor& actual) {
+  const Difference apart = difference(expected, actual, {});
+  if (apart.different == 0) return std::nullopt;
+  return Finding{Cause::inputs_differ,
+                 fmt::format("the two sides were given different values in {}, first at {}",
+                             counted(apart.different, "element"),
+                             shape_text(unravel(apart.first_at, expected.shape())))};
+}
+
 // A ReLU's input that is near zero may round to either sign, and its gradient is then zero on one
 // side only. Such elements are left out, if they are no more than `most_flipped` of all, plus a
 // few.
@@ -138,8 +147,10 @@ std::optional<Finding> explain_operand(const Evidence& evidence, const Side& sha
   const bool activation = operand.kind == Role::Kind::activation;
   Finding inherited{Cause::inherited,
                     "it differs before this step, which is judged on its own inputs"};
-  if (in_model && activation) return inherited;
+  const bool exact = operand.use == Role::Use::integer;
+  if (in_model && activation && !exact) return inherited;
   if (!held.replicas_agree()) return disagreeing_replicas(held);
+  if (exact) return other_integers(expected, actual);
   if (equal_after_cast(expected, actual)) {
     if (expected.dtype() == actual.dtype())
       return inherited;  // in the signs of zeros, or NaN payloads

@@ -6,7 +6,7 @@
 #include <cmath>
 
 #include "shardiff/diff/gap.hpp"
-#include "shardiff/judge/hypotheses.hpp"
+#include "shardiff/judge/hypothesis_tools.hpp"
 #include "shardiff/numeric/sums.hpp"
 
 namespace shardiff {

@@ -1,18 +1,22 @@
 #include "shardiff/judge/formula.hpp"
 
+#include <algorithm>
+
 #include "shardiff/numeric/error.hpp"
 
 namespace shardiff {
 
-char Role::axis_at(int dim, int dimensions) const {
-  if (has_tokens()) return dim + 1 == dimensions ? axes.back() : 'T';
-  return dim < std::ssize(axes) ? axes[dim] : '\0';
+bool Role::has_axis(const std::string& axis) const { return std::ranges::count(axes, axis) > 0; }
+
+std::string Role::axis_at(int dim, int dimensions) const {
+  if (has_tokens()) return dim + 1 == dimensions ? axes.back() : kTokenAxis;
+  return dim < std::ssize(axes) ? axes[dim] : "";
 }
 
-Problem::Problem(const Formula& what, TensorMap tensors, Constants values, Index ranks)
-    : formula(&what), operands(std::move(tensors)), constants(values), averaged_over(ranks) {
-  if (formula->prepare != nullptr) formula->prepare(*this);
-}
+Problem::Problem(FormulaPointer what, TensorMap tensors)
+    : formula(std::move(what)),
+      operands(std::move(tensors)),
+      measured(std::make_shared<const std::any>(formula->measure(operands))) {}
 
 std::optional<Tensor> find_tensor(const TensorMap& tensors, const std::string& name) {
   const auto found = tensors.find(name);
@@ -36,7 +40,10 @@ std::vector<Role> present_roles(const std::vector<Role>& all, const TensorMap& t
             role.name, name);
       }
     }
-    if (const DType dtype = tensors.at(role.name).dtype(); !is_float(dtype)) {
+    const DType dtype = tensors.at(role.name).dtype();
+    if (role.use == Role::Use::integer && is_float(dtype))
+      throw InputError("'{}' is {}, and should hold integers", role.name, name_of(dtype));
+    if (role.use != Role::Use::integer && !is_float(dtype)) {
       throw InputError(
           "'{}' is {}, and only floating-point tensors can be judged. Use shardiff compare",
           role.name, name_of(dtype));
@@ -48,7 +55,7 @@ std::vector<Role> present_roles(const std::vector<Role>& all, const TensorMap& t
 }
 
 void require_matching_axes(const std::vector<Role>& roles, const TensorMap& tensors) {
-  std::map<char, std::pair<Index, const Role*>> seen;
+  std::map<std::string, std::pair<Index, const Role*>> seen;
   for (const auto& role : roles) {
     const Tensor& tensor = tensors.at(role.name);
     const bool activation = role.has_tokens();
@@ -58,13 +65,16 @@ void require_matching_axes(const std::vector<Role>& roles, const TensorMap& tens
                        counted(activation ? 1 : std::ssize(role.axes), "dimension"));
     }
     for (std::size_t i = 0; i < role.axes.size(); ++i) {
-      const Index size = i + 1 == role.axes.size() ? tensor.cols() : tensor.rows();
+      const auto dim = static_cast<int>(activation ? tensor.dimensions() - 1 : i);
+      const Index tokens = role.axes.size() == 1 ? tensor.size() : tensor.rows();
+      const Index size = activation && i == 0 ? tokens : tensor.extent(dim);
       const auto [known, other] = seen.try_emplace(role.axes[i], size, &role).first->second;
       if (known != size) {
         throw InputError(
-            "'{}' of shape {} does not fit '{}' of shape {}. Linear weights are [out, in]",
+            "'{}' of shape {} does not fit '{}' of shape {}: they should be [{}] and [{}]",
             role.name, shape_text(tensor.shape()), other->name,
-            shape_text(tensors.at(other->name).shape()));
+            shape_text(tensors.at(other->name).shape()), joined(role.axes, ", "),
+            joined(other->axes, ", "));
       }
     }
   }

@@ -214,7 +214,7 @@ Terms replay_tile(const Factor& a, const Factor& b, Index length, const Region& 
 // Any order of additions, on tensor cores or not, with split-K and casts in the compute type.
 // The sum of the terms' magnitudes is at most sqrt(length * squares).
 void add_sum_bound(Terms& terms, Index length, const Assumptions& assumptions) {
-  constexpr double kOtherRoundings = 68;  // 32 slices and their additions, operands, bias, result
+  constexpr double kOtherRoundings = 68;  // 32 slices and their additions, operands, addend, result
   const auto count = static_cast<double>(length + 1);
   const double roundings =
       (2 * static_cast<double>(assumptions.rank_ends.size())) + kOtherRoundings;
@@ -276,7 +276,7 @@ Terms sum_columns(const std::function<Terms(const Region&)>& terms_of, Index len
 
 }  // namespace
 
-Reference product_reference(const Factor& a, const Factor& b, const std::optional<Tensor>& bias,
+Reference product_reference(const Factor& a, const Factor& b, const std::optional<Tensor>& addend,
                             Shape shape, const Assumptions& assumptions) {
   const Index length = a.transposed ? a.matrix.rows() : a.matrix.cols();
   const bool bounded = assumptions.bound && !is_fp8(a.matrix.dtype());
@@ -284,11 +284,11 @@ Reference product_reference(const Factor& a, const Factor& b, const std::optiona
                         Terms terms = assumptions.measured
                                           ? replay_tile(a, b, length, region, assumptions)
                                           : multiply_tile(a, b, length, region, assumptions);
-                        const auto offsets = bias ? read_region(*bias, {{0, 1}, region.cols})
-                                                  : std::vector<double>{};
-                        if (assumptions.cast == ExtraCast::before_bias)
+                        const auto offsets = addend ? read_region(*addend, {{0, 1}, region.cols})
+                                                    : std::vector<double>{};
+                        if (assumptions.rounded_before_addend)
                           round_all(assumptions.compute, terms.value.data(), region.size());
-                        for (Index i = 0; bias && i < region.size(); ++i) {
+                        for (Index i = 0; addend && i < region.size(); ++i) {
                           terms.value[i] += offsets[i % region.cols.size];
                           terms.squares[i] += square(offsets[i % region.cols.size]);
                         }
@@ -301,12 +301,12 @@ Reference product_reference(const Factor& a, const Factor& b, const std::optiona
   reference.tile_cols = assumptions.measured ? 128 : 512;
   reference.length = length;
   reference.product = true;
-  reference.adds_bias = bias.has_value();
+  reference.has_addend = addend.has_value();
   reference.running_sums = [=](const Region& region, const std::vector<Index>& ends) {
     return running_products(a, b, region, ends);
   };
   reference.integral =
-      holds_integers(a.matrix) && holds_integers(b.matrix) && (!bias || holds_integers(*bias));
+      holds_integers(a.matrix) && holds_integers(b.matrix) && (!addend || holds_integers(*addend));
   reference.intermediate = "a partial sum";
   return reference;
 }

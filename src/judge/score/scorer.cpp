@@ -147,7 +147,7 @@ Scorer::Tested Scorer::tested(const Tally& tally, double independent,
   const auto judged = static_cast<double>(std::max<Index>(tally.judged, 1));
   // A bias that is added to rounded values is rounded alike all down its column.
   const auto columns = std::ranges::count_if(tally.column_vv, [](double vv) { return vv > 0; });
-  if (reference_.adds_bias && columns > 0 && columns < kEnoughToAverage) shared_roundings += 1;
+  if (reference_.has_addend && columns > 0 && columns < kEnoughToAverage) shared_roundings += 1;
   const SlopeTest slope = test_slope(tally, reference_, subject_, independent, shared_roundings);
   // Past 16 roundings, equal values that all err one way are a loss of precision, not bad luck.
   const double rms_limit =

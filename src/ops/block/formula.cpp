@@ -1,5 +1,4 @@
-// The steps of a block that have no sums: GELU and the residual connection.
-#include "shardiff/judge/formula.hpp"
+#include "formula.hpp"
 
 #include "gelu.hpp"
 #include "shardiff/numeric/sums.hpp"
@@ -10,22 +9,25 @@ namespace {
 std::vector<Role> elementwise_roles(const TensorMap& tensors, const Strings& output_needs,
                                     const Strings& gradient_needs) {
   using enum Role::Kind;
-  auto roles = present_roles({{"input", activation, Phase::forward, "TH"},
-                              {"branch", activation, Phase::forward, "TH"},
-                              {"grad_output", activation, Phase::backward, "TH"},
-                              {"output", result, Phase::forward, "TH", output_needs},
-                              {"grad_input", result, Phase::backward, "TH", gradient_needs}},
-                             tensors);
+  auto roles = present_roles(
+      {{"input", activation, Phase::forward, {kTokenAxis, "width"}},
+       {"branch", activation, Phase::forward, {kTokenAxis, "width"}},
+       {"grad_output", activation, Phase::backward, {kTokenAxis, "width"}},
+       {"output", result, Phase::forward, {kTokenAxis, "width"}, output_needs},
+       {"grad_input", result, Phase::backward, {kTokenAxis, "width"}, gradient_needs}},
+      tensors);
   require_matching_axes(roles, tensors);
   return roles;
 }
 
-std::vector<Role> gelu_roles(const TensorMap& tensors) {
+}  // namespace
+
+std::vector<Role> GeluFormula::roles(const TensorMap& tensors) const {
   return elementwise_roles(tensors, {"input"}, {"input", "grad_output"});
 }
 
-Reference gelu_reference(const Problem& problem, const std::string& result,
-                         const Assumptions& /*assumptions*/) {
+Reference GeluFormula::reference(const Problem& problem, const std::string& result,
+                                 const Assumptions& /*assumptions*/) const {
   const Tensor x = problem.operands.at("input");
   const auto dy = result == "output" ? std::nullopt : problem.find("grad_output");
   return rowwise_reference(x.shape(), [=](const Region& region) {
@@ -40,12 +42,12 @@ Reference gelu_reference(const Problem& problem, const std::string& result,
   });
 }
 
-std::vector<Role> residual_roles(const TensorMap& tensors) {
+std::vector<Role> ResidualFormula::roles(const TensorMap& tensors) const {
   return elementwise_roles(tensors, {"input", "branch"}, {"input", "branch"});
 }
 
-Reference residual_reference(const Problem& problem, const std::string& /*result*/,
-                             const Assumptions& /*assumptions*/) {
+Reference ResidualFormula::reference(const Problem& problem, const std::string& /*result*/,
+                                     const Assumptions& /*assumptions*/) const {
   const Tensor sum =
       summed({problem.operands.at("input"),
               problem.operands.at("branch").reshaped(problem.operands.at("input").shape())},
@@ -53,10 +55,5 @@ Reference residual_reference(const Problem& problem, const std::string& /*result
   return rowwise_reference(sum.shape(),
                            [=](const Region& region) { return Terms{read_region(sum, region)}; });
 }
-
-}  // namespace
-
-const Formula kGeluFormula{"gelu", gelu_roles, gelu_reference};
-const Formula kResidualFormula{"residual", residual_roles, residual_reference};
 
 }  // namespace shardiff

@@ -2,6 +2,8 @@
 // (row-parallel), residual and head (column-parallel, gathered), then backward and clipping.
 #include "kernel.hpp"
 
+#include <fmt/format.h>
+
 #include "../clip/kernel.hpp"
 #include "../linear/layer.hpp"
 #include "gelu.hpp"

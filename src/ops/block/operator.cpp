@@ -1,7 +1,9 @@
 #include "../clip/kernel.hpp"
 #include "../linear/layer.hpp"
+#include "formula.hpp"
 #include "kernel.hpp"
 #include "shardiff/numeric/error.hpp"
+#include "shardiff/ops/linear/formula.hpp"
 
 namespace shardiff {
 namespace {
@@ -20,16 +22,16 @@ std::vector<Operand> block_operands(const Case& c) {
 }
 
 std::vector<Layer> block_layers(const Case& c) {
-  const Constants constants{c[kEps], c[kMaxNorm], c[kNormType]};
-  const auto layer = [&](const std::string& name, const Formula* formula, char split) {
-    return Layer{name, name + '.', formula, constants, split};
+  const auto layer = [](const std::string& name, FormulaPointer formula, const char* split = "") {
+    return Layer{name, name + '.', std::move(formula), split};
   };
+  const FormulaPointer linear = shared_formula(LinearFormula{});
   std::vector<Layer> layers{
-      layer("up", &kLinearFormula, 'O'),   layer("gelu", &kGeluFormula, '\0'),
-      layer("down", &kLinearFormula, 'I'), layer("residual", &kResidualFormula, '\0'),
-      layer("head", &kLinearFormula, 'O'), {"clip", "", &kClipFormula, constants}};
+      layer("up", linear, "out"),   layer("gelu", shared_formula(GeluFormula{})),
+      layer("down", linear, "in"),  layer("residual", shared_formula(ResidualFormula{})),
+      layer("head", linear, "out"), {"clip", "", clip_formula(c)}};
   layers.insert(c[kPostNorm] ? layers.end() - 2 : layers.begin(),
-                layer("norm", norm_formula(c[kBlockNorm]), '\0'));
+                layer("norm", norm_formula(c, c[kBlockNorm])));
   return layers;
 }
 
@@ -93,7 +95,7 @@ Operator block_operator() {
                              clipping_options()}),
           .layers = block_layers,
           .assumed = {&kEps, &kMaxNorm, &kNormType},
-          .layered = true,
+          .chain = Chain::whole,
           .kernel = kernel};
 }
 

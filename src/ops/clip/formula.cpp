@@ -1,4 +1,4 @@
-#include "shardiff/judge/formula.hpp"
+#include "shardiff/ops/clip/formula.hpp"
 
 #include <algorithm>
 #include <cmath>
@@ -10,6 +10,7 @@
 #include "shardiff/numeric/sums.hpp"
 
 namespace shardiff {
+namespace {
 
 // Measured once for all the gradients, since every result's reference rests on them.
 struct NormTerms {
@@ -20,31 +21,8 @@ struct NormTerms {
   mutable std::map<Index, double> replayed_errors;  // by the length of a run, once asked for
 };
 
-namespace {
-
-std::vector<Role> clip_roles(const TensorMap& tensors) {
-  using enum Role::Kind;
-  std::vector<Role> roles;
-  Strings gradients;
-  for (const auto& name : names_after("grad.", tensors)) {
-    gradients.push_back("grad." + name);
-    roles.push_back({gradients.back(), activation, Phase::update});
-  }
-  if (gradients.empty())
-    throw InputError("no tensor is named grad.NAME, so there is nothing to clip");
-  roles.push_back({"total_norm", result, Phase::update, "", gradients, "", true});
-  for (const auto& name : names_after("clipped.", tensors)) {
-    roles.push_back({"clipped." + name, result, Phase::update, "", {"grad." + name}, "total_norm"});
-  }
-  roles = present_roles(roles, tensors);
-  for (const auto& role : roles) {
-    const Index expected = role.follows.empty() ? 1 : tensors.at(role.needs.front()).size();
-    if (role.is_result() && tensors.at(role.name).size() != expected) {
-      throw InputError("'{}' has the shape {}, and should have {}", role.name,
-                       shape_text(tensors.at(role.name).shape()), counted(expected, "element"));
-    }
-  }
-  return roles;
+const NormTerms& terms_of(const Problem& problem) {
+  return std::any_cast<const NormTerms&>(*problem.measured);
 }
 
 double combined(NormType type, double a, double b) {
@@ -58,39 +36,21 @@ SHARDIFF_VECTORISED double power_sum(NormType type, const double* x, Index count
                                : lane_sum(count, [=](Index i) { return std::abs(x[i]); });
 }
 
-void measure_powers(Problem& problem) {
-  const NormType type = problem.constants.norm_type;
-  NormTerms terms;
-  for (const auto& [name, gradient] : problem.operands) {
-    std::vector<double> runs(ceil_div(gradient.size(), kGrain));
-    parallel_runs(gradient.size(), kGrain,
-                  [&, flat = gradient.flattened()](Index begin, Index count) {
-                    runs[begin / kGrain] =
-                        power_sum(type, read_region(flat, {{0, 1}, {begin, count}}).data(), count);
-                  });
-    double& power = terms.powers[name];
-    for (const double run : runs) power = combined(type, power, run);
-    terms.total = combined(type, terms.total, power);
-    terms.longest = std::max(terms.longest, gradient.size());
-    terms.elements += static_cast<double>(gradient.size());
-  }
-  problem.norm_terms = std::make_shared<const NormTerms>(std::move(terms));
-}
-
 double counted_power(const Problem& problem) {
-  const NormType type = problem.constants.norm_type;
-  const NormTerms& terms = *problem.norm_terms;
-  const auto times = std::views::values(problem.counts);
+  const auto& form = problem.formula_as<ClipFormula>();
+  const NormType type = form.norm_type;
+  const NormTerms& terms = terms_of(problem);
+  const auto times = std::views::values(form.counts);
   const bool only_adds = std::ranges::all_of(times, [](double count) { return count >= 1; });
   double total = only_adds ? terms.total : 0;
   if (only_adds && type == NormType::infinity) return total;
   if (only_adds) {
-    for (const auto& [name, count] : problem.counts) total += (count - 1) * terms.powers.at(name);
+    for (const auto& [name, count] : form.counts) total += (count - 1) * terms.powers.at(name);
     return total;
   }
   // Subtracting what is left out could cancel, so the rest is added up anew.
   for (const auto& [name, power] : terms.powers) {
-    const double count = problem.counts.contains(name) ? problem.counts.at(name) : 1;
+    const double count = form.counts.contains(name) ? form.counts.at(name) : 1;
     total =
         combined(type, total, power * (type == NormType::infinity ? std::min(count, 1.0) : count));
   }
@@ -115,16 +75,16 @@ double running_sum_error(const Tensor& gradient, NormType type, Index run) {
 
 // The relative variance of the norm from fp32 arithmetic.
 double norm_drift(const Problem& problem, const Assumptions& assumptions) {
-  const NormType type = problem.constants.norm_type;
-  if (problem.given_norm || type == NormType::infinity) return 0;
-  const NormTerms& measured = *problem.norm_terms;
-  if (assumptions.measured && !measured.replayed_errors.contains(assumptions.longest_run)) {
-    double& sum = measured.replayed_errors[assumptions.longest_run];
+  const auto& form = problem.formula_as<ClipFormula>();
+  const NormType type = form.norm_type;
+  if (form.given_norm || type == NormType::infinity) return 0;
+  const NormTerms& measured = terms_of(problem);
+  if (assumptions.measured && !measured.replayed_errors.contains(form.longest_run)) {
+    double& sum = measured.replayed_errors[form.longest_run];
     for (const auto& [name, gradient] : problem.operands)
-      sum += std::abs(running_sum_error(gradient, type, assumptions.longest_run));
+      sum += std::abs(running_sum_error(gradient, type, form.longest_run));
   }
-  const double error =
-      assumptions.measured ? measured.replayed_errors.at(assumptions.longest_run) : 0;
+  const double error = assumptions.measured ? measured.replayed_errors.at(form.longest_run) : 0;
   const double total = measured.total;
   const auto terms =
       static_cast<double>(std::min(measured.longest, kClipChunk) + std::ssize(problem.operands) +
@@ -151,16 +111,68 @@ SHARDIFF_VECTORISED Terms scaled_terms(std::vector<double> values, double factor
   return terms;
 }
 
-Reference clip_reference(const Problem& problem, const std::string& result,
-                         const Assumptions& assumptions) {
+}  // namespace
+
+std::vector<Role> ClipFormula::roles(const TensorMap& tensors) const {
+  using enum Role::Kind;
+  std::vector<Role> roles;
+  Strings gradients;
+  for (const auto& name : names_after("grad.", tensors)) {
+    gradients.push_back("grad." + name);
+    roles.push_back({gradients.back(), activation, Phase::update});
+  }
+  if (gradients.empty())
+    throw InputError("no tensor is named grad.NAME, so there is nothing to clip");
+  roles.push_back({.name = "total_norm",
+                   .kind = result,
+                   .phase = Phase::update,
+                   .needs = gradients,
+                   .own_precision = true});
+  for (const auto& name : names_after("clipped.", tensors)) {
+    roles.push_back({.name = "clipped." + name,
+                     .kind = result,
+                     .phase = Phase::update,
+                     .needs = {"grad." + name},
+                     .follows = "total_norm"});
+  }
+  roles = present_roles(roles, tensors);
+  for (const auto& role : roles) {
+    const Index expected = role.follows.empty() ? 1 : tensors.at(role.needs.front()).size();
+    if (role.is_result() && tensors.at(role.name).size() != expected) {
+      throw InputError("'{}' has the shape {}, and should have {}", role.name,
+                       shape_text(tensors.at(role.name).shape()), counted(expected, "element"));
+    }
+  }
+  return roles;
+}
+
+std::any ClipFormula::measure(const TensorMap& operands) const {
+  const NormType type = norm_type;
+  NormTerms terms;
+  for (const auto& [name, gradient] : operands) {
+    std::vector<double> runs(ceil_div(gradient.size(), kGrain));
+    parallel_runs(gradient.size(), kGrain,
+                  [&, flat = gradient.flattened()](Index begin, Index count) {
+                    runs[begin / kGrain] =
+                        power_sum(type, read_region(flat, {{0, 1}, {begin, count}}).data(), count);
+                  });
+    double& power = terms.powers[name];
+    for (const double run : runs) power = combined(type, power, run);
+    terms.total = combined(type, terms.total, power);
+    terms.longest = std::max(terms.longest, gradient.size());
+    terms.elements += static_cast<double>(gradient.size());
+  }
+  return terms;
+}
+
+Reference ClipFormula::reference(const Problem& problem, const std::string& result,
+                                 const Assumptions& assumptions) const {
   const bool is_total = result == "total_norm";
   const double power = counted_power(problem);
-  const double norm = problem.given_norm.value_or(
-      problem.constants.norm_type == NormType::two ? std::sqrt(power) : power);
-  const double peak = problem.constants.norm_type == NormType::two ? square(norm) : norm;
+  const double norm = given_norm.value_or(norm_type == NormType::two ? std::sqrt(power) : power);
+  const double peak = norm_type == NormType::two ? square(norm) : norm;
   const bool overflowed = assumptions.overflow && peak > format_of(*assumptions.overflow).largest;
-  const double coefficient =
-      overflowed ? 0 : std::min(problem.constants.max_norm / (norm + 1e-6), 1.0);
+  const double coefficient = overflowed ? 0 : std::min(max_norm / (norm + 1e-6), 1.0);
   const double factor = is_total ? norm : coefficient;
   const Tensor source = is_total
                             ? filled(DType::fp32, {}, 1)
@@ -174,7 +186,7 @@ Reference clip_reference(const Problem& problem, const std::string& result,
                                 : std::max(1.0, smallest_normal(assumptions.compute) / smallest);
   const double narrow = 3.5 * square(coarseness);
   const double wide = norm_drift(problem, assumptions);
-  const double elements = problem.norm_terms->elements;
+  const double elements = terms_of(problem).elements;
   const double bound = std::expm1(
       (elements * kFp32Unit) + (coarseness * static_cast<double>(8 + assumptions.rank_ends.size()) *
                                 unit_roundoff(assumptions.compute)));
@@ -191,14 +203,9 @@ Reference clip_reference(const Problem& problem, const std::string& result,
     return terms;
   });
   reference.shared_roundings = 5 * coarseness;
-  reference.intermediate =
-      problem.constants.norm_type == NormType::two ? "the sum of squares" : "the norm";
+  reference.intermediate = norm_type == NormType::two ? "the sum of squares" : "the norm";
   reference.overflowed_size = overflowed && !is_total ? peak : 0;
   return reference;
 }
-
-}  // namespace
-
-const Formula kClipFormula{"clip", clip_roles, clip_reference, measure_powers};
 
 }  // namespace shardiff

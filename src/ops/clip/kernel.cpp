@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "shardiff/judge/formula.hpp"
+#include "shardiff/ops/clip/formula.hpp"
 
 namespace shardiff {
 namespace {
@@ -106,6 +106,10 @@ void clip_gradients(Execution& run, Ranks& ranks, const MeshAxis& axis, const Co
           scaled_gradient(run, ranks[slot].at("grad." + name), coefficient);
     }
   }
+}
+
+FormulaPointer clip_formula(const Case& config) {
+  return shared_formula(ClipFormula(config[kMaxNorm], config[kNormType]));
 }
 
 std::vector<Json> clip_remedies(const Case& /*config*/) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "shardiff/config/json.hpp"
+#include "shardiff/judge/formula.hpp"
 #include "shardiff/ops/clip/settings.hpp"
 #include "shardiff/ops/execution.hpp"
 
@@ -13,6 +14,8 @@ using Counts = std::function<bool(Index rank, const std::string& gradient)>;
 // own norm, and sums its members' parts of it in `wire`.
 void clip_gradients(Execution& run, Ranks& ranks, const MeshAxis& axis, const Counts& counts,
                     DType wire = DType::fp32);
+
+[[nodiscard]] FormulaPointer clip_formula(const Case& config);
 
 // Settings that might give clipping the same bits on both sides.
 [[nodiscard]] std::vector<Json> clip_remedies(const Case& config);

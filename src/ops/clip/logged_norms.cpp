@@ -4,7 +4,8 @@
 #include <cmath>
 #include <ranges>
 
-#include "shardiff/judge/hypotheses.hpp"
+#include "shardiff/backend/kernels.hpp"
+#include "shardiff/judge/hypothesis_tools.hpp"
 #include "shardiff/numeric/error.hpp"
 
 namespace shardiff {

@@ -90,10 +90,7 @@ Tensor fit_clip(Case& c, const TensorMap& given) {
   return fit_to_gradients(c, given, "grad.", false);
 }
 
-std::vector<Layer> clip_layers(const Case& c) {
-  return {{.formula = &kClipFormula,
-           .constants = {.max_norm = c[kMaxNorm], .norm_type = c[kNormType]}}};
-}
+std::vector<Layer> clip_layers(const Case& c) { return {{.formula = clip_formula(c)}}; }
 
 OperatorKernel::Cost clip_cost(const Case& c) {
   return {2.5 * parameter_elements(c), 100 * parameter_elements(c)};

@@ -1,6 +1,7 @@
-// The two communication steps of grad-sync: gathering parameters and averaging gradients.
-#include "shardiff/judge/formula.hpp"
 
+#include "formula.hpp"
+
+#include <bit>
 #include <cmath>
 
 #include "shardiff/judge/sum_reference.hpp"
@@ -27,55 +28,51 @@ std::vector<Role> paired_roles(const TensorMap& tensors, const Role& operand,
                        shape_text(source.shape()), made->first, shape_text(made->second.shape()));
     }
     roles.push_back({operand.name + name, operand.kind, operand.phase, operand.axes});
-    roles.push_back({made->first, Role::Kind::result, operand.phase, "", {operand.name + name}});
+    roles.push_back({made->first, Role::Kind::result, operand.phase, {}, {operand.name + name}});
   }
   return present_roles(roles, tensors);
 }
 
-// local.NAME stacks the gradients of every rank and accumulation step along its first dimension.
-std::vector<Role> average_roles(const TensorMap& tensors) {
-  return paired_roles(tensors, {"local.", Role::Kind::activation, Phase::backward, "R"}, "grad.",
-                      true);
+}  // namespace
+
+std::vector<Role> AverageFormula::roles(const TensorMap& tensors) const {
+  return paired_roles(tensors, {"local.", Role::Kind::activation, Phase::backward, {"ranks"}},
+                      "grad.", true);
 }
 
-Reference average_reference(const Problem& problem, const std::string& result,
-                            const Assumptions& assumptions) {
+Reference AverageFormula::reference(const Problem& problem, const std::string& result,
+                                    const Assumptions& assumptions) const {
   const Tensor& local = problem.operands.at("local." + parameter_name(result));
   const Tensor terms = local.reshaped({local.extent(0), stride_of(local.shape(), 0)});
-  const auto ranks = static_cast<double>(problem.averaged_over);
+  const auto ranks = static_cast<double>(averaged_over);
   const Reference average = scaled(column_sum_reference(terms, assumptions), 1 / ranks);
   Reference reference = average;
-  reference.tile = [=, loss_scale = problem.constants.loss_scale](const Region& region) {
+  reference.tile = [=, on_wire = loss_scale](const Region& region) {
     Terms sums = average.tile(region);
     // Each term may be divided, and so rounded, before it is added.
     sums.narrow = sums.squares;
-    for (double& peak : sums.peak) peak *= loss_scale;
+    for (double& peak : sums.peak) peak *= on_wire;
     return sums;
   };
   // NCCL's average multiplies by 1/ranks, itself rounded.
   reference.shared_roundings =
-      std::has_single_bit(static_cast<std::uint64_t>(problem.averaged_over)) ? 0 : 2;
+      std::has_single_bit(static_cast<std::uint64_t>(averaged_over)) ? 0 : 2;
   reference.intermediate = "the sum of the ranks' scaled gradients";
   return reference;
 }
 
-std::vector<Role> gather_roles(const TensorMap& tensors) {
+std::vector<Role> GatherFormula::roles(const TensorMap& tensors) const {
   return paired_roles(tensors, {"param.", Role::Kind::parameter, Phase::forward}, "gathered.",
                       false);
 }
 
-Reference gather_reference(const Problem& problem, const std::string& result,
-                           const Assumptions& /*assumptions*/) {
+Reference GatherFormula::reference(const Problem& problem, const std::string& result,
+                                   const Assumptions& /*assumptions*/) const {
   const Tensor source = problem.operands.at("param." + parameter_name(result)).flattened();
   Reference reference = rowwise_reference(
       source.shape(), [=](const Region& region) { return Terms{read_region(source, region)}; });
   reference.exact = true;
   return reference;
 }
-
-}  // namespace
-
-const Formula kAverageFormula{"average", average_roles, average_reference};
-const Formula kGatherFormula{"gather", gather_roles, gather_reference};
 
 }  // namespace shardiff

@@ -2,6 +2,7 @@
 
 #include "../clip/kernel.hpp"
 #include "../clip/parameters.hpp"
+#include "formula.hpp"
 #include "kernel.hpp"
 #include "shardiff/numeric/error.hpp"
 
@@ -22,13 +23,12 @@ std::vector<Operand> grad_sync_operands(const Case& c) {
 }
 
 std::vector<Layer> grad_sync_layers(const Case& c) {
-  const Constants constants{
-      .max_norm = c[kMaxNorm], .norm_type = c[kNormType], .loss_scale = c[kLossScale]};
-  return {{"gather", "", &kGatherFormula, constants, '\0', true},
-          {"average", "", &kAverageFormula, constants, 'R', true, c[kRanks]},
-          {"clip", "", &kClipFormula, constants},
-          {"flat.average", kFlatPrefix, &kAverageFormula, constants, 'R', true, c[kRanks]},
-          {"flat.clip", kFlatPrefix, &kClipFormula, constants, '\0', true}};
+  const FormulaPointer average = shared_formula(AverageFormula(c[kRanks], c[kLossScale]));
+  return {{"gather", "", shared_formula(GatherFormula{}), "", true},
+          {"average", "", average, "ranks", true},
+          {"clip", "", clip_formula(c)},
+          {"flat.average", kFlatPrefix, average, "ranks", true},
+          {"flat.clip", kFlatPrefix, clip_formula(c), "", true}};
 }
 
 void settle_grad_sync(Case& c) {

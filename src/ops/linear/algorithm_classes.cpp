@@ -9,6 +9,7 @@
 #include "shardiff/judge/judgement.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/numeric/hash.hpp"
+#include "shardiff/ops/linear/formula.hpp"
 
 namespace shardiff {
 namespace {
@@ -24,7 +25,9 @@ void judge_class(const Gemm& gemm, const Tensor& result, const Algorithm& algori
   // Asked-for TF32 is no fault, whichever way an algorithm rounds to it.
   JudgeOptions options{.sample = std::max<Index>(8192, (Index{1} << 25) / gemm.k())};
   if (gemm.options.tf32) options.allow.push_back(kAllowTf32);
-  Evidence evidence{{{"", "", &kLinearFormula, {}}}, {{a, gemm.a}, {b, gemm.b}, {out, result}}, {}};
+  Evidence evidence{{{.formula = shared_formula(LinearFormula{})}},
+                    {{a, gemm.a}, {b, gemm.b}, {out, result}},
+                    {}};
   if (gemm.bias) evidence.full["bias"] = *gemm.bias;
   if (algorithm.narrow_partials) evidence.unsharded.roundings[out] = algorithm.splits;
   const Judgement judgement = judge(evidence, options, false);

@@ -1,33 +1,36 @@
-#include "shardiff/judge/formula.hpp"
+#include "shardiff/ops/linear/formula.hpp"
 
 #include "shardiff/judge/sum_reference.hpp"
 
 namespace shardiff {
 namespace {
 
-std::vector<Role> linear_roles(const TensorMap& tensors) {
-  using enum Role::Kind;
-  auto roles =
-      present_roles({{"input", activation, Phase::forward, "TI"},
-                     {"weight", parameter, Phase::forward, "OI"},
-                     {"bias", parameter, Phase::forward, "O"},
-                     {"grad_output", activation, Phase::backward, "TO"},
-                     {"output", result, Phase::forward, "TO", {"weight", "input", "bias?"}},
-                     {"grad_input", result, Phase::backward, "TI", {"weight", "grad_output"}},
-                     {"grad_weight", result, Phase::backward, "OI", {"grad_output", "input"}},
-                     {"grad_bias", result, Phase::backward, "O", {"grad_output"}}},
-                    tensors);
-  require_matching_axes(roles, tensors);
-  return roles;
-}
-
 Shape with_last(Shape shape, Index extent) {
   shape.back() = extent;
   return shape;
 }
 
-Reference linear_reference(const Problem& problem, const std::string& result,
-                           const Assumptions& assumptions) {
+}  // namespace
+
+std::vector<Role> LinearFormula::roles(const TensorMap& tensors) const {
+  using enum Role::Kind;
+  auto roles = present_roles(
+      {{"input", activation, Phase::forward, {kTokenAxis, "in"}},
+       {"weight", parameter, Phase::forward, {"out", "in"}},
+       {"bias", parameter, Phase::forward, {"out"}, {}, Role::Use::addend},
+       {"grad_output", activation, Phase::backward, {kTokenAxis, "out"}},
+       {"output", result, Phase::forward, {kTokenAxis, "out"}, {"weight", "input", "bias?"}},
+       {"grad_input", result, Phase::backward, {kTokenAxis, "in"}, {"weight", "grad_output"}},
+       {"grad_weight", result, Phase::backward, {"out", "in"}, {"grad_output", "input"}},
+       {"grad_bias", result, Phase::backward, {"out"}, {"grad_output"}}},
+      tensors);
+  for (Role& role : roles) role.accumulated = role.is_result() && !role.has_tokens();
+  require_matching_axes(roles, tensors);
+  return roles;
+}
+
+Reference LinearFormula::reference(const Problem& problem, const std::string& result,
+                                   const Assumptions& assumptions) const {
   const auto operand = [&](const char* name) { return problem.operands.at(name); };
   if (result == "output") {
     return product_reference({operand("input")}, {operand("weight"), true}, problem.find("bias"),
@@ -44,9 +47,5 @@ Reference linear_reference(const Problem& problem, const std::string& result,
                              {dy.cols(), operand("input").cols()}, assumptions);
   return column_sum_reference(dy, assumptions);
 }
-
-}  // namespace
-
-const Formula kLinearFormula{"linear", linear_roles, linear_reference};
 
 }  // namespace shardiff

@@ -4,6 +4,7 @@
 
 #include "layer.hpp"
 #include "shardiff/numeric/error.hpp"
+#include "shardiff/ops/linear/formula.hpp"
 
 namespace shardiff {
 namespace {
@@ -61,7 +62,8 @@ Ranks execute_linear(Execution& run, const TensorMap& drawn) {
 }
 
 std::vector<Layer> linear_layers(const Case& c) {
-  return {{"", "", &kLinearFormula, {}, is_row_parallel(c) ? 'I' : 'O'}};
+  return {{.formula = shared_formula(LinearFormula{}),
+           .usual_split = is_row_parallel(c) ? "in" : "out"}};
 }
 
 std::string linear_sizes(const Case& c) {

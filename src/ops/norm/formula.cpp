@@ -1,4 +1,4 @@
-#include "shardiff/judge/formula.hpp"
+#include "shardiff/ops/norm/formula.hpp"
 
 #include <algorithm>
 #include <cmath>
@@ -11,22 +11,6 @@
 
 namespace shardiff {
 namespace {
-
-std::vector<Role> norm_roles(const TensorMap& tensors) {
-  using enum Role::Kind;
-  auto roles = present_roles(
-      {{"input", activation, Phase::forward, "TH"},
-       {"weight", parameter, Phase::forward, "H"},
-       {"bias", parameter, Phase::forward, "H"},
-       {"grad_output", activation, Phase::backward, "TH"},
-       {"output", result, Phase::forward, "TH", {"input", "weight?", "bias?"}},
-       {"grad_input", result, Phase::backward, "TH", {"input", "grad_output", "weight?"}},
-       {"grad_weight", result, Phase::backward, "H", {"input", "grad_output"}},
-       {"grad_bias", result, Phase::backward, "H", {"grad_output"}}},
-      tensors);
-  require_matching_axes(roles, tensors);
-  return roles;
-}
 
 struct RowStatistics {
   double mean = 0;
@@ -57,8 +41,7 @@ class NormModel {
       : x_(problem.operands.at("input")),
         dy_(problem.find("grad_output").value_or(Tensor())),
         width_(x_.cols()),
-        centred_(problem.formula == &kLayerNormFormula),
-        eps_(problem.constants.eps),
+        form_(problem.formula_as<NormFormula>()),
         assumptions_(std::move(assumptions)),
         weight_(row_or(problem, "weight", 1)),
         bias_(row_or(problem, "bias", 0)),
@@ -84,7 +67,7 @@ class NormModel {
   [[nodiscard]] double one_pass_growth() const {
     double most = 0;
     for (const RowStatistics& s : rows_) most = std::max(most, s.mean_square * square(s.rstd));
-    return centred_ ? std::hypot(1.0, most) : 1;
+    return form_.centred ? std::hypot(1.0, most) : 1;
   }
 
   [[nodiscard]] double largest_cube() const {
@@ -104,7 +87,7 @@ class NormModel {
     for (Index first = 0; first < region.size(); first += cols) {
 #pragma GCC ivdep
       for (Index j = 0; j < cols; ++j) terms.value[first + j] *= w[j];
-      if (assumptions_.cast == ExtraCast::before_bias)
+      if (assumptions_.rounded_before_addend)
         round_all(assumptions_.compute, &terms.value[first], cols);
 #pragma GCC ivdep
       for (Index j = 0; j < cols; ++j) {
@@ -134,9 +117,9 @@ class NormModel {
       for (Index j = 0; j < width_; ++j) h[j] *= weight_[j];
       // The gradient of a value that was cast is cast too. A product of two short mantissas does
       // not round evenly, so this shifts the result by a few hundredths of a unit.
-      if (assumptions_.cast == ExtraCast::normalised)
+      if (form_.cast == NormFormula::Cast::normalised)
         round_all(assumptions_.compute, h.data(), width_);
-      const double shift = centred_ ? sum_of(h.data(), width_) / n : 0;
+      const double shift = form_.centred ? sum_of(h.data(), width_) / n : 0;
       const double along = dot(h.data(), unit.data(), width_) / n;
       const double h_power = dot(h.data(), h.data(), width_) / n;
       const double scatter =
@@ -145,7 +128,7 @@ class NormModel {
           square(along) + (h_power / 16);  // of an error in `unit` on the result
       // Kernels that expand the centred terms lose this much to cancellation in narrow rows.
       const double expansion =
-          centred_ ? square(2 * kFp32Unit * s.mean_square * std::pow(s.rstd, 3)) * h_power : 0;
+          form_.centred ? square(2 * kFp32Unit * s.mean_square * std::pow(s.rstd, 3)) * h_power : 0;
       // Subnormal products lose a fixed amount each. That is multiplied by rstd in h, and by its
       // cube in the sum of h x, which is divided by n.
       const double lost = square(s.rstd) + (square(square(s.rstd)) / n);
@@ -153,8 +136,8 @@ class NormModel {
       const double lost_in_variance = s.rstd > 0 ? 1 / square(s.rstd) : 0;
       // Autograd rounds the gradient of a narrow statistic too.
       const double rounded_along =
-          assumptions_.narrow_statistic
-              ? square(2 * unit_roundoff(assumptions_.narrow_statistic->dtype) * s.rstd * along)
+          form_.narrow_statistic
+              ? square(2 * unit_roundoff(form_.narrow_statistic->dtype) * s.rstd * along)
               : 0;
       const Index offset = (i * region.cols.size) - region.cols.begin;
 #pragma GCC ivdep
@@ -176,7 +159,7 @@ class NormModel {
             (square(value) / 2) + (lost * reach * narrow_normal2);
       }
     }
-    if (assumptions_.overflow_at == OverflowAt::cube) spoil_overflowed_rows(region, terms);
+    if (form_.overflow_at == NormFormula::OverflowAt::cube) spoil_overflowed_rows(region, terms);
     return terms;
   }
 
@@ -219,17 +202,17 @@ class NormModel {
 
   [[nodiscard]] SHARDIFF_VECTORISED RowStatistics statistics(const double* x) const {
     const auto n = static_cast<double>(width_);
-    const double mean = centred_ ? sum_of(x, width_) / n : 0;
+    const double mean = form_.centred ? sum_of(x, width_) / n : 0;
     const double m2 = lane_sum(width_, [=](Index i) { return square(x[i] - mean); });
-    RowStatistics s{mean, 1 / std::sqrt((m2 / n) + eps_), (m2 / n) + square(mean)};
-    if (assumptions_.variance == VarianceForm::unbiased)
-      s.rstd = 1 / std::sqrt((m2 / (n - 1)) + eps_);
-    if (assumptions_.variance == VarianceForm::epsilon_outside)
-      s.rstd = 1 / (std::sqrt(m2 / n) + eps_);
-    if (assumptions_.cast == ExtraCast::statistic)
+    RowStatistics s{mean, 1 / std::sqrt((m2 / n) + form_.eps), (m2 / n) + square(mean)};
+    if (form_.variance == NormFormula::Variance::unbiased)
+      s.rstd = 1 / std::sqrt((m2 / (n - 1)) + form_.eps);
+    if (form_.variance == NormFormula::Variance::epsilon_outside)
+      s.rstd = 1 / (std::sqrt(m2 / n) + form_.eps);
+    if (form_.cast == NormFormula::Cast::statistic)
       s.rstd = round_to(static_cast<float>(s.rstd), assumptions_.compute);
     if (assumptions_.overflow) {
-      double size = assumptions_.overflow_at == OverflowAt::sums ? m2 : 0;
+      double size = form_.overflow_at == NormFormula::OverflowAt::sums ? m2 : 0;
       for (Index i = 0; i < width_; ++i) size = std::max(size, square(x[i] - mean));
       if (size > format_of(*assumptions_.overflow).largest *
                      (1 + (unit_roundoff(*assumptions_.overflow) / 2))) {
@@ -240,19 +223,19 @@ class NormModel {
     // Besides the sums: the division, epsilon, the root, an approximate rsqrt and two products.
     constexpr double kOtherRoundings = 8;
     const double drift = square(kFp32Unit) * (n + kOtherRoundings) / 4;
-    const double conditioning = centred_ ? s.mean_square * square(s.rstd) : 0;
+    const double conditioning = form_.centred ? s.mean_square * square(s.rstd) : 0;
     s.rstd_drift = drift + (assumptions_.measured ? replayed_drift(x, width_, mean, true) : 0);
     s.mean_drift =
         (drift + (assumptions_.measured ? replayed_drift(x, width_, 0, false) : 0)) * conditioning;
     // A one-pass variance subtracts two sums that are this much larger than it.
     if (assumptions_.measured) s.rstd_drift += std::min(s.mean_drift * conditioning, 1e-4);
     s.rstd_drift += s.mean_drift / n;  // Welford's running mean enters every squared deviation
-    if (const auto& narrow = assumptions_.narrow_statistic) round_statistic(*narrow, m2, s);
+    if (const auto& narrow = form_.narrow_statistic) round_statistic(*narrow, m2, s);
     return s;
   }
 
-  void round_statistic(NarrowStatistic narrow, double m2, RowStatistics& s) const {
-    using enum NarrowStatistic::Kind;
+  void round_statistic(NormFormula::NarrowStatistic narrow, double m2, RowStatistics& s) const {
+    using enum NormFormula::NarrowStatistic::Kind;
     const auto n = static_cast<double>(width_);
     const auto scale_with = [&](double nudge) -> double {
       const double sum_or_variance = narrow.kind == sum_of_squares ? m2 : m2 / n;
@@ -260,7 +243,7 @@ class NormModel {
           round_to(static_cast<float>(nudge * (narrow.kind == scale ? s.rstd : sum_or_variance)),
                    narrow.dtype);
       if (narrow.kind == scale) return rounded;
-      return 1 / std::sqrt((narrow.kind == variance ? rounded : rounded / n) + eps_);
+      return 1 / std::sqrt((narrow.kind == variance ? rounded : rounded / n) + form_.eps);
     };
     // Near a tie, the fp32 statistic may have rounded either way.
     const double reach = 6 * std::sqrt(s.rstd_drift);
@@ -305,7 +288,7 @@ class NormModel {
             square(unit) + (square(s.mean * s.rstd) / 2);  // the mean may be rounded too
       }
     }
-    if (assumptions_.cast == ExtraCast::normalised || assumptions_.cast == ExtraCast::before_bias)
+    if (form_.cast == NormFormula::Cast::normalised || assumptions_.rounded_before_addend)
       round_all(assumptions_.compute, terms.value.data(), region.size());
     return terms;
   }
@@ -322,7 +305,7 @@ class NormModel {
       const double conditioning = std::max(1.0, s.mean_square * square(s.rstd));
       const double variance_error = 4 * growth * conditioning;
       const double error = (std::abs(unit[at]) * (variance_error + (8 * u))) +
-                           (centred_ ? 2 * growth * std::sqrt(conditioning) : 0);
+                           (form_.centred ? 2 * growth * std::sqrt(conditioning) : 0);
       bound[at] =
           variance_error > 0.25
               ? HUGE_VAL
@@ -335,8 +318,7 @@ class NormModel {
   Tensor x_;
   Tensor dy_;
   Index width_;
-  bool centred_;
-  double eps_;
+  NormFormula form_;
   Assumptions assumptions_;
   std::vector<double> weight_;
   std::vector<double> bias_;
@@ -345,8 +327,30 @@ class NormModel {
   std::set<std::uint64_t> distinct_rows_;  // by their rstd, up to that many
 };
 
-Reference norm_reference(const Problem& problem, const std::string& result,
-                         const Assumptions& assumptions) {
+}  // namespace
+
+std::vector<Role> NormFormula::roles(const TensorMap& tensors) const {
+  using enum Role::Kind;
+  auto roles = present_roles(
+      {{"input", activation, Phase::forward, {kTokenAxis, "width"}},
+       {"weight", parameter, Phase::forward, {"width"}, {}, Role::Use::beside},
+       {"bias", parameter, Phase::forward, {"width"}, {}, Role::Use::addend},
+       {"grad_output", activation, Phase::backward, {kTokenAxis, "width"}, {}, Role::Use::beside},
+       {"output", result, Phase::forward, {kTokenAxis, "width"}, {"input", "weight?", "bias?"}},
+       {"grad_input",
+        result,
+        Phase::backward,
+        {kTokenAxis, "width"},
+        {"input", "grad_output", "weight?"}},
+       {"grad_weight", result, Phase::backward, {"width"}, {"input", "grad_output"}},
+       {"grad_bias", result, Phase::backward, {"width"}, {"grad_output"}}},
+      tensors);
+  require_matching_axes(roles, tensors);
+  return roles;
+}
+
+Reference NormFormula::reference(const Problem& problem, const std::string& result,
+                                 const Assumptions& assumptions) const {
   if (result == "grad_bias")
     return column_sum_reference(problem.operands.at("grad_output"), assumptions);
   const auto model = std::make_shared<const NormModel>(problem, assumptions);
@@ -365,23 +369,18 @@ Reference norm_reference(const Problem& problem, const std::string& result,
   }
   reference.shared_roundings = model->has_few_statistics() ? 2 : 0;
   reference.measured_growth = model->one_pass_growth();
-  reference.adds_bias = result == "output" && problem.operands.contains("bias");
+  reference.has_addend = result == "output" && problem.operands.contains("bias");
   reference.distinct_statistics = model->distinct_statistics();
   reference.overflowed_size = model->overflowed_size();
   if (reference.overflowed_size > 0)
-    reference.intermediate = assumptions.overflow_at == OverflowAt::sums ? "a row's sum of squares"
-                                                                         : "the square of an input";
-  if (assumptions.overflow_at == OverflowAt::cube &&
+    reference.intermediate =
+        overflow_at == OverflowAt::sums ? "a row's sum of squares" : "the square of an input";
+  if (overflow_at == OverflowAt::cube &&
       model->largest_cube() > format_of(assumptions.compute).largest) {
     reference.overflowed_size = model->largest_cube();
     reference.intermediate = "(variance + eps)^-1.5, in the backward formula,";
   }
   return reference;
 }
-
-}  // namespace
-
-const Formula kLayerNormFormula{"layernorm", norm_roles, norm_reference};
-const Formula kRmsNormFormula{"rmsnorm", norm_roles, norm_reference};
 
 }  // namespace shardiff

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "shardiff/ops/norm/formula.hpp"
+
 namespace shardiff {
 
 NormLayer::NormLayer(Execution& run, NormKind kind, std::optional<NormSplit> split,
@@ -166,8 +168,8 @@ std::vector<Operand> norm_parameters(const Case& config, const std::string& pref
   return {gain, bias};
 }
 
-const Formula* norm_formula(NormKind kind) {
-  return kind == NormKind::layernorm ? &kLayerNormFormula : &kRmsNormFormula;
+FormulaPointer norm_formula(const Case& config, NormKind kind) {
+  return shared_formula(NormFormula(kind == NormKind::layernorm, config[kEps]));
 }
 
 }  // namespace shardiff

@@ -45,6 +45,6 @@ class NormLayer {
 
 [[nodiscard]] std::vector<Operand> norm_parameters(const Case& config, const std::string& prefix,
                                                    NormKind kind);
-[[nodiscard]] const Formula* norm_formula(NormKind kind);
+[[nodiscard]] FormulaPointer norm_formula(const Case& config, NormKind kind);
 
 }  // namespace shardiff

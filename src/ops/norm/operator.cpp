@@ -50,8 +50,7 @@ void settle_norm(Case& c) {
 }
 
 std::vector<Layer> norm_layers(const Case& c) {
-  return {
-      {.formula = norm_formula(norm_kind(c)), .constants = {.eps = c[kEps]}, .usual_split = 'T'}};
+  return {{.formula = norm_formula(c, norm_kind(c)), .usual_split = kTokenAxis}};
 }
 
 OperatorKernel::Cost norm_cost(const Case& c) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "shardiff/backend/kernels/styles.hpp"
 #include "shardiff/judge/judgement.hpp"
 
 namespace shardiff {

@@ -1,11 +1,11 @@
 // A gradient norm that counts some gradients too often, or leaves other ranks' out.
+#include "miscounted_gradients.hpp"
+
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <set>
 
-#include "shardiff/judge/hypotheses.hpp"
-#include "shardiff/judge/suspect.hpp"
+#include "shardiff/ops/clip/formula.hpp"
 
 namespace shardiff {
 namespace {
@@ -72,7 +72,7 @@ Parts local_norm_parts(const Suspect& suspect, const MeshAxis& group, bool repli
   Parts parts;
   for (const auto& piece : suspect.held.chunks) {
     TensorMap own;
-    std::set<std::string> uncounted;
+    GradientCounts uncounted;
     for (const auto& [name, tensor] : suspect.problem.operands) {
       const Joined& gradient = suspect.side.tensors.at(name);
       const bool replica = gradient.is(Placement::Kind::replicate);
@@ -83,12 +83,11 @@ Parts local_norm_parts(const Suspect& suspect, const MeshAxis& group, bool repli
                                                 : fmt::format("{} of rank {}", name, other.rank)] =
             other.tensor;
         if (replica && replicas_once && other.rank != gradient.chunks.front().rank)
-          uncounted.insert(name);
+          uncounted[name] = 0;
       }
     }
     if (!suspect.role.follows.empty() && !own.contains(suspect.role.needs.front())) return {};
-    Problem local = suspect.problem.with(own);
-    for (const auto& name : uncounted) local.counts[name] = 0;
+    const Problem local = suspect.problem.with(own).with(&ClipFormula::counts, uncounted);
     auto part = suspect.own_part(piece, local.reference(suspect.role.name, assumptions));
     if (!part) return {};
     parts.push_back(std::move(*part));
@@ -100,7 +99,7 @@ Parts local_norm_parts(const Suspect& suspect, const MeshAxis& group, bool repli
 
 std::optional<Diagnosis> miscounted_gradients(const Suspect& suspect) {
   const Index ranks = suspect.side.rank_count;
-  if (suspect.problem.formula != &kClipFormula || ranks == 1) return std::nullopt;
+  if (ranks == 1) return std::nullopt;
   // A single number fits many things, so the closest candidate wins, and the sharpest test first.
   for (const DType compute : {suspect.strict.compute, suspect.side.compute_dtype()}) {
     Arithmetic arithmetic = suspect.strict;
@@ -116,9 +115,12 @@ std::optional<Diagnosis> miscounted_gradients(const Suspect& suspect) {
       auto found = explained(suspect.fits(parts, arithmetic), std::move(finding));
       if (found && (!best || found->score.rms < best->score.rms - 0.5)) best = std::move(found);
     };
+    // One copy serves all: one for each gradient would cost the square of their number.
     Problem miscounted = suspect.problem;
+    ClipFormula form = miscounted.formula_as<ClipFormula>();
     for (const auto& counts : count_candidates(suspect)) {
-      miscounted.counts = counts;
+      form.counts = counts;
+      miscounted.formula = shared_formula(form);
       offer(suspect.whole(miscounted.reference(suspect.role.name, suspect.assumed)),
             counted_too_often(counts));
     }

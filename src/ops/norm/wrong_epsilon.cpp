@@ -4,22 +4,18 @@
 #include <array>
 #include <cmath>
 
-#include "shardiff/judge/hypotheses.hpp"
-#include "shardiff/judge/suspect.hpp"
+#include "hypotheses.hpp"
 
 namespace shardiff {
 namespace {
 
-Problem with_epsilon(Problem problem, double eps) {
-  problem.constants.eps = eps;
-  return problem;
+double given_epsilon(const Suspect& suspect) {
+  return suspect.problem.formula_as<NormFormula>().eps;
 }
 
 // Gauss-Newton steps on the first rows of the result.
 std::optional<double> fit_epsilon(const Suspect& suspect) {
-  if (!is_norm(*suspect.problem.formula) || suspect.role.name == "grad_bias" ||
-      suspect.reference.cols() == 0)
-    return std::nullopt;
+  if (suspect.role.name == "grad_bias" || suspect.reference.cols() == 0) return std::nullopt;
   const Region region = suspect.reference.corner(std::max<Index>(16384, suspect.reference.cols()));
   TensorMap operands = suspect.problem.operands;
   for (const char* name : {"input", "grad_output"}) {
@@ -28,13 +24,13 @@ std::optional<double> fit_epsilon(const Suspect& suspect) {
   }
   const Problem first_rows = suspect.problem.with(operands);
   const auto values = [&](double eps) {
-    return with_epsilon(first_rows, eps)
+    return first_rows.with(&NormFormula::eps, eps)
         .reference(suspect.role.name, suspect.assumed)
         .tile(region)
         .value;
   };
   const auto actual = read_region(suspect.held.tensor(), region);
-  double eps = suspect.problem.constants.eps;
+  double eps = given_epsilon(suspect);
   for (int iteration = 0; iteration < 30; ++iteration) {
     const double step = std::max(eps * 1e-3, 1e-12);
     const auto here = values(eps);
@@ -62,24 +58,21 @@ std::optional<Score> fits_sharply(const Suspect& suspect, const PartsUnder& part
 
 std::optional<Diagnosis> test_epsilon(const Suspect& suspect, double eps) {
   return explained(
-      fits_sharply(suspect, suspect.whole(with_epsilon(suspect.problem, eps))),
+      fits_sharply(suspect, suspect.whole(suspect.problem.with(&NormFormula::eps, eps))),
       {Cause::wrong_epsilon,
-       fmt::format("it fits an epsilon of {:.3g}, not {:g}", eps, suspect.problem.constants.eps),
+       fmt::format("it fits an epsilon of {:.3g}, not {:g}", eps, given_epsilon(suspect)),
        {{"eps", eps}}});
 }
 
 }  // namespace
 
 std::optional<Diagnosis> other_variance(const Suspect& suspect) {
-  if (!is_norm(*suspect.problem.formula) || suspect.role.name == "grad_bias") return std::nullopt;
-  const auto fits_with = [&](VarianceForm form) {
-    return fits_sharply(suspect, [&](Assumptions assumptions) {
-      assumptions.variance = form;
-      return suspect.whole(suspect.problem)(assumptions);
-    });
+  if (suspect.role.name == "grad_bias") return std::nullopt;
+  const auto fits_with = [&](NormFormula::Variance form) {
+    return fits_sharply(suspect, suspect.whole(suspect.problem.with(&NormFormula::variance, form)));
   };
   const auto width = static_cast<double>(suspect.problem.operands.at("input").cols());
-  if (const auto score = width > 1 ? fits_with(VarianceForm::unbiased) : std::nullopt) {
+  if (const auto score = width > 1 ? fits_with(NormFormula::Variance::unbiased) : std::nullopt) {
     return explained(
         score,
         {Cause::wrong_scale,
@@ -87,7 +80,7 @@ std::optional<Diagnosis> other_variance(const Suspect& suspect) {
                      width - 1, width),
          {{"factor", std::sqrt(1 - (1 / width))}}});
   }
-  return explained(fits_with(VarianceForm::epsilon_outside),
+  return explained(fits_with(NormFormula::Variance::epsilon_outside),
                    {Cause::wrong_epsilon, "epsilon is added after the square root, not under it"});
 }
 

@@ -3,8 +3,7 @@
 
 #include <algorithm>
 
-#include "shardiff/judge/hypotheses.hpp"
-#include "shardiff/judge/narrow_arithmetic.hpp"
+#include "hypotheses.hpp"
 #include "shardiff/numeric/sums.hpp"
 
 namespace shardiff {
@@ -63,8 +62,8 @@ std::optional<Diagnosis> row_factors(const Suspect& suspect) {
       continue;
     Arithmetic arithmetic = suspect.lenient;
     arithmetic.operand_unit = unit_roundoff(dtype);
-    const Cause cause = suspect.split.axis == 'H' ? Cause::low_precision_reduction
-                                                  : Cause::low_precision_accumulation;
+    const Cause cause = suspect.split.axis == "width" ? Cause::low_precision_reduction
+                                                      : Cause::low_precision_accumulation;
     const Finding finding = precision_finding(
         cause,
         fmt::format(
@@ -83,8 +82,8 @@ std::optional<Diagnosis> follows_narrow_statistics(const Suspect& suspect) {
   const auto known = std::ranges::find_if(suspect.known, [](Cause cause) {
     return cause == Cause::low_precision_reduction || cause == Cause::low_precision_accumulation;
   });
-  if (!is_norm(*suspect.problem.formula) || known == suspect.known.end() ||
-      suspect.role.name == "grad_bias" || suspect.side.compute_dtype() != DType::fp32)
+  if (known == suspect.known.end() || suspect.role.name == "grad_bias" ||
+      suspect.side.compute_dtype() != DType::fp32)
     return std::nullopt;
   for (const DType dtype : {DType::fp16, DType::bf16}) {
     Arithmetic arithmetic = suspect.lenient;
