@@ -40,6 +40,7 @@ computing = files(
   'judge/layer_judge.cpp',
   'judge/location.cpp',
   'judge/operands/causes.cpp',
+  'judge/operands/few_roundings.cpp',
   'judge/operands/pattern.cpp',
   'judge/operands/shard_match.cpp',
   'judge/options.cpp',

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "shardiff/judge/thresholds.hpp"
+
 namespace shardiff {
 namespace {
 
@@ -27,7 +29,6 @@ Gap rounding_gap(const Tensor& unsharded, const Tensor& sharded) {
 // docs/error-model.md gives the reasons for these factors, and the tolerances test measures them.
 std::optional<Suggestion> suggest_tolerance(const TensorJudgement& tensor, const Gap& gap,
                                             bool one_factor) {
-  constexpr double kHeadroom = 3.5;
   const DType dtype = coarser(tensor.dtype, tensor.sharded_dtype);
   const Index different = tensor.difference.different;
   const auto both = [&](double Score::* sigma) {
@@ -38,28 +39,30 @@ std::optional<Suggestion> suggest_tolerance(const TensorJudgement& tensor, const
   double atol = two_ulps(dtype) * smallest_normal(dtype);
   if (one_factor) {
     rtol = different > 0 ? std::max(rtol, kHeadroom * gap.max_relative) : 4 * rtol;
-  } else if (different >= 100 && different * 20 >= tensor.difference.elements) {
+  } else if (different >= kEnoughDifferences &&
+             different * kCommonOneIn >= tensor.difference.elements) {
     // Enough differences to show their own spread.
-    atol = std::max({atol, kHeadroom * gap.max_excess, 12 * gap.rms});
+    atol = std::max({atol, kHeadroom * gap.max_excess, kRmsHeadroom * gap.rms});
   } else if (dtype == DType::fp32 && different > 0 &&
-             different * 100 < tensor.difference.elements && tensor.difference.max_ulps <= 1 &&
-             both(&Score::rms) < 0.1) {
+             different * kRareOneIn < tensor.difference.elements &&
+             tensor.difference.max_ulps <= 1 && both(&Score::rms) < kNearlyExactRms) {
     // Only last places differ, and rarely: the sums are nearly exact, as those of tf32 values are.
     atol = std::max(atol, gap.max);
   } else {
     // Too few, so the model says what another seed may bring. An excess means that a cast flipped.
     const double inner = both(&Score::inner_sigma);
-    atol = std::max({atol, kHeadroom * gap.max_excess, 3 * inner,
-                     gap.max_excess > 3 * inner ? 2 * both(&Score::cast_sigma) : 0});
+    atol = std::max({atol, kHeadroom * gap.max_excess, kModelSigmas * inner,
+                     gap.max_excess > kModelSigmas * inner ? 2 * both(&Score::cast_sigma) : 0});
   }
   Suggestion suggestion{rounded_up(rtol), rounded_up(atol), HUGE_VAL};
   // The largest element fails first. Rounding may work against the fault, in the result and the
   // test.
   if (gap.expected_max > 0) {
-    suggestion.catches = rounded_up(1.1 * (suggestion.rtol + (3 * unit_roundoff(dtype)) +
-                                           ((suggestion.atol + gap.max) / gap.expected_max)));
+    suggestion.catches =
+        rounded_up(kCatchMargin * (suggestion.rtol + (3 * unit_roundoff(dtype)) +
+                                   ((suggestion.atol + gap.max) / gap.expected_max)));
   }
-  constexpr double kGrossError = 0.25;
+
   return suggestion.catches <= kGrossError ? std::optional(suggestion) : std::nullopt;
 }
 

@@ -9,7 +9,7 @@ namespace shardiff {
 [[nodiscard]] Gap rounding_gap(const Tensor& unsharded, const Tensor& sharded);
 
 // A tolerance that rounding will not break on other inputs of the same kind.
-// `one_factor` is for results that are all off by one shared factor, as clipped gradients are.
+// `one_factor` is for results that are all off by one shared factor, not scattered.
 // Nothing if it would catch only gross errors.
 [[nodiscard]] std::optional<Suggestion> suggest_tolerance(const TensorJudgement& tensor,
                                                           const Gap& gap, bool one_factor);

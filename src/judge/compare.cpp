@@ -7,8 +7,10 @@
 #include "difference_map.hpp"
 #include "shardiff/diff/gap.hpp"
 #include "shardiff/judge/differences.hpp"
+#include "shardiff/judge/few_roundings.hpp"
 #include "shardiff/judge/hypothesis_tools.hpp"
 #include "shardiff/judge/shard_match.hpp"
+#include "shardiff/judge/thresholds.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/numeric/hash.hpp"
 
@@ -31,8 +33,8 @@ std::optional<Finding> scale_between(const Tensor& expected, const Tensor& actua
   const double fitted = measure_gap(expected, actual).factor;
   const auto usual = counting_factor(fitted, ranks, 2 * unit_roundoff(coarser(dtype, DType::fp32)));
   const double factor = usual ? usual->first : fitted;
-  if (std::abs(factor) < 1e-9 || (!usual && expected.size() < 8) || fits(expected, actual, 1) ||
-      !fits(expected, actual, factor))
+  if (std::abs(factor) < kZeroFactor || (!usual && expected.size() < kFewestToFit) ||
+      fits(expected, actual, 1) || !fits(expected, actual, factor))
     return std::nullopt;
   return Finding{Cause::wrong_scale,
                  fmt::format("it is the expected tensor times {}",

@@ -4,6 +4,7 @@
 
 #include "layer_judge.hpp"
 #include "shardiff/judge/jump.hpp"
+#include "shardiff/judge/thresholds.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/numeric/progress.hpp"
 
@@ -27,16 +28,12 @@ void put_in_execution_order(Chain chain, Judgement& judgement) {
 
 // An activation that differs passes as inherited only if something earlier can answer for it.
 void blame_first_uninherited(Judgement& judgement) {
-  // A function between two layers, such as another attention kernel, may be this far off.
-  constexpr double kSmallestIfFirst = 1e-3;
-  // A steep loss can turn an earlier difference into a factor of up to 40% on a token's gradient.
-  constexpr double kSmallestIfLater = 0.45;
   bool differed = false;
   for (auto& tensor : judgement.tensors) {
     if (is_fault(tensor.verdict)) return;
     auto fault = tensor.own_fault;
     if (!fault && tensor.find_pattern && (!differed || tensor.has_tokens))
-      fault = tensor.find_pattern(differed ? kSmallestIfLater : kSmallestIfFirst);
+      fault = tensor.find_pattern(differed ? kSmallestIfLater : kSmallestCertain);
     // A parameter's gradient is no later layer's input.
     differed = differed || (tensor.has_tokens && tensor.difference.different > 0);
     if (!fault) continue;
@@ -171,9 +168,8 @@ void summarise_layers(Judgement& judgement) {
 }
 
 void note_weak_passes(Judgement& judgement) {
-  constexpr double kWeak = 0.05;
   const TensorJudgement* weakest = nullptr;
-  double hidden = kWeak;
+  double hidden = kWeakPass;
   for (const auto& tensor : judgement.tensors) {
     for (const auto& side : {tensor.unsharded, tensor.sharded}) {
       if (!side) continue;

@@ -4,23 +4,11 @@
 
 #include <algorithm>
 
+#include "shardiff/judge/thresholds.hpp"
 #include "shardiff/numeric/sums.hpp"
 
 namespace shardiff {
 namespace {
-
-// Growth is measured from the largest difference so far, or from one rounding.
-constexpr double kCertainGrowth = 20;
-constexpr double kDoubtfulGrowth = 6;
-// An fp32 function, such as another attention kernel, may be this far off and still be right.
-constexpr double kSmallestCertain = 1e-3;
-constexpr double kSmallestDoubtful = 1e-5;
-
-// A loss such as DPO's is a steep function of one long sum, whose error then scales every gradient.
-constexpr double kLossGrowth = 200;
-constexpr double kMostFromLoss = 0.4;
-// More zeros than this on one side are a mask or a lost region, not gates near a tie.
-constexpr double kMostFlipped = 0.01;
 
 // How far a tensor's scale is off, if that is all that is. Rounding mostly scatters.
 double scale_error(const TensorJudgement& tensor, double before) {

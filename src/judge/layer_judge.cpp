@@ -8,7 +8,9 @@
 #include "diagnose.hpp"
 #include "difference_map.hpp"
 #include "shardiff/judge/differences.hpp"
+#include "shardiff/judge/few_roundings.hpp"
 #include "shardiff/judge/hypothesis_tools.hpp"
+#include "shardiff/judge/thresholds.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/numeric/sums.hpp"
 #include "shared_inaccuracy.hpp"
@@ -123,10 +125,11 @@ class LayerJudge {
     const Gap gap = measure_gap(expected(role), held(role).tensor());
     tensor.relative_difference = gap.relative_rms();
     tensor.rms = gap.expected_rms;
-    // Where a few elements or tokens carry a tensor, their rounding looks like a factor.
+
     const double energy = square(gap.expected_rms) * static_cast<double>(expected(role).size());
-    const bool few_tokens = role.has_tokens() && expected(role).rows() < 4;
-    if (16 * square(gap.expected_max) < energy && !few_tokens) tensor.factor = gap.factor;
+    const bool few_tokens = role.has_tokens() && expected(role).rows() < kFewTokens;
+    if (kMostCarriedByOne * square(gap.expected_max) < energy && !few_tokens)
+      tensor.factor = gap.factor;
     tensor.inherited = finding->cause == Cause::inherited;
     tensor.verdict = report(*finding, "sharded", tensor.name);
     differing_operands_[role.name] = *finding;
@@ -200,7 +203,8 @@ class LayerJudge {
     for (const auto& need : role.needs)
       operands = std::max(operands, operand_gaps_.contains(need) ? operand_gaps_.at(need) : 0);
     const double rounding = few_roundings(coarser(sharded_->compute_dtype(), tensor.dtype));
-    const auto power = power_despite_shared_error(*first, *second, gap, rounding + (6 * operands));
+    const auto power = power_despite_shared_error(*first, *second, gap,
+                                                  rounding + (kMostAmplification * operands));
     if (!power) return std::nullopt;
     judgement_.shared_inaccuracies.emplace_back(tensor.name,
                                                 (first->faulty() ? first : second)->finding);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "shardiff/judge/thresholds.hpp"
 #include "shardiff/numeric/sums.hpp"
 
 namespace shardiff {
@@ -38,8 +39,7 @@ double clear_slope(const std::vector<double>& total, const std::vector<double>& 
   const double vv = lane_sum(n, [&](Index i) { return weights[i] * square(exact[i]); });
   const double slope = std::abs(lane_sum(n, term)) / vv;
   const double error = std::sqrt(lane_sum(n, [&](Index i) { return square(term(i)); })) / vv;
-  // The margin is for the rest of the tensor, and for orders that were not replayed.
-  return slope > 3.5 * error ? (1.25 * slope) + (2 * error) : 0;
+  return slope > kReplayedSlopeErrors * error ? (kReplayedSlopeMargin * slope) + (2 * error) : 0;
 }
 
 // By rank, and then by element. Nothing unless `rank_ends` cuts the whole sum into several parts.
@@ -59,11 +59,9 @@ RankPartials partials_of_ranks(const Reference& reference, const Region& region,
 
 double slope_of_sums_across_ranks(const Reference& reference, const std::vector<Index>& rank_ends,
                                   DType dtype) {
-  // In a longer ring, errors of one sign are a loss of precision.
-  constexpr std::size_t kMostRanks = 16;
-  if (rank_ends.size() > kMostRanks) return 0;
+  if (std::ssize(rank_ends) > kLongestLuckyChain) return 0;
   const Index rows = reference.rows();
-  // A row's elements share their bias, so the sample is wide.
+  // A row's elements share their drift, so the sample is wide.
   const Index cols = std::min<Index>(reference.cols(), 4096 / std::clamp<Index>(rows, 1, 16));
   const Region region{{0, std::min(rows, 4096 / std::max<Index>(cols, 1))}, {0, cols}};
   RankPartials partials = partials_of_ranks(reference, region, rank_ends);

@@ -3,6 +3,7 @@
 
 #include "shardiff/judge/differences.hpp"
 #include "shardiff/judge/hypothesis_tools.hpp"
+#include "shardiff/judge/thresholds.hpp"
 
 namespace shardiff {
 
@@ -23,8 +24,8 @@ bool flips_too_often(const TensorJudgement& tensor) {
   const Difference& difference = tensor.difference;
   const double share =
       static_cast<double>(difference.different) / static_cast<double>(difference.elements);
-  return bytes_of(tensor.dtype) < 4 && difference.different >= 8 && share > 0.1 && tensor.sharded &&
-         tensor.sharded->score.judged > 0;
+  return bytes_of(tensor.dtype) < 4 && difference.different >= kFewestToFit &&
+         share > kMostFlippedByOrder && tensor.sharded && tensor.sharded->score.judged > 0;
 }
 
 Finding rounded_elsewhere(const TensorJudgement& tensor, std::string_view example) {

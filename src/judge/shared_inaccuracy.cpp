@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "shardiff/judge/thresholds.hpp"
 #include "shardiff/numeric/sums.hpp"
 
 namespace shardiff {
@@ -14,7 +15,6 @@ bool has_verdict(const Diagnosis& diagnosis, Verdict verdict) {
 
 // A kernel whose error lies near the limit can pass on one side and fail on the other.
 bool lose_precision_alike(const Diagnosis& first, const Diagnosis& second) {
-  constexpr double kMostOfCorrectCode = 0.7;
   const auto strict_rms = [](const Diagnosis& o) { return o.strict.value_or(o.score).rms; };
   const auto [less, more] = std::minmax({strict_rms(first), strict_rms(second)});
   const auto loses_or_passes = [](const Diagnosis& o) {
@@ -36,7 +36,7 @@ std::optional<double> power_despite_shared_error(const Diagnosis& first, const D
   const double factor = std::abs(gap.factor - 1);
   const double scatter = std::sqrt(std::max(0.0, square(gap.relative_rms()) - square(factor)));
   const double limit =
-      agreement + (6 * scatter / std::sqrt(std::max(1.0, first.score.independent)));
+      agreement + (kStandardErrors * scatter / std::sqrt(std::max(1.0, first.score.independent)));
   if (lose_precision_alike(first, second) && factor <= limit) return 2 * limit;
   // With no reference that fits, the sides must agree as well as their operands do.
   const bool agree = first.faulty() && second.faulty() && std::isfinite(first.score.rms) &&

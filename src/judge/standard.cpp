@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "rank_sums.hpp"
+#include "shardiff/judge/thresholds.hpp"
 
 namespace shardiff {
 namespace {
@@ -18,10 +19,12 @@ bool may_use_tensor_cores(const Side& side, const Role& role, const Reference& r
 
 Index most_slices_of(const Role& role, const Standard& standard) {
   const Index terms = standard.own_terms();
-  if (role.accumulated) return std::clamp<Index>(terms, 1, 64);
-  // A tensor core takes 16 terms a step, so rounding more often than this is a 16-bit accumulator.
-  if (standard.reference.product) return std::clamp<Index>(terms / 32, 1, terms >= 4096 ? 32 : 16);
-  return std::clamp<Index>(terms / 8, 1, 16);
+  if (role.accumulated) return std::clamp<Index>(terms, 1, kMostMicroBatches);
+
+  if (standard.reference.product)
+    return std::clamp<Index>(terms / kFewestProductsInSlice, 1,
+                             kMostSlices * (terms >= kLongSum ? 2 : 1));
+  return std::clamp<Index>(terms / kFewestTermsInSlice, 1, kMostSlices);
 }
 
 }  // namespace

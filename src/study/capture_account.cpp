@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "shardiff/judge/thresholds.hpp"
 #include "shardiff/mesh/join.hpp"
 
 namespace shardiff {
@@ -177,8 +178,6 @@ Json count_json(std::size_t compared, std::size_t total) {
 
 // The largest of the least differences that each test would have found.
 double sensitivity_of(const Evidence& evidence, const Judgement& judgement) {
-  // An all-noise gradient, such as that of attention's key bias, has no size to be wrong by.
-  constexpr double kAllNoise = 0.5;
   const bool two_sides = !evidence.ranks.empty() && !evidence.sharded_alone;
   double least = two_sides ? judgement.least_jump : 0;
   for (const auto& tensor : judgement.tensors) {

@@ -21,13 +21,4 @@ struct Gap {
 [[nodiscard]] Gap measure_gap(const Tensor& expected, const Tensor& actual, double rtol = 0,
                               double floor = 1e-300);
 
-// The roundoff of the arithmetic that makes values of `dtype`, before they are cast to it. fp8 is
-// cast from 16 bits or more, and fp32 sums of thousands of terms gather many roundings.
-[[nodiscard]] double shared_unit(DType dtype);
-// The relative rms difference that a few roundings can leave.
-[[nodiscard]] double few_roundings(DType dtype);
-
-// Whether a few roundings to `dtype`, of numbers of the tensor's typical size, could leave this.
-[[nodiscard]] bool within_few_roundings(const Tensor& expected, const Tensor& actual, DType dtype);
-
 }  // namespace shardiff

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <cmath>
 #include <functional>
 #include <optional>
 #include <string>
@@ -31,6 +32,11 @@ struct Terms {
   std::vector<double> narrow;  // variance from intermediate casts, over their unit roundoff squared
   std::vector<double> peak;    // the largest intermediate
   std::vector<double> bound;   // the worst-case error of correct code
+
+  // Of a sum: the typical size of its partial sums, and so of any error in it.
+  [[nodiscard]] double sum_size(Index i) const {
+    return std::sqrt(squares[i] + (value[i] * value[i]));
+  }
 };
 inline constexpr std::array kTermFields{&Terms::value,  &Terms::squares, &Terms::span, &Terms::wide,
                                         &Terms::narrow, &Terms::peak,    &Terms::bound};

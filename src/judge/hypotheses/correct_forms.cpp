@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "shardiff/judge/hypothesis_tools.hpp"
+#include "shardiff/judge/thresholds.hpp"
 
 namespace shardiff {
 
@@ -63,8 +64,8 @@ std::optional<Diagnosis> mixed_dtypes(const Suspect& suspect) {
     return explained(score, finding);
   // A result that was itself rounded to that type errs so in every element, not in a few.
   const auto shown = roundings_shown(suspect, compute);
-  if (std::ranges::any_of(shown,
-                          [](const auto& roundings) { return roundings && *roundings < 0.1; }))
+  if (std::ranges::any_of(
+          shown, [](const auto& roundings) { return roundings && *roundings < kNoRounding; }))
     return std::nullopt;
   return allowed(suspect.fits_either_way(parts, suspect.assumed, unsliced(suspect)), finding);
 }

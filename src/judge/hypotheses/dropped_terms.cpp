@@ -9,6 +9,7 @@
 #include <span>
 
 #include "shardiff/judge/hypothesis_tools.hpp"
+#include "shardiff/judge/thresholds.hpp"
 #include "shardiff/numeric/sums.hpp"
 
 namespace shardiff {
@@ -25,7 +26,7 @@ class DroppedRunSearch {
     sums_ = reference.running_sums(region, ends);
     const Terms terms = reference.tile(region);
     for (Index i = 0; i < n_; ++i) {
-      const double size = std::sqrt(terms.squares[i] + square(terms.value[i]));
+      const double size = terms.sum_size(i);
       const double weight = size > 0 ? 1 / size : 0;
       errors_[i] = (errors_[i] - terms.value[i]) * weight;
       for (auto& sum : sums_) sum[i] *= weight;
@@ -39,7 +40,8 @@ class DroppedRunSearch {
     const double* totals = sums_.back().data();
     const double beside_factor =
         misfit({}) - (square(dot(errors_.data(), totals, n_)) / dot(totals, totals, n_));
-    return misfit(runs) < misfit({}) / 4 && (n_ == 1 || misfit(runs) < 0.8 * beside_factor);
+    return misfit(runs) < kLeftWithoutRun * misfit({}) &&
+           (n_ == 1 || misfit(runs) < kLeftBesideFactor * beside_factor);
   }
 
   // Moves each end in turn to where it fits best, from three starts.
@@ -170,16 +172,14 @@ std::optional<Diagnosis> tails_dropped(const Suspect& suspect, const DroppedRunS
 }  // namespace
 
 std::optional<Diagnosis> dropped_terms(const Suspect& suspect) {
-  // Among thousands of runs, one would fit fewer elements by chance.
-  constexpr Index kFewestElements = 16;
   constexpr Index kMostNumbers = Index{1} << 24;
   const Index length = suspect.reference.length;
   const Index elements = std::min<Index>(256, kMostNumbers / (length + 1));
-  if (!suspect.reference.running_sums || length < 2 || elements < kFewestElements ||
-      suspect.failed.independent < kFewestElements || !std::isfinite(suspect.failed.rms))
+  if (!suspect.reference.running_sums || length < 2 || elements < kFewestToSearch ||
+      suspect.failed.independent < kFewestToSearch || !std::isfinite(suspect.failed.rms))
     return std::nullopt;
   const Region region = suspect.window(elements);
-  if (region.size() < kFewestElements) return std::nullopt;
+  if (region.size() < kFewestToSearch) return std::nullopt;
   const DroppedRunSearch search(suspect, region);
   auto found = one_run_dropped(suspect, search);
   return found ? found : tails_dropped(suspect, search);

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "shardiff/judge/hypothesis_tools.hpp"
+#include "shardiff/judge/thresholds.hpp"
 #include "shardiff/numeric/sums.hpp"
 
 namespace shardiff {
@@ -37,8 +38,9 @@ bool error_has_low_rank(const Suspect& suspect, const Score& score) {
   const Index rows = std::min<Index>(suspect.reference.rows(), 64);
   const Index cols = std::min<Index>(suspect.reference.cols(), 128);
   // Where values repeat, even rounding errors do.
-  const bool repeats = score.independent < static_cast<double>(score.judged) / 4;
-  if (!suspect.reference.product || std::min(rows, cols) < 8 || repeats) return false;
+  const bool repeats = score.independent < static_cast<double>(score.judged) * kFewestDistinctShare;
+  if (!suspect.reference.product || std::min(rows, cols) < kRowsThatShowSpread || repeats)
+    return false;
   // Around the worst element, where a fault in a few rows or columns would be.
   const Index worst = std::max<Index>(suspect.failed.max.at, 0);
   const Index width = suspect.reference.cols();
@@ -47,7 +49,7 @@ bool error_has_low_rank(const Suspect& suspect, const Score& score) {
   Terms terms = suspect.problem.reference(suspect.role.name, suspect.assumed).tile(window);
   auto error = read_region(suspect.held.tensor(), window);
   for (Index i = 0; i < window.size(); ++i) {
-    const double size = std::sqrt(terms.squares[i] + square(terms.value[i])) + 1e-300;
+    const double size = terms.sum_size(i) + 1e-300;
     error[i] = (error[i] - terms.value[i]) / size;
     terms.value[i] /= size;
   }
@@ -57,13 +59,13 @@ bool error_has_low_rank(const Suspect& suspect, const Score& score) {
   for (Index i = 0; i < window.size(); ++i) error[i] -= slope * terms.value[i];
   const double by_chance = square((1 / std::sqrt(static_cast<double>(rows))) +
                                   (1 / std::sqrt(static_cast<double>(cols))));
-  return leading_share(error, rows, cols) > std::min(3 * by_chance, 0.85);
+  return leading_share(error, rows, cols) > std::min(kLowRankOverChance * by_chance, kLowRankShare);
 }
 
 }  // namespace
 
 bool looks_like_rounding(const Suspect& suspect, const Score& score) {
-  return score.kurtosis <= 25 && score.max.value <= 16 * score.dense_rms &&
+  return score.kurtosis <= kMostKurtosis && score.max.value <= kMostPeakOverRms * score.dense_rms &&
          !error_has_low_rank(suspect, score);
 }
 

@@ -4,26 +4,24 @@
 
 #include "shardiff/judge/hypothesis_tools.hpp"
 #include "shardiff/judge/suspect.hpp"
+#include "shardiff/judge/thresholds.hpp"
 
 namespace shardiff {
 namespace {
 
-constexpr Index kLongRing = 32;
-
-// A result that only just fails passes again under nearly any small change. A cause must bring
-// each test that failed well inside its limit, or well below where it was.
 bool explains_clearly(const Excess& without, const Excess& with) {
   const auto mends = [](double before, double after, double share) {
     return before <= 1 || after <= share * before;
   };
-  return mends(without.rms, with.rms, 0.7) && mends(without.max, with.max, 0.7) &&
-         mends(without.slope, with.slope, 0.5);
+  return mends(without.rms, with.rms, kMendedSigmas) &&
+         mends(without.max, with.max, kMendedSigmas) &&
+         mends(without.slope, with.slope, kMendedSlope);
 }
 
 Diagnosis closest_of_look_alikes(const Suspect& suspect, const Diagnosis& found, Cause cause) {
   const auto look_alike = suspect.problem.formula->hypotheses().look_alike;
   const auto rival = look_alike ? look_alike(suspect, cause) : std::nullopt;
-  return rival && rival->score.rms < 0.95 * found.score.rms ? *rival : found;
+  return rival && rival->score.rms < kClearlyCloser * found.score.rms ? *rival : found;
 }
 
 // The hypotheses that predict values, or all of them, within the noise of `suspect.lenient`.
@@ -73,9 +71,6 @@ const Hypotheses& general_hypotheses() {
 const Hypotheses& Formula::hypotheses() const { return general_hypotheses(); }
 
 bool could_hide_cause(const Score& passed, const Standard& standard) {
-  constexpr double kUsualRms = 0.62;  // correct 16-bit sums stay below this
-  // One rounding of an fp32 sum misses the nearest value far more rarely.
-  constexpr double kUsualInexact = 0.15;
   const bool rounded_once = standard.reference.length > 0 && !standard.split.summed;
   return bytes_of(standard.strict.partial) < 4 &&
          (standard.strict.roundings >= kLongRing || passed.rms > kUsualRms ||

@@ -5,6 +5,7 @@
 
 #include "shardiff/judge/hypothesis_tools.hpp"
 #include "shardiff/judge/suspect.hpp"
+#include "shardiff/judge/thresholds.hpp"
 #include "shardiff/numeric/sums.hpp"
 
 namespace shardiff {
@@ -24,16 +25,17 @@ std::optional<Diagnosis> narrow_accumulator(const Suspect& suspect) {
     if (own_terms == 0 || (!on_grid && !added_to)) continue;
     // Rounded once, after every tensor-core step, or after every term.
     for (const Index steps :
-         {Index{1}, ceil_div(own_terms, 16), ceil_div(own_terms, 4), own_terms}) {
+         {Index{1}, ceil_div(own_terms, kTermsInStep), ceil_div(own_terms, 4), own_terms}) {
       Arithmetic arithmetic = suspect.strict;
       arithmetic.truncation = suspect.lenient.truncation;
       arithmetic.accumulator_variance =
           square(unit_roundoff(dtype)) * static_cast<double>(steps) / 4;
-      const auto score = fits_as_noise(
-          suspect, suspect.problem.reference(suspect.role.name, suspect.assumed), arithmetic, 0.1);
+      const auto score =
+          fits_as_noise(suspect, suspect.problem.reference(suspect.role.name, suspect.assumed),
+                        arithmetic, kLeastRmsOfAllowance);
       // Same-sign terms stall a narrow sum, which no fixed number of steps predicts.
-      if (!score || (score->dense_rms > 0.9 && steps < own_terms) ||
-          (steps == 1 && !on_grid && own_terms > 16))
+      if (!score || (score->dense_rms > kMostRmsOfSteps && steps < own_terms) ||
+          (steps == 1 && !on_grid && own_terms > kTermsInStep))
         continue;
       return allowed(
           score,

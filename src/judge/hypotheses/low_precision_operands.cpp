@@ -4,6 +4,7 @@
 
 #include "shardiff/judge/hypothesis_tools.hpp"
 #include "shardiff/judge/suspect.hpp"
+#include "shardiff/judge/thresholds.hpp"
 
 namespace shardiff {
 
@@ -32,7 +33,8 @@ std::optional<Diagnosis> rounded_operands(const Suspect& suspect) {
       }
       const auto score = suspect.fits(suspect.whole(problem)(suspect.assumed), arithmetic);
       // Rounding the operands must account for the error, not the allowance that came with it.
-      if (!score || score->rms > 0.7 * suspect.score_of(suspect.reference, arithmetic).rms)
+      if (!score ||
+          score->rms > kMendedSigmas * suspect.score_of(suspect.reference, arithmetic).rms)
         continue;
       return explained(
           score,
@@ -47,7 +49,8 @@ std::optional<Diagnosis> rounded_operands(const Suspect& suspect) {
 }
 
 std::optional<Diagnosis> noisy_operands(const Suspect& suspect) {
-  if (suspect.reference.exact || suspect.failed.judged < 16 || suspect.failed.sigmas_pass())
+  if (suspect.reference.exact || suspect.failed.judged < kFewestToSearch ||
+      suspect.failed.sigmas_pass())
     return std::nullopt;
   for (const DType dtype : kNarrowTypes) {
     if (unit_roundoff(dtype) <= unit_roundoff(suspect.side.compute_dtype())) continue;
@@ -55,9 +58,11 @@ std::optional<Diagnosis> noisy_operands(const Suspect& suspect) {
     if (is_fp8(dtype) && !suspect.reference.product) break;
     Arithmetic arithmetic = suspect.lenient;
     arithmetic.operand_unit = unit_roundoff(dtype);
-    const auto score = fits_as_noise(suspect, suspect.reference, arithmetic, 0.25);
+    const auto score = fits_as_noise(suspect, suspect.reference, arithmetic, kLeastRmsOfOperands);
 
-    if (!score || score->rms > 1.3 || score->kurtosis > 8 || !is_mostly_scatter(*score)) continue;
+    if (!score || score->rms > kMostRmsOfOperands || score->kurtosis > kMostKurtosisOfOperands ||
+        !is_mostly_scatter(*score))
+      continue;
     return allowed(
         score,
         precision_finding(Cause::low_precision_operands,

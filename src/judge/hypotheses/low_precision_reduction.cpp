@@ -5,6 +5,7 @@
 
 #include "shardiff/judge/hypothesis_tools.hpp"
 #include "shardiff/judge/suspect.hpp"
+#include "shardiff/judge/thresholds.hpp"
 #include "shardiff/numeric/sums.hpp"
 
 namespace shardiff {
@@ -26,7 +27,7 @@ bool lies_on_grid(const Suspect& suspect, DType dtype) {
   Index on_grid = 0;
   for (Index i = 0; i < region.size(); ++i)
     on_grid += is_on_grid(i, 0) || is_on_grid(i, offsets[i % region.cols.size]) ? 1 : 0;
-  return dtype != suspect.strict.result && 10 * on_grid >= 9 * region.size();
+  return dtype != suspect.strict.result && kOneMissIn * (region.size() - on_grid) <= region.size();
 }
 
 }  // namespace
@@ -58,7 +59,7 @@ std::optional<Score> fits_as_narrow_sum(const Suspect& suspect, const Arithmetic
 std::optional<Diagnosis> narrow_reduction(const Suspect& suspect) {
   if (!suspect.split.summed) return std::nullopt;
   return reduced_narrowly(suspect, [&](const Arithmetic& arithmetic) {
-    return fits_as_narrow_sum(suspect, arithmetic, 0.995);
+    return fits_as_narrow_sum(suspect, arithmetic, kLeftWithoutPartials);
   });
 }
 

@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include "shardiff/judge/hypothesis_tools.hpp"
+#include "shardiff/judge/thresholds.hpp"
 #include "shardiff/numeric/sums.hpp"
 
 namespace shardiff {
@@ -19,7 +20,8 @@ std::optional<Diagnosis> miscounted_addend(const Suspect& suspect) {
   const double times = std::round(1 + (along / static_cast<double>(corner.rows.size) /
                                        dot(offsets.data(), offsets.data(), corner.cols.size)));
   // Some multiple of the addend would fit a few numbers by chance.
-  if (!(times >= 0 && times <= kMaxRanks) || times == 1 || suspect.failed.independent < 8)
+  if (!(times >= 0 && times <= kMaxRanks) || times == 1 ||
+      suspect.failed.independent < kFewestToFit)
     return std::nullopt;
 
   const Problem repeated =

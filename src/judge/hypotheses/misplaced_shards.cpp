@@ -5,13 +5,14 @@
 #include "shardiff/judge/hypothesis_tools.hpp"
 #include "shardiff/judge/shard_match.hpp"
 #include "shardiff/judge/suspect.hpp"
+#include "shardiff/judge/thresholds.hpp"
 
 namespace shardiff {
 
 std::optional<Diagnosis> misplaced_shards(const Suspect& suspect) {
   // The unsharded result suggests the arrangement, and the reference then tests it.
   const auto roughly_same = [](const Tensor& expected, const Tensor& actual) {
-    return measure_gap(expected, actual).relative_rms() < 0.05;
+    return measure_gap(expected, actual).relative_rms() < kRoughlySame;
   };
   const auto match =
       match_shards(suspect.counterpart, suspect.held, suspect.side.rank_count, roughly_same);

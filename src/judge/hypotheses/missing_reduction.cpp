@@ -7,6 +7,7 @@
 
 #include "shardiff/judge/hypothesis_tools.hpp"
 #include "shardiff/judge/suspect.hpp"
+#include "shardiff/judge/thresholds.hpp"
 #include "shardiff/numeric/sums.hpp"
 
 namespace shardiff {
@@ -103,12 +104,13 @@ std::optional<Diagnosis> summed_within_groups(
 std::optional<Diagnosis> one_rank_miscounted(const Suspect& suspect) {
   const Region region = suspect.reference.corner(16384);
   const Index n = region.size();
-  if (!suspect.split.summed || !suspect.held.replicas_agree() || n < 16) return std::nullopt;
+  if (!suspect.split.summed || !suspect.held.replicas_agree() || n < kFewestToSearch)
+    return std::nullopt;
   const Terms terms = suspect.reference.tile(region);
   // Real activations differ by orders of magnitude, so each element counts by its own size.
   const auto normalised = [&](std::vector<double> values) {
     for (Index i = 0; i < n; ++i) {
-      const double size = std::sqrt(terms.squares[i] + square(terms.value[i]));
+      const double size = terms.sum_size(i);
       values[i] = size > 0 ? values[i] / size : 0;
     }
     return values;
@@ -136,13 +138,12 @@ std::optional<Diagnosis> one_rank_miscounted(const Suspect& suspect) {
     const double left = std::max(0.0, misfit - (square(slope) * power));
     const double elements = std::min(static_cast<double>(n), suspect.failed.independent);
     const RankWeight fit{&share, 1 + slope, std::sqrt(left / elements / power), left};
-    if (std::abs(slope) > 8 * fit.error) fits.push_back(fit);
+    if (std::abs(slope) > kWeightErrors * fit.error) fits.push_back(fit);
   }
   // With two ranks, either one's weight and a factor fit equally, so the two best are tested.
   std::ranges::sort(fits, {}, &RankWeight::misfit);
   for (const auto& fit : fits | std::views::take(2)) {
-    const bool miscounted =
-        std::abs(std::abs(fit.weight - 1) - 1) < std::min(0.3, 0.01 + (4 * fit.error));
+    const bool miscounted = std::abs(std::abs(fit.weight - 1) - 1) < count_distance(fit.error);
     // A weight that is no count must account for most of the error, and a pass stays one.
     if (!miscounted && (fit.misfit > misfit / 2 || suspect.failed.passes())) continue;
     const double weight = miscounted ? std::round(fit.weight) : fit.weight;

@@ -9,6 +9,7 @@
 
 #include "shardiff/backend/schedule.hpp"
 #include "shardiff/judge/hypothesis_tools.hpp"
+#include "shardiff/judge/thresholds.hpp"
 #include "shardiff/numeric/sums.hpp"
 
 namespace shardiff {
@@ -76,12 +77,11 @@ class SliceReplay {
     return rounded((slicing.separate_addend ? rounded(total) : total) + addend_[element]);
   }
 
-  // fp32's own errors flip a slice's rounding now and then. A wrong slicing misses about half.
   [[nodiscard]] bool matches(const Slicing& slicing) const {
     std::size_t misses = 0;
-    for (std::size_t i = 0; i < actual_.size() && 10 * misses <= actual_.size(); ++i)
+    for (std::size_t i = 0; i < actual_.size() && kOneMissIn * misses <= actual_.size(); ++i)
       misses += replayed(slicing, i) == actual_[i] ? 0 : 1;
-    return 10 * misses <= actual_.size();
+    return kOneMissIn * misses <= actual_.size();
   }
 
   Index terms_;
@@ -100,7 +100,7 @@ std::optional<Slicing> replayed_slicing(const Suspect& suspect) {
       !is_16_bit(suspect.lenient.partial))
     return std::nullopt;
   const auto values = suspect.values_in(region);
-  if (std::set(values.begin(), values.end()).size() < 48) return std::nullopt;
+  if (std::ssize(std::set(values.begin(), values.end())) < kFewestToReplay) return std::nullopt;
   return SliceReplay(suspect, region, suspect.lenient.partial).find();
 }
 
@@ -136,15 +136,15 @@ std::optional<double> bulk_of_errors(const Suspect& suspect, const Reference& re
   std::vector<double> errors;
   std::vector<double> values;
   for (Index i = 0; i < region.size(); ++i) {
-    const double size = std::sqrt(terms.squares[i] + square(terms.value[i]));
+    const double size = terms.sum_size(i);
     if (!(size > 0) || !std::isfinite(size + actual[i])) continue;
     errors.push_back((actual[i] - nearest[i]) / size);
     values.push_back(terms.value[i] / size);
   }
   const Index n = std::ssize(errors);
-  if (n < 32) return std::nullopt;
+  if (n < kFewestToEstimate) return std::nullopt;
   // Equal values err alike, and that is no factor.
-  const bool varied = std::set(actual.begin(), actual.end()).size() >= 16;
+  const bool varied = std::ssize(std::set(actual.begin(), actual.end())) >= kFewestToSearch;
   const double slope =
       varied ? dot(errors.data(), values.data(), n) / dot(values.data(), values.data(), n) : 0;
   for (Index i = 0; i < n; ++i)
@@ -198,12 +198,11 @@ std::optional<Diagnosis> narrow_slices(const Suspect& suspect) {
   const PartsUnder whole = suspect.whole(suspect.problem);
   const auto widest = suspect.fits_either_way(whole, suspect.assumed, arithmetic);
   if (!widest || !looks_like_rounding(suspect, *widest)) return std::nullopt;
-  // That many slices leave up to 0.55 sigmas. More, within the same limits, is a narrow
-  // accumulator.
+
   const double rms =
       suspect.score_of(suspect.problem.reference(suspect.role.name, suspect.assumed), arithmetic)
           .dense_rms;
-  if (rms > 0.58 + ((widest->rms_limit - 1.5) / 2 / std::sqrt(widest->density)))
+  if (rms > kMostRmsOfSlices + ((widest->rms_limit - kRmsLimit) / 2 / std::sqrt(widest->density)))
     return std::nullopt;
 
   // Each shard is allowed twice the roundings that it shows beyond those across the ranks.
@@ -251,8 +250,9 @@ std::optional<Diagnosis> passing_narrow_partials(const Suspect& suspect) {
   // What tensor cores lose in a long sum, in the same measure.
   const double truncated = square(static_cast<double>(suspect.reference.length) * kFp32Unit /
                                   unit_roundoff(suspect.strict.result));
-  // An addend that is added after rounding is one more rounding too.
-  const double least = (suspect.reference.has_addend ? 1.5 : 0.7) + truncated;
+
+  const double least =
+      (suspect.reference.has_addend ? kRoundingsWithAddend : kRoundingsOfOneSum) + truncated;
   return shown > least ? allowed(suspect.failed, estimated_finding(suspect, shown)) : std::nullopt;
 }
 

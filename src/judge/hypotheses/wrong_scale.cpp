@@ -6,6 +6,7 @@
 
 #include "shardiff/judge/hypothesis_tools.hpp"
 #include "shardiff/judge/suspect.hpp"
+#include "shardiff/judge/thresholds.hpp"
 #include "shardiff/numeric/sums.hpp"
 
 namespace shardiff {
@@ -59,7 +60,7 @@ std::optional<Diagnosis> scaled_result(const Suspect& suspect,
     fitted = dot(bare.data(), actual.data(), corner.size()) /
              dot(bare.data(), bare.data(), corner.size());
   }
-  if (!std::isfinite(unscaled.rms) || !(std::abs(fitted) > 1e-9)) return std::nullopt;
+  if (!std::isfinite(unscaled.rms) || !(std::abs(fitted) > kZeroFactor)) return std::nullopt;
   const auto test = [&](double factor, const std::string& shown) {
     return explained(suspect.fits_leniently([&](const Assumptions& assumptions) {
       return suspect.whole(with_factor(factor, assumptions));
@@ -69,13 +70,13 @@ std::optional<Diagnosis> scaled_result(const Suspect& suspect,
                                   addend ? ", before the " + suspect.addend_name() : ""),
                       {{"factor", factor}}});
   };
-  if (const auto usual = counting_factor(fitted, suspect.side.rank_count, 0.05)) {
+  if (const auto usual = counting_factor(fitted, suspect.side.rank_count, kCountSlack)) {
     if (auto found = test(usual->first, usual->second)) return found;
   }
   // Any factor fits one number, and nearly any fits a few. Scaling an exact result would also
   // bring back the noise that it does not have.
   const bool exact = suspect.reference.integral || suspect.reference.exact;
-  if (unscaled.independent < 8 ||
+  if (unscaled.independent < kFewestToFit ||
       (exact && std::abs(fitted - 1) < 2 * unit_roundoff(suspect.strict.result)))
     return std::nullopt;
   return test(fitted, factor_text(fitted));
@@ -105,12 +106,13 @@ std::optional<Diagnosis> scaled_shards(const Suspect& suspect) {
     };
     const bool is_worst = std::cmp_equal(shard, suspect.failed.worst_shard);
     if (!is_worst && suspect.fits_leniently(with_factor(1))) continue;
-    const auto usual = counting_factor(1 + slopes[shard], suspect.side.rank_count, 0.002);
+    const auto usual =
+        counting_factor(1 + slopes[shard], suspect.side.rank_count, kCountSlackOfShard);
     const double factor = usual ? usual->first : 1 + slopes[shard];
     const auto score =
-        std::abs(factor) > 1e-9 ? suspect.fits_leniently(with_factor(factor)) : std::nullopt;
+        std::abs(factor) > kZeroFactor ? suspect.fits_leniently(with_factor(factor)) : std::nullopt;
     // Nearly any factor fits a few numbers.
-    if (!score || score->independent < 8) return std::nullopt;
+    if (!score || score->independent < kFewestToFit) return std::nullopt;
     const Index rank = suspect.shards.ranks[shard];
     accounts.push_back(
         fmt::format("{} on rank {}", usual ? usual->second : factor_text(factor), rank));

@@ -8,7 +8,9 @@
 #include "pattern.hpp"
 #include "shardiff/diff/gap.hpp"
 #include "shardiff/judge/differences.hpp"
+#include "shardiff/judge/few_roundings.hpp"
 #include "shardiff/judge/shard_match.hpp"
+#include "shardiff/judge/thresholds.hpp"
 #include "shardiff/numeric/hash.hpp"
 
 namespace shardiff {
@@ -24,7 +26,7 @@ std::optional<Finding> other_tensor_in_its_place(const Evidence& evidence, const
                                                  const Tensor& actual) {
   const Gap spread =
       measure_gap(actual, filled(actual.dtype(), actual.shape(), static_cast<float>(actual.at(0))));
-  // Constant tensors, such as new gains, are equal without sharing anything.
+  // Constant tensors, such as those of a new model, are equal without sharing anything.
   for (const auto& [other, tensor] : evidence.full) {
     if (spread.max == 0 || other == name || tensor.shape() != actual.shape() ||
         !bitwise_equal(converted(tensor, actual.dtype()), actual))
@@ -37,7 +39,8 @@ std::optional<Finding> other_tensor_in_its_place(const Evidence& evidence, const
 // The rows or columns of the expected tensor in another order, however they were cut and joined.
 std::optional<Finding> reordered_slices(const Tensor& expected, const Tensor& actual, int dim) {
   const Index extent = expected.extent(dim);
-  if (expected.dtype() != actual.dtype() || expected.size() < 4 * extent) return std::nullopt;
+  if (expected.dtype() != actual.dtype() || expected.size() < kFewestInShard * extent)
+    return std::nullopt;
   const auto start_of = [&](const Tensor& tensor, Index at) {
     return hash_of(first_elements(slice(tensor, dim, {at, 1}), 64));
   };
@@ -115,13 +118,13 @@ double difference_beside_gates(const Tensor& expected, const Tensor& actual, con
     actual.read(begin, count, a.data());
     for (Index i = 0; i < count; ++i) {
       const double apart = std::abs(a[i] - e[i]);
-      const bool flips = (a[i] == 0 || e[i] == 0) && apart > gap.expected_rms / 64;
+      const bool flips = (a[i] == 0 || e[i] == 0) && apart > gap.expected_rms * kLeastGate;
       flipped += flips ? 1 : 0;
       rest += flips ? 0 : apart * apart;
     }
   }
   const auto size = static_cast<double>(expected.size());
-  return flipped > 0 && flipped <= (most_flipped * size) + 3 && gap.expected_rms > 0
+  return flipped > 0 && flipped <= (most_flipped * size) + kFewFlips && gap.expected_rms > 0
              ? std::sqrt(rest / size) / gap.expected_rms
              : gap.relative_rms();
 }

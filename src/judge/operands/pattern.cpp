@@ -6,7 +6,9 @@
 #include <cmath>
 
 #include "shardiff/diff/gap.hpp"
+#include "shardiff/judge/few_roundings.hpp"
 #include "shardiff/judge/hypothesis_tools.hpp"
+#include "shardiff/judge/thresholds.hpp"
 #include "shardiff/numeric/sums.hpp"
 
 namespace shardiff {
@@ -70,8 +72,8 @@ class PatternSearch {
     // One factor may have been rounded for all of a tensor. In a part of it, the two sides may have
     // rounded theirs apart, which is twice as far.
     const double unit = shared_unit(dtype_);
-    if (auto found =
-            in_regions({whole_}, rows_.size() < 4 ? 2 * unit : unit, [](Index) { return ""; }))
+    if (auto found = in_regions({whole_}, std::ssize(rows_) < kFewTokens ? 2 * unit : unit,
+                                [](Index) { return ""; }))
       return found;
     auto found = in_regions(shards_, 2 * unit,
                             [&](Index i) { return fmt::format("on rank {} ", shards.ranks[i]); });
@@ -108,25 +110,26 @@ class PatternSearch {
     // Where the regions all have factors of their own, as rows do after a softmax, one must stand
     // out.
     const double spread =
-        regions.size() < 8
+        std::ssize(regions) < kRowsThatShowSpread
             ? 0
-            : 1.5 * typical(regions, [](const RegionSums& r) { return std::abs(r.slope()); });
+            : kDeviationOverMedian *
+                  typical(regions, [](const RegionSums& r) { return std::abs(r.slope()); });
     for (Index i = 0; i < std::ssize(regions); ++i) {
       const RegionSums& r = regions[i];
-      if (r.n < 8 || r.ee == 0) continue;
+      if (r.n < kFewestToFit || r.ee == 0) continue;
       const double noise = std::max({absolute, r.beside_slope() / r.n,
                                      square(smallest_normal(dtype_) * unit_roundoff(dtype_))});
       const double error = std::sqrt((square(relative) * r.e4) + (noise * r.ee)) / r.ee;
       // Noise in the expected values shrinks the fitted factor by its own share of their squares.
-      const double limit =
-          std::max(least, smallest_) + (6 * std::max(error, spread)) + (r.beside_slope() / r.ee);
+      const double limit = std::max(least, smallest_) +
+                           (kStandardErrors * std::max(error, spread)) + (r.beside_slope() / r.ee);
       const double scatter = square(few_roundings(dtype_)) * r.ee;
       if (std::abs(r.slope()) > limit && r.beside_slope() <= scatter)
         return scaled_finding(place(i), 1 + r.slope());
       const double shift = r.d / r.n;
       const double shift_limit = (std::max(least, smallest_) / 2 * std::sqrt(r.ee / r.n)) +
-                                 (6 * std::sqrt(r.beside_shift()) / r.n);
-      if (r.n >= 32 && std::abs(shift) > shift_limit &&
+                                 (kStandardErrors * std::sqrt(r.beside_shift()) / r.n);
+      if (r.n >= kFewestForSlope && std::abs(shift) > shift_limit &&
           r.beside_shift() <= std::min(scatter, r.beside_slope()))
         return shifted_finding(place(i), shift);
     }
@@ -134,7 +137,7 @@ class PatternSearch {
   }
 
   static Finding scaled_finding(const std::string& place, double factor) {
-    if (std::abs(factor) < 1e-9) {
+    if (std::abs(factor) < kZeroFactor) {
       return {Cause::inputs_differ,
               place + "it is all zeros",
               {{"factor", 0}},
@@ -153,7 +156,7 @@ class PatternSearch {
     return {Cause::inputs_differ,
             fmt::format("{}it is the unsharded one plus {:.3g}", place, shift),
             {{"shift", shift}},
-            "Look before this layer for a bias, mean or offset that one side adds and the other "
+            "Look before this layer for a mean or an offset that one side adds and the other "
             "does not."};
   }
 

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "shardiff/diff/gap.hpp"
+#include "shardiff/judge/thresholds.hpp"
 
 namespace shardiff {
 namespace {
@@ -107,7 +108,7 @@ std::optional<ShardMatch> match_shards(const Tensor& expected, const Joined& act
       const int along = dim == expected.dimensions() ? -1 : dim;
       const Index extent = along < 0 ? expected.size() : expected.extent(dim);
       // A few lone numbers can match others by chance.
-      if (extent < shards || expected.size() < 4 * shards) continue;
+      if (extent < shards || expected.size() < kFewestInShard * shards) continue;
       if (auto match = match_along(expected, actual.tensor(), along, chunks(extent, shards), same))
         return match;
     }
@@ -117,7 +118,8 @@ std::optional<ShardMatch> match_shards(const Tensor& expected, const Joined& act
   for (Index sections = 2; sections <= kMostSections && ranks > 1; ++sections) {
     for (int dim = 0; dim < expected.dimensions(); ++dim) {
       const Index pieces = ranks * sections;
-      if (expected.extent(dim) % pieces != 0 || expected.size() < 8 * pieces || pieces > 256)
+      if (expected.extent(dim) % pieces != 0 || expected.size() < kFewestToFit * pieces ||
+          pieces > 256)
         continue;
       auto match =
           match_along(expected, actual.tensor(), dim, chunks(expected.extent(dim), pieces), same);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "shardiff/judge/thresholds.hpp"
 #include "shardiff/numeric/sums.hpp"
 
 namespace shardiff {
@@ -11,14 +12,6 @@ namespace {
 // Rows or columns beyond this many share clusters, which keeps memory constant.
 constexpr Index kMostClusters = 65536;
 constexpr Index kMostClustersOfShard = 512;
-
-// The limit's 6 sigmas, half as much again for a replayed sum, and 3 for the error that is there.
-constexpr double kSigmasAlwaysFound = 12;
-// With fewer, a fault in one row or one shard looks like noise in all of them.
-constexpr Index kRowsThatShowSpread = 8;
-constexpr Index kElementsThatShowSpread = 64;
-// Rows or columns, each of which has an error that its elements share.
-constexpr Index kEnoughToAverage = 16;
 
 Tally empty_total(const Reference& reference, Index most_clusters) {
   Tally total;
@@ -145,13 +138,15 @@ double Scorer::found_in_element(double clearness, bool shows_spread) const {
 Scorer::Tested Scorer::tested(const Tally& tally, double independent,
                               double shared_roundings) const {
   const auto judged = static_cast<double>(std::max<Index>(tally.judged, 1));
-  // A bias that is added to rounded values is rounded alike all down its column.
+  // An addend that is added to rounded values is rounded alike all down its column.
   const auto columns = std::ranges::count_if(tally.column_vv, [](double vv) { return vv > 0; });
   if (reference_.has_addend && columns > 0 && columns < kEnoughToAverage) shared_roundings += 1;
   const SlopeTest slope = test_slope(tally, reference_, subject_, independent, shared_roundings);
-  // Past 16 roundings, equal values that all err one way are a loss of precision, not bad luck.
+
   const double rms_limit =
-      1.5 + (4.5 / std::sqrt(subject_.arithmetic.roundings <= 16 ? independent : judged));
+      kRmsLimit +
+      (kRmsChance /
+       std::sqrt(subject_.arithmetic.roundings <= kLongestLuckyChain ? independent : judged));
   double clearest = 0;
   for (const Cluster& row : tally.rows) clearest = std::max(clearest, row.clearest);
   return {

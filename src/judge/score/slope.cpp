@@ -2,16 +2,12 @@
 #include <algorithm>
 #include <cmath>
 
+#include "shardiff/judge/thresholds.hpp"
 #include "shardiff/numeric/sums.hpp"
 #include "tally.hpp"
 
 namespace shardiff {
 namespace {
-
-constexpr double kFewestForSlope = 32;  // below this, a standard error is itself a guess
-constexpr double kSlopeErrors = 6;
-// The limit's 6, about 2 for bad luck, and the rest for an estimate that comes out high.
-constexpr double kPowerErrors = 11;
 
 // The standard deviation of the rows' slopes, beyond what their elements' noise gives them.
 double spread_among_rows(const Tally& total, double slope, double vv) {
@@ -55,33 +51,33 @@ SlopeTest test_slope(const Tally& total, const Reference& reference, const Subje
   for (std::size_t j = 0; j < total.column_ve.size(); ++j)
     by_column += square(total.column_ve[j] - (test.slope * total.column_vv[j]));
   const double repeats = static_cast<double>(total.judged) / independent;
-  // The model's own figure keeps the error from being zero where nearly every element is exact.
-  const double modelled = 0.04 * all.vv;
+
+  const double modelled = kModelledShare * all.vv;
   const double error =
       std::sqrt(std::max({by_row, by_column, repeats * std::max(all.ve_squared, modelled)})) /
       all.vv;
 
   const double unit = std::max(unit_roundoff(arithmetic.compute), arithmetic.wide_unit);
-  const double drift = 1.5 * std::sqrt(total.systematic / all.vv);
+  const double drift = kDriftSigmas * std::sqrt(total.systematic / all.vv);
   const double bias =
       spread_among_rows(total, test.slope, all.vv) + drift + (shared_roundings * unit) +
-      (4 * arithmetic.operand_unit) + arithmetic.slope_bias +
+      (kOperandUnitsInSlope * arithmetic.operand_unit) + arithmetic.slope_bias +
       (static_cast<double>(arithmetic.roundings) * square(unit_roundoff(arithmetic.partial))) +
       (2 * arithmetic.accumulator_variance);
-  test.limit = (kSlopeErrors * error) + bias;
+  test.limit = (kStandardErrors * error) + bias;
 
   // A replayed sum can double the drift, and a truncating one adds its own.
   const Arithmetic most = subject.allowances ? subject.allowances->anywhere : arithmetic;
-  const double truncated = 1.5 * most.truncation * static_cast<double>(reference.length) / 4 *
-                           std::sqrt(total.running / all.vv);
+  const double truncated = kDriftSigmas * most.truncation * static_cast<double>(reference.length) /
+                           4 * std::sqrt(total.running / all.vv);
   // The spread of a few rows is itself noisy, and so is larger in another run.
   const double chance_spread = total.rows.size() > 1 ? 2 * error : 0;
   test.finds = least_scale_found(
-      bias + (((2 * reference.measured_growth) - 1) * drift) + truncated + (4 * most.operand_unit) +
-          chance_spread + std::abs(test.slope),
+      bias + (((2 * reference.measured_growth) - 1) * drift) + truncated +
+          (kOperandUnitsInSlope * most.operand_unit) + chance_spread + std::abs(test.slope),
       error, unit_roundoff(arithmetic.result), repeats * total.vv_squared / square(all.vv));
-  // A norm's row may hold as few as 1 / 2u different values. The steps that f causes then give
-  // the rows' slopes a spread of 2 u sqrt(f), which the limit takes for a bias.
+  // A row with one statistic may hold as few as 1 / 2u different values. The steps that f causes
+  // then give the rows' slopes a spread of 2 u sqrt(f), which the limit takes for a bias.
   if (const double u = unit_roundoff(arithmetic.result); reference.row_statistic)
     test.finds = square(u + std::sqrt(square(u) + test.finds));
   return test;

@@ -4,12 +4,21 @@
 #include <cmath>
 #include <limits>
 
+#include "shardiff/judge/thresholds.hpp"
 #include "shardiff/numeric/sums.hpp"
 
 namespace shardiff {
 namespace {
 
 // What multiplies each ingredient of an element's variance.
+//
+// One rounding of x to a type of unit roundoff u errs by at most u |x|. Its variance is about
+// 0.18 u^2 x^2, which is taken as u^2 x^2 / 4 within a sum and u^2 x^2 / 2 for the result itself.
+// Independent errors add as variances. Every addition rounds a partial sum, whose square is at most
+// about P = sum(t^2) + v^2: the first part is a random walk of the terms t, and the second their
+// drift to the total v. So K additions give K u^2 P / 4, and R narrow roundings R u^2 P / 4.
+// Truncation errs one way, so its K errors add up before they are squared: (K u / 4)^2 P.
+// Below the smallest normal the step s is fixed, and a rounding has the variance s^2 / 12.
 struct NoiseWeights {
   double accumulation;  // of the squared partial sum, from fp32 additions
   double partials;      // of the same, from narrow roundings
@@ -147,7 +156,7 @@ class RowTallier {
     const bool saturated = std::abs(error_[j]) == largest && std::abs(value_[j]) > largest;
     const double margin = 1 + (2 * unit_roundoff(*options_.overflow));
     if ((std::isfinite(error_[j]) && !saturated) ||
-        (peak * margin) + (6 * std::sqrt(variance_[j])) < largest)
+        (peak * margin) + (kMaxSigmas * std::sqrt(variance_[j])) < largest)
       return false;
     tally_.excused_peak.offer(peak, first_ + j);
     return true;
@@ -228,7 +237,9 @@ class RowTallier {
 
 double max_sigma_limit(Index elements) {
   // The largest of n errors keeps growing, and 6 was only measured up to 2^26.
-  return 6 + (std::max(0.0, std::log2(static_cast<double>(elements)) - 26) / 4);
+  return kMaxSigmas +
+         (std::max(0.0, std::log2(static_cast<double>(elements)) - kMeasuredDoublings) *
+          kSigmasPerDoubling);
 }
 
 Tally tally_part(const Reference& reference, const Region& tile, const Terms& terms,

@@ -8,7 +8,9 @@
 // rounded reference, and z the error in sigmas, a row's weight w is 1 over its mean variance.
 namespace shardiff {
 
-// One row's share of the regression of e on v.
+// One row's share of the regression of e on v. The weighted least-squares slope is the sum of `ve`
+// over the sum of `vv`, and with independent errors its variance is that of `ve_squared` over the
+// square of the latter. Rows are kept apart because a row's errors need not be independent.
 struct Cluster {
   double ve = 0;          // the sum of w v e
   double vv = 0;          // of w v^2
@@ -24,8 +26,8 @@ struct Tally {
   Index inexact = 0;   // e is not zero
   Index excused = 0;
   Index beyond_bound = 0;
-  double z2 = 0;
-  double z4 = 0;
+  double z2 = 0;  // the sum of z^2, for the rms error
+  double z4 = 0;  // of z^4, for the kurtosis: whether a few elements carry the error
   Greatest max_z2;
   Greatest excused_peak;
   double variance = 0;

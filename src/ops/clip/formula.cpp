@@ -73,7 +73,9 @@ double running_sum_error(const Tensor& gradient, NormType type, Index run) {
   return error + running;
 }
 
-// The relative variance of the norm from fp32 arithmetic.
+// The relative variance of the norm from fp32 arithmetic. Its terms are positive, so no partial sum
+// exceeds the total, and each addition adds at most U^2 / 4. The longest chain of them runs through
+// one chunk, then the gradients, then the ranks.
 double norm_drift(const Problem& problem, const Assumptions& assumptions) {
   const auto& form = problem.formula_as<ClipFormula>();
   const NormType type = form.norm_type;
@@ -179,7 +181,9 @@ Reference ClipFormula::reference(const Problem& problem, const std::string& resu
                             : problem.operands.at("grad." + result.substr(result.find('.') + 1));
 
   // PyTorch rounds each tensor's norm, the total, its sum with 1e-6, the reciprocal and the
-  // coefficient. In fp16 the last two can be subnormal, and then lose more.
+  // coefficient. With the product that is six roundings of u^2 / 2 each, and the
+  // rest is for ranks that round their own norms. In fp16 the reciprocal and the coefficient can be
+  // subnormal, and then lose more.
   const double smallest = std::min(1 / (norm + 1e-6), coefficient);
   const double coarseness = is_total || !(smallest > 0)
                                 ? 1

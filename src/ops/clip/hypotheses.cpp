@@ -7,6 +7,7 @@
 #include "miscounted_gradients.hpp"
 #include "shardiff/diff/gap.hpp"
 #include "shardiff/judge/hypothesis_tools.hpp"
+#include "shardiff/judge/thresholds.hpp"
 #include "shardiff/numeric/sums.hpp"
 #include "shardiff/ops/clip/formula.hpp"
 
@@ -20,7 +21,7 @@ std::optional<Diagnosis> rounded_tensor_norms(const Suspect& suspect) {
   arithmetic.compute = suspect.side.compute_dtype();
   // One rounding of each tensor's norm, where the model allows for several.
   auto score = suspect.fits(suspect.whole(suspect.reference), arithmetic);
-  if (score && score->max.value > 1.2) score.reset();
+  if (score && score->max.value > kSigmasOfWorstCase) score.reset();
   return allowed(score, {Cause::cast_placement,
                          fmt::format("its error fits each tensor's norm being rounded to {}",
                                      name_of(arithmetic.compute))});
@@ -34,7 +35,7 @@ std::optional<Diagnosis> long_running_norm(const Suspect& suspect) {
   assumptions.measured = true;
   const Problem one_run = suspect.problem.with(&ClipFormula::longest_run, Index{1} << 60);
   const auto score = suspect.fits(suspect.whole(one_run)(assumptions), suspect.strict);
-  if (!score || score->rms > 1.2) return std::nullopt;
+  if (!score || score->rms > kSigmasOfWorstCase) return std::nullopt;
   return allowed(
       score,
       {Cause::low_precision_accumulation,

@@ -6,6 +6,7 @@
 
 #include "shardiff/backend/kernels.hpp"
 #include "shardiff/judge/hypothesis_tools.hpp"
+#include "shardiff/judge/thresholds.hpp"
 #include "shardiff/numeric/error.hpp"
 
 namespace shardiff {
@@ -55,7 +56,7 @@ std::vector<Finding> counting_faults(double ratio, double limit, Index ranks, No
            fmt::format("every gradient was counted {} times, as by a sum over replicas", group),
            {{"times", n}}});
     // Shards are only about equal in size.
-    if (near(std::pow(n, -1 / power), 0.15))
+    if (near(std::pow(n, -1 / power), kUnevenShards))
       fits.push_back({Cause::missing_reduction,
                       fmt::format("the norm covers one of {} similar shards", group)});
   }

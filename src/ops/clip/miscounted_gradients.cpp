@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "shardiff/judge/thresholds.hpp"
 #include "shardiff/ops/clip/formula.hpp"
 
 namespace shardiff {
@@ -59,8 +60,7 @@ std::vector<GradientCounts> count_candidates(const Suspect& suspect) {
     }
   }
   std::vector<GradientCounts> candidates{every_copy, replicas, none};
-  // With many to choose from, one would fit a 16-bit norm by chance.
-  if (singles.size() <= 8 || suspect.strict.result == DType::fp32)
+  if (std::ssize(singles) <= kMostCandidates || suspect.strict.result == DType::fp32)
     candidates.insert(candidates.end(), singles.begin(), singles.end());
   std::erase(candidates, GradientCounts{});
   return candidates;
@@ -113,7 +113,8 @@ std::optional<Diagnosis> miscounted_gradients(const Suspect& suspect) {
     std::optional<Diagnosis> best;
     const auto offer = [&](const Parts& parts, Finding finding) {
       auto found = explained(suspect.fits(parts, arithmetic), std::move(finding));
-      if (found && (!best || found->score.rms < best->score.rms - 0.5)) best = std::move(found);
+      if (found && (!best || found->score.rms < best->score.rms - kCloserBySigmas))
+        best = std::move(found);
     };
     // One copy serves all: one for each gradient would cost the square of their number.
     Problem miscounted = suspect.problem;

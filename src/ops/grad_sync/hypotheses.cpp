@@ -1,5 +1,6 @@
 #include "formula.hpp"
 #include "shardiff/judge/hypothesis_tools.hpp"
+#include "shardiff/judge/thresholds.hpp"
 
 namespace shardiff {
 namespace {
@@ -13,7 +14,7 @@ std::optional<Diagnosis> averaged_within_groups(const Suspect& suspect) {
 std::optional<Diagnosis> averaged_narrowly(const Suspect& suspect) {
   if (!suspect.split.summed) return std::nullopt;
   return reduced_narrowly(suspect, [&](const Arithmetic& arithmetic) {
-    return fits_as_narrow_sum(suspect, arithmetic, 0.5);
+    return fits_as_narrow_sum(suspect, arithmetic, kLeftWithoutPartialsOfMean);
   });
 }
 

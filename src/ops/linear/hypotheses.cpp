@@ -6,6 +6,7 @@
 
 #include "shardiff/diff/gap.hpp"
 #include "shardiff/judge/hypothesis_tools.hpp"
+#include "shardiff/judge/thresholds.hpp"
 #include "shardiff/ops/linear/formula.hpp"
 
 namespace shardiff {
@@ -50,9 +51,10 @@ std::optional<Diagnosis> fp8_accumulator(const Suspect& suspect) {
       suspect.fits_either_way(suspect.whole(suspect.problem), suspect.assumed, arithmetic);
   // Truncation can only shrink a result, and not by a count of ranks.
   const bool miscounted =
-      counting_factor(1 + suspect.failed.slope, suspect.side.rank_count, 0.02).has_value();
-  if (!score || miscounted || score->slope > 0.01 ||
-      score->max.value > std::max(16 * score->rms, 1.0))
+      counting_factor(1 + suspect.failed.slope, suspect.side.rank_count, kCountSlackOfFp8)
+          .has_value();
+  if (!score || miscounted || score->slope > kMostSlopeOfTruncation ||
+      score->max.value > std::max(kMostPeakOverRms * score->rms, 1.0))
     return std::nullopt;
   return allowed(
       score,
@@ -74,7 +76,7 @@ std::optional<Diagnosis> replayed_accumulator(const Suspect& suspect) {
   const bool along_tokens =
       !suspect.role.has_tokens() && !suspect.known.contains(Cause::low_precision_accumulation);
   if (!suspect.reference.product || along_tokens || !is_16_bit(dtype) ||
-      suspect.failed.independent < 200 || !std::isfinite(suspect.failed.rms))
+      suspect.failed.independent < kFewestForAccumulator || !std::isfinite(suspect.failed.rms))
     return std::nullopt;
   Assumptions assumptions = suspect.assumed;
   assumptions.measured = true;
@@ -91,7 +93,8 @@ std::optional<Diagnosis> replayed_accumulator(const Suspect& suspect) {
   // A correct sum may be rounded once at its end, before the bias.
   const double plain = std::min(rms_on_corner(0), rms_on_corner(own_terms));
   for (const Index step : {16, 8, 4, 1}) {
-    if (terms_in_slice < 4 * step || !(rms_on_corner(step) < 0.8 * plain)) continue;
+    if (terms_in_slice < kFewestSteps * step || !(rms_on_corner(step) < kLeftByAccumulator * plain))
+      continue;
     const Finding finding = precision_finding(
         Cause::low_precision_accumulation,
         fmt::format("it matches a running sum that is rounded to {} after every {}", name_of(dtype),
@@ -112,9 +115,10 @@ std::optional<Diagnosis> autocast_layer(const Suspect& suspect) {
     arithmetic.compute = arithmetic.partial = dtype;
     const Reference cast =
         suspect.with_cast_operands({dtype}).reference(suspect.role.name, suspect.assumed);
-    const auto score = fits_as_noise(suspect, cast, arithmetic, 0.1);
+    const auto score = fits_as_noise(suspect, cast, arithmetic, kLeastRmsOfAllowance);
     // Casting the operands must bring the reference closer. Other noise of this size would not.
-    if (!score || score->rms > 0.9 * suspect.score_of(suspect.reference, arithmetic).rms) continue;
+    if (!score || score->rms > kLeftByCast * suspect.score_of(suspect.reference, arithmetic).rms)
+      continue;
     Finding finding = precision_finding(
         Cause::low_precision_operands,
         fmt::format("it matches operands and partial sums in {}, as under autocast",

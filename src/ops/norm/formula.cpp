@@ -6,6 +6,7 @@
 #include <set>
 
 #include "shardiff/judge/sum_reference.hpp"
+#include "shardiff/judge/thresholds.hpp"
 #include "shardiff/numeric/parallel.hpp"
 #include "shardiff/numeric/sums.hpp"
 
@@ -35,6 +36,19 @@ double replayed_drift(const double* x, Index width, double shift, bool squared) 
   return magnitude > 0 && std::isfinite(running) ? square((running - exact) / magnitude) : 0;
 }
 
+// With m a row's mean, r = 1 / sqrt(variance + eps), and the normalised input z = (x - m) r:
+//
+//   output      = z g + b
+//   grad_input  = r (h - mean(h) - z mean(h z)),  where h = dy g
+//   grad_weight = the sum over the rows of dy z
+//
+// The noise is the first-order effect of each rounding on these.
+// In fp32 (`wide`), a sum of n terms and a few further steps give r a relative variance of
+// (n + 8) U^2 / 4, which is rstd_drift. The mean is as uncertain relative to the row's rms value,
+// so m r has that variance times mean(x^2) r^2, which is mean_drift. An element of z then has the
+// variance rstd_drift z^2 + mean_drift, and the results multiply that by g^2 or dy^2.
+// A cast to the compute type (`narrow`) adds u^2 times the square of what is cast: z, m r, or the
+// result.
 class NormModel {
  public:
   NormModel(const Problem& problem, Assumptions assumptions)
@@ -59,7 +73,7 @@ class NormModel {
   }
 
   // With few different rows, the rounding of their statistics does not average out.
-  [[nodiscard]] bool has_few_statistics() const { return distinct_rows_.size() < kEnoughRows; }
+  [[nodiscard]] bool has_few_statistics() const { return distinct_statistics() < kEnoughToAverage; }
 
   [[nodiscard]] Index distinct_statistics() const { return std::ssize(distinct_rows_); }
 
@@ -100,6 +114,10 @@ class NormModel {
     return terms;
   }
 
+  // The three terms in grad_input's bracket can cancel, so its error follows their own squares,
+  // `size`, and not the result's. `shift` is mean(h) and `along` is mean(h z). Both are sums of n
+  // rounded terms, and `scatter` is the square of the size that their errors are relative to. An
+  // error in z acts once directly, times `along`, and once through that sum: `leverage`.
   [[nodiscard]] SHARDIFF_VECTORISED Terms grad_input(const Region& region) const {
     Terms terms{.value = std::vector<double>(region.size()),
                 .wide = std::vector<double>(region.size()),
@@ -246,7 +264,7 @@ class NormModel {
       return 1 / std::sqrt((narrow.kind == variance ? rounded : rounded / n) + form_.eps);
     };
     // Near a tie, the fp32 statistic may have rounded either way.
-    const double reach = 6 * std::sqrt(s.rstd_drift);
+    const double reach = kMaxSigmas * std::sqrt(s.rstd_drift);
     const double step = scale_with(1 + reach) - scale_with(1 - reach);
     s.rstd = scale_with(1);
     if (step != 0) s.rstd_drift += square(step / s.rstd);
@@ -323,8 +341,8 @@ class NormModel {
   std::vector<double> weight_;
   std::vector<double> bias_;
   std::vector<RowStatistics> rows_;
-  static constexpr std::size_t kEnoughRows = 16;
-  std::set<std::uint64_t> distinct_rows_;  // by their rstd, up to that many
+
+  std::set<std::uint64_t> distinct_rows_;  // by their rstd, up to kEnoughToAverage
 };
 
 }  // namespace

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include "shardiff/judge/thresholds.hpp"
+
 namespace shardiff {
 namespace {
 
@@ -50,7 +52,8 @@ std::optional<Diagnosis> local_statistics(const Suspect& suspect) {
 std::optional<Diagnosis> rounded_statistic(const Suspect& suspect) {
   if (suspect.role.name == "grad_bias") return std::nullopt;
   // The allowance at ties could cover a small scale error among 16-bit noise, or in a few rows.
-  if (suspect.side.compute_dtype() != DType::fp32 || suspect.reference.distinct_statistics < 16)
+  if (suspect.side.compute_dtype() != DType::fp32 ||
+      suspect.reference.distinct_statistics < kEnoughToAverage)
     return std::nullopt;
   // In grad_input the allowance for autograd could fit alone, so the output must have shown it.
   if (suspect.role.name == "grad_input" &&
@@ -64,7 +67,7 @@ std::optional<Diagnosis> rounded_statistic(const Suspect& suspect) {
           suspect.problem.with(&NormFormula::narrow_statistic, {{kind, dtype}})
               .reference(suspect.role.name, suspect.assumed);
       // If every row rounds to one value, a constant in its place would fit too.
-      if (rounded.distinct_statistics < 3) continue;
+      if (rounded.distinct_statistics < kFewestDistinctRows) continue;
       const auto score = suspect.fits(suspect.whole(rounded), suspect.strict);
       if (!score) continue;
       return explained(
@@ -85,7 +88,7 @@ std::optional<Diagnosis> narrow_partials_of_bias(const Suspect& suspect) {
 // Another epsilon is nearly one factor where the rows' variances are alike. In one or two rows they
 // are the same thing.
 std::optional<Diagnosis> epsilon_or_factor(const Suspect& suspect, Cause found) {
-  if (suspect.reference.distinct_statistics < 3) return std::nullopt;
+  if (suspect.reference.distinct_statistics < kFewestDistinctRows) return std::nullopt;
   if (found == Cause::wrong_scale) return fitted_epsilon(suspect);
   return found == Cause::wrong_epsilon ? wrong_scale(suspect) : std::nullopt;
 }

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "hypotheses.hpp"
+#include "shardiff/judge/thresholds.hpp"
 #include "shardiff/numeric/sums.hpp"
 
 namespace shardiff {
@@ -33,26 +34,30 @@ std::vector<double> fit_row_errors(const Suspect& suspect) {
     slopes.push_back(dot(&error[at], &value[at], cols) / power);
     fitted += square(slopes.back()) * power;
   }
-  return fitted > 0.99 * dot(error.data(), error.data(), region.size()) ? slopes
-                                                                        : std::vector<double>{};
+  return fitted > kRowFactorsShare * dot(error.data(), error.data(), region.size())
+             ? slopes
+             : std::vector<double>{};
 }
 
 // Roundings of a statistic err either way, in every row, by a small share of one unit.
 bool scatter_as_roundings(const std::vector<double>& slopes, DType dtype) {
   const Index rows = std::ssize(slopes);
   const double rms = std::sqrt(dot(slopes.data(), slopes.data(), rows) / static_cast<double>(rows));
-  const Index above = std::ranges::count_if(slopes, [&](double slope) { return slope > rms / 4; });
-  const Index below = std::ranges::count_if(slopes, [&](double slope) { return slope < -rms / 4; });
-  return rows >= 16 && 8 * std::min(above, below) >= rows &&
-         largest_magnitude(slopes.data(), rows) < 4 * rms && rms > unit_roundoff(dtype) / 10 &&
-         rms < 0.6 * unit_roundoff(dtype);
+  const Index above =
+      std::ranges::count_if(slopes, [&](double slope) { return slope > rms * kClearRowFactor; });
+  const Index below =
+      std::ranges::count_if(slopes, [&](double slope) { return slope < -rms * kClearRowFactor; });
+  return rows >= kEnoughToAverage && kRowsPerSign * std::min(above, below) >= rows &&
+         largest_magnitude(slopes.data(), rows) < kRowFactorPeak * rms &&
+         rms > kLeastRowFactor * unit_roundoff(dtype) &&
+         rms < kMostRowFactor * unit_roundoff(dtype);
 }
 
 }  // namespace
 
 std::optional<Diagnosis> row_factors(const Suspect& suspect) {
   if (!suspect.reference.row_statistic || suspect.role.name != "output" ||
-      suspect.reference.cols() < 16 || suspect.failed.max.at < 0)
+      suspect.reference.cols() < kFewestToSearch || suspect.failed.max.at < 0)
     return std::nullopt;
   const auto slopes = fit_row_errors(suspect);
   if (slopes.empty()) return std::nullopt;

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "hypotheses.hpp"
+#include "shardiff/judge/thresholds.hpp"
 
 namespace shardiff {
 namespace {
@@ -52,7 +53,7 @@ std::optional<double> fit_epsilon(const Suspect& suspect) {
 // On rows with no variance a smaller epsilon only raises the noise, until anything would fit.
 std::optional<Score> fits_sharply(const Suspect& suspect, const PartsUnder& parts) {
   auto score = suspect.fits_leniently(parts);
-  if (score && !(score->relative_noise > 0 && score->relative_noise < 0.05)) score.reset();
+  if (score && !(score->relative_noise > 0 && score->relative_noise < kWeakPass)) score.reset();
   return score;
 }
 
@@ -96,7 +97,8 @@ std::optional<Diagnosis> customary_epsilon(const Suspect& suspect) {
 }
 
 std::optional<Diagnosis> fitted_epsilon(const Suspect& suspect) {
-  const auto fitted = suspect.failed.judged >= 16 ? fit_epsilon(suspect) : std::nullopt;
+  const auto fitted =
+      suspect.failed.judged >= kFewestToSearch ? fit_epsilon(suspect) : std::nullopt;
   return fitted ? test_epsilon(suspect, *fitted) : std::nullopt;
 }
 
