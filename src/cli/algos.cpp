@@ -20,8 +20,8 @@ int algos(const Arguments& arguments) {
   const AlgosRequest request{arguments.has("exhaustive"), to_real(arguments.value("budget"))};
   if (arguments.has("budget") && !(request.budget.value_or(-1) >= 0))
     throw InputError("--budget takes seconds, not '{}'", arguments.value("budget"));
-  Json report = algos_report(plan.settings(0), request);
-  add_notes(report, warn_of_unused_flags(arguments, {parse_case(report["config"])}));
+  Report report = algos_report(plan.settings(0), request);
+  add_notes(report, warn_of_unused_flags(arguments, {parse_case(report.config)}));
   return output.finish(report);
 }
 

@@ -60,7 +60,7 @@ int check(const Arguments& arguments) {
 
   const Strings files =
       captures ? files_of_captures(words, config) : in_rank_order({words.begin() + 1, words.end()});
-  Json report = captures ? check_captures(files, config) : check_files(files, config);
+  Report report = captures ? check_captures(files, config) : check_files(files, config);
   add_notes(report, captures ? warn_of_flags_beside_captures(arguments)
                              : warn_of_unused_flags(arguments, {parse_case(config)}));
   if (output.writes_json()) add_files(report, files);

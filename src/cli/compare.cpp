@@ -13,7 +13,7 @@ int compare(const Arguments& arguments) {
   Json config = config_from(arguments, {"only", "layout"});
   for (const char* flag : {"bitwise", "equal-nan"}) config[flag] = arguments.has(flag);
   const Strings files = in_rank_order(arguments.positional);
-  Json report = compare_report(files, config);
+  Report report = compare_report(files, config);
   if (output.writes_json()) add_files(report, files);
   return output.finish(report);
 }

@@ -70,8 +70,9 @@ int main(int argc, char** argv) {
     exit_with_error(2, "out of memory: use smaller sizes, or raise the limit");
   } catch (const shardiff::Json::exception& error) {
     exit_with_error(
-        2, fmt::format("a report or capture lacks a field, or has one of the wrong type: {}",
-                       error.what()));
+        2,
+        fmt::format("a config, report or capture lacks a field, or has one of the wrong type: {}",
+                    error.what()));
   } catch (const std::filesystem::filesystem_error& error) {
     exit_with_error(2, error.what());
   } catch (const std::exception& error) {

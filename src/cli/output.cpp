@@ -7,9 +7,9 @@
 
 #include "shardiff/cli/command.hpp"
 #include "shardiff/numeric/error.hpp"
+#include "shardiff/report/json.hpp"
 #include "shardiff/report/outcome.hpp"
 #include "shardiff/report/render.hpp"
-#include "shardiff/report/report.hpp"
 
 namespace shardiff {
 
@@ -22,7 +22,7 @@ ReportFormat format_from(const Arguments& arguments) {
   }
 }
 
-void print_report(const Json& report, ReportFormat format) {
+void print_report(const Report& report, ReportFormat format) {
   const char* no_colour = std::getenv("NO_COLOR");
   const char* terminal = std::getenv("TERM");
   const bool colour = isatty(STDOUT_FILENO) != 0 && (no_colour == nullptr || *no_colour == '\0') &&
@@ -44,16 +44,16 @@ Output::Output(const Arguments& arguments)
   json_.emplace(path);
 }
 
-void Output::add_line(Json report) {
+void Output::add_line(Report report) {
   has_lines_ = true;
   set_arguments(report, arguments_.all);
-  if (json_) json_->write(json_text(report) + '\n');
+  if (json_) json_->write(json_text(report_json(report)) + '\n');
 }
 
-int Output::finish(Json report) {
-  if (report.is_null()) return 0;  // another process reports
+int Output::finish(Report report) {
+  if (report.is_left_to_rank_0()) return 0;
   set_arguments(report, arguments_.all);
-  if (json_ && !has_lines_) json_->write(json_text(report, 1) + '\n');
+  if (json_ && !has_lines_) json_->write(json_text(report_json(report), 1) + '\n');
   if (json_) json_->commit();
   if (arguments_.value("json") != "-") print_report(report, format_);
   return exit_status(report);

@@ -28,7 +28,7 @@ int run_several(const Plan& plan, const Arguments& arguments) {
     const Progress progress;
     for (Index number = 0; number < plan.size(); ++number) {
       progress.update("case", number + 1, plan.size());
-      const Json report = run_planned_case(plan, number);
+      const Report report = run_planned_case(plan, number);
       summary.add(report);
       output.add_line(report);
     }
@@ -57,9 +57,9 @@ int run(const Arguments& arguments) {
 
   Output output(arguments);
   const RunRequest request{arguments.value("save")};
-  Json report = arguments.has("shrink")
-                    ? shrink(run_case(settings, {.brief = true}), settings, request)
-                    : run_case(settings, request);
+  Report report = arguments.has("shrink")
+                      ? shrink(run_case(settings, {.brief = true}), settings, request)
+                      : run_case(settings, request);
   add_notes(report, warn_of_unused_flags(arguments, {config}));
   return output.finish(std::move(report));
 }

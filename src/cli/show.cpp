@@ -12,9 +12,9 @@ namespace {
 int show(const Arguments& arguments) {
   const ReportFormat format = format_from(arguments);
   SweepSummary summary;
-  Json last;
+  Report last;
   Index count = 0;
-  for_each_report(arguments.positional.front(), [&](const Json& report) {
+  for_each_report(arguments.positional.front(), [&](const Report& report) {
     summary.add(report);
     last = report;
     ++count;

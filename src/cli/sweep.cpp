@@ -32,7 +32,7 @@ int run_sweep(const Arguments& arguments) {
   const Plan plan = plan_from(arguments);
   Output output(arguments);
   warn_of_unused_flags(arguments, sampled_cases(plan));
-  const Json summary = sweep(plan, arguments.value("dir"), part, devices);
+  const Report summary = sweep(plan, arguments.value("dir"), part, devices);
   write_file(arguments.value("dir") + "/summary.csv", render(summary, ReportFormat::csv, false));
   return output.finish(summary);
 }

@@ -1,7 +1,5 @@
 #include "shardiff/report/command_line.hpp"
 
-#include <pwd.h>
-
 #include <algorithm>
 #include <cctype>
 
@@ -23,16 +21,13 @@ std::string shell_command(const Strings& words) {
   return joined(quoted, " ");
 }
 
-std::string reproducing_command(const Json& report) {
-  Strings words{"shardiff"};
-  if (report.at("command") == "run") {
-    words.emplace_back("run");
-    words.push_back(report.at("config").at("op"));
-    for (auto& flag : flags_of(all_options(), report.at("config")))
-      words.push_back(std::move(flag));
-  } else {
-    for (const auto& word : report.at("argv")) words.push_back(word);
+std::string reproducing_command(const Report& report) {
+  Strings words = report.argv;
+  if (report.command == "run") {
+    words = flags_of(all_options(), report.config);
+    words.insert(words.begin(), {"run", report.config.at("op").get<std::string>()});
   }
+  words.insert(words.begin(), "shardiff");
   return shell_command(words);
 }
 

@@ -3,19 +3,19 @@
 
 #include <algorithm>
 
-#include "shardiff/report/describe.hpp"
+#include "describe.hpp"
 #include "shardiff/report/document.hpp"
 #include "shardiff/report/outcome.hpp"
 
 namespace shardiff {
 namespace {
 
-bool lists(const Json& group, const Json& name) {
-  return std::ranges::count(group.at("algorithms"), name) > 0;
+bool lists(const ClassEntry& group, const std::string& name) {
+  return std::ranges::count(group.algorithms, name) > 0;
 }
 
-std::string gemm_label(const Json& gemm) {
-  return fmt::format("{}, {}", plain_text(gemm.at("pass")), plain_text(gemm.at("side")));
+std::string gemm_label(const GemmEntry& gemm) {
+  return fmt::format("{}, {}", gemm.pass, gemm.side);
 }
 
 // An algorithm that is wrong or that fails.
@@ -25,33 +25,32 @@ struct Misbehaviour {
 };
 
 // Those of the defaults first.
-std::vector<Misbehaviour> misbehaviours_in(const Json& report) {
+std::vector<Misbehaviour> misbehaviours_in(const AlgorithmsBody& body) {
   std::vector<Misbehaviour> found;
-  for (const auto& gemm : report.at("gemms")) {
+  for (const auto& gemm : body.gemms) {
     const auto add = [&](const char* label, const std::string& who, const std::string& what,
                          bool by_default) {
       found.push_back(
           {{label, fmt::format("{} ({}), {}: {}.", gemm_label(gemm), gemm_shape(gemm), who, what)},
            by_default});
     };
-    for (const auto& failure : gemm.value("failed", Json::array())) {
-      const Json& algorithm = failure.at("algorithm");
-      add("Fails", algorithm.is_null() ? "the search" : plain_text(algorithm), failure.at("reason"),
-          algorithm.is_null() || algorithm == gemm.at("chosen"));
+    for (const auto& [algorithm, reason] : gemm.failed) {
+      add("Fails", algorithm.value_or("the search"), reason,
+          !algorithm || algorithm == gemm.chosen);
     }
-    for (const auto& group : gemm.at("classes")) {
-      if (group.at("problems").empty()) continue;
-      add("Wrong", listed(strings_of(group.at("algorithms")), 1),
-          joined(strings_of(group.at("problems")), "; "), lists(group, gemm.at("chosen")));
+    for (const auto& group : gemm.classes) {
+      if (group.problems.empty()) continue;
+      add("Wrong", listed(group.algorithms, 1), joined(group.problems, "; "),
+          lists(group, gemm.chosen));
     }
   }
   std::ranges::stable_partition(found, &Misbehaviour::by_default);
   return found;
 }
 
-void add_misbehaviours(const Json& report, Document& document) {
+void add_misbehaviours(const AlgorithmsBody& body, Document& document) {
   constexpr std::size_t kShown = 4;
-  const auto found = misbehaviours_in(report);
+  const auto found = misbehaviours_in(body);
   if (found.empty()) return;
   document.summary = found.front().by_default
                          ? "A GEMM is wrong, or fails, as it runs by default."
@@ -66,16 +65,16 @@ void add_misbehaviours(const Json& report, Document& document) {
 }
 
 // Which passes differ, and why.
-std::string bits_summary(const Json& answers) {
+std::string bits_summary(const std::vector<AnswerEntry>& answers) {
   Strings reasons;
   Strings same;
   Strings other_class;
   for (const auto& answer : answers) {
-    const std::string pass = answer.at("pass");
-    if (answer.at("split_sum") == true) {
+    const std::string& pass = answer.pass;
+    if (answer.split_sum) {
       reasons.push_back(fmt::format("in {}, where the ranks split the sum", pass));
     } else {
-      (answer.at("same_class") == true ? same : other_class).push_back(pass);
+      (answer.same_class ? same : other_class).push_back(pass);
     }
   }
   if (!other_class.empty()) {
@@ -89,12 +88,10 @@ std::string bits_summary(const Json& answers) {
       same.empty() ? "" : fmt::format(" They are the same in {}.", joined(same, " and ")));
 }
 
-std::string changes_summary(const Json& report) {
-  if (report.at("verdict") == "inconclusive")
+std::string changes_summary(Outcome verdict, const std::vector<LogChange>& changed) {
+  if (verdict == Outcome::inconclusive)
     return "No GEMM has the same shape in both logs, so nothing was compared.";
-  const Json& changed = report.at("changed");
-  const Index problems = std::ranges::count_if(
-      changed, [](const Json& change) { return change.value("what", "") == "problem"; });
+  const Index problems = std::ranges::count(changed, "problem", &LogChange::what);
   const std::string algorithms = fmt::format("{} in both logs changed algorithm.",
                                              counted(std::ssize(changed) - problems, "GEMM"));
   return problems == 0 ? algorithms
@@ -102,44 +99,43 @@ std::string changes_summary(const Json& report) {
                                      counted(problems, "GEMM"), algorithms);
 }
 
-void add_classes(const Json& gemm, Table& summary, Table& all) {
+void add_classes(const StudiedGemm& gemm, Table& summary, Table& all) {
   const std::string name = gemm_label(gemm);
   std::size_t count = 0;
-  Json chosen;
-  for (const auto& group : gemm.at("classes")) {
-    count += group.at("algorithms").size();
+  const ClassEntry* chosen = nullptr;
+  for (const auto& group : gemm.classes) {
+    count += group.algorithms.size();
     Strings marks;
-    if (lists(group, gemm.at("chosen"))) {
+    if (lists(group, gemm.chosen)) {
       marks.emplace_back("default");
-      chosen = group;
+      chosen = &group;
     }
-    if (lists(group, gemm.at("heuristic"))) marks.emplace_back("heuristic");
-    if (group.at("narrow_partials") == true) marks.emplace_back("16-bit partials");
-    if (group.contains("schedule"))
-      marks.push_back("simulated by " + plain_text(group.at("schedule")));
-    all.rows.push_back({name, plain_text(group.at("hash")).substr(0, 8),
-                        short_number(group.at("rms_sigmas"), 2), short_number(group.at("best_us")),
-                        listed(strings_of(group.at("algorithms")), 1), joined(marks, ", ")});
+    if (gemm.heuristic && lists(group, *gemm.heuristic)) marks.emplace_back("heuristic");
+    if (group.narrow_partials) marks.emplace_back("16-bit partials");
+    if (!group.schedule.empty()) marks.push_back("simulated by " + group.schedule);
+    all.rows.push_back({name, group.hash.substr(0, 8), short_number(group.rms_sigmas, 2),
+                        short_number(group.best_us), listed(group.algorithms, 1),
+                        joined(marks, ", ")});
   }
-  summary.rows.push_back(
-      {name, gemm_shape(gemm), std::to_string(count), std::to_string(gemm.at("classes").size()),
-       chosen.is_null() ? "-" : short_number(chosen.at("rms_sigmas"), 2),
-       chosen.is_null() ? "-" : short_number(chosen.at("best_us")), gemm.at("chosen")});
+  summary.rows.push_back({name, gemm_shape(gemm), std::to_string(count),
+                          std::to_string(gemm.classes.size()),
+                          chosen ? short_number(chosen->rms_sigmas, 2) : "-",
+                          chosen ? short_number(chosen->best_us) : "-", gemm.chosen});
 }
 
 }  // namespace
 
-void describe_algorithms(const Json& report, Document& document) {
+void describe(const Report& report, const AlgorithmsBody& body, Document& document) {
   document.title = problem_title(report);
-  document.summary = bits_summary(report.at("answers"));
-  add_misbehaviours(report, document);
+  document.summary = bits_summary(body.answers);
+  add_misbehaviours(body, document);
   Table summary{"", {"GEMM", "m x n x k", "algorithms", "classes", "sigmas", "best us", "default"}};
   Table all{
       "Classes", {"GEMM", "class", "sigmas", "best us", "fastest algorithm", "marks"}, {}, true};
   Strings cut_off;
-  for (const auto& gemm : report.at("gemms")) {
+  for (const auto& gemm : body.gemms) {
     add_classes(gemm, summary, all);
-    for (const auto& what : strings_of(gemm.at("cut_off"))) {
+    for (const auto& what : gemm.cut_off) {
       if (std::ranges::count(cut_off, what) == 0) cut_off.push_back(what);
     }
   }
@@ -152,28 +148,27 @@ void describe_algorithms(const Json& report, Document& document) {
       first.rows.push_back(row);
   }
   document.tables = {summary, first, all};
-  for (const auto& answer : report.at("answers"))
-    document.statements.push_back({answer.at("pass"), answer.at("text")});
+  for (const auto& answer : body.answers) document.statements.push_back({answer.pass, answer.text});
   if (!cut_off.empty())
     document.statements.push_back(
         {"Cut off", fmt::format("{}. --budget and --exhaustive go further.", listed(cut_off, 3))});
 }
 
-void describe_log(const Json& report, Document& document) {
-  document.title = "cuBLASLt log  " + joined(strings_of(report.at("logs")), "  ");
+void describe(const Report& report, const LogBody& body, Document& document) {
+  document.title = "cuBLASLt log  " + joined(body.logs, "  ");
   document.summary = "A log shows which algorithms ran, not whether their results were right.";
   Table gemms{
-      "GEMMs", {"GEMM", "log", "calls", "algorithm", "schedule"}, {}, report.contains("changed")};
-  for (const auto& gemm : report.at("gemms")) {
-    gemms.rows.push_back({gemm.at("problem"), gemm.at("side"), plain_text(gemm.at("calls")),
-                          gemm.at("chosen"), gemm.value("schedule", "-")});
+      "GEMMs", {"GEMM", "log", "calls", "algorithm", "schedule"}, {}, body.changed.has_value()};
+  for (const auto& gemm : body.gemms) {
+    gemms.rows.push_back({gemm.problem, gemm.side, std::to_string(gemm.calls), gemm.chosen,
+                          gemm.schedule.empty() ? "-" : gemm.schedule});
   }
   Table changed{"", {"GEMM", "first log", "second log"}};
-  for (const auto& change : report.value("changed", Json::array())) {
-    changed.rows.push_back({change.at("problem"), joined(strings_of(change.at("first")), "; "),
-                            joined(strings_of(change.at("second")), "; ")});
+  for (const auto& change : body.changed.value_or(std::vector<LogChange>{})) {
+    changed.rows.push_back(
+        {change.problem, joined(change.first, "; "), joined(change.second, "; ")});
   }
-  if (report.contains("changed")) document.summary = changes_summary(report);
+  if (body.changed) document.summary = changes_summary(report.verdict, *body.changed);
   document.tables = {changed, gemms};
 }
 

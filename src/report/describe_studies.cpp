@@ -1,7 +1,7 @@
 // The reports of sweep, diff, replay and doctor.
 #include <fmt/format.h>
 
-#include "shardiff/report/describe.hpp"
+#include "describe.hpp"
 #include "shardiff/report/document.hpp"
 
 namespace shardiff {
@@ -17,96 +17,91 @@ std::string pairs_text(const Json& object) {
 
 }  // namespace
 
-void describe_sweep(const Json& report, Document& document) {
-  document.title = report.value("problem", "sweep");
+void describe(const Report& report, const SweepBody& body, Document& document) {
+  document.title = report.problem;
   Strings totals;
   Table by_axis{"", {"axis", "value"}};
-  for (const auto& [verdict, count] : report.at("counts").items()) {
-    totals.push_back(fmt::format("{} {}", plain_text(count), verdict));
+  for (const auto& [verdict, count] : body.counts) {
+    totals.push_back(fmt::format("{} {}", count, verdict));
     by_axis.header.push_back(verdict);
   }
-  document.summary =
-      fmt::format("{}: {}.", counted(report.at("cases"), "case"), joined(totals, ", "));
-  const bool all_listed = report.at("listed").size() == report.at("cases");
-  for (const auto& row : report.at("by_axis")) {
-    if (all_listed && row.at("axis") == "case") continue;
-    Strings& cells =
-        by_axis.rows.emplace_back(Strings{row.at("axis"), plain_text(row.at("value"))});
-    for (const auto& verdict : report.at("counts").items())
-      cells.push_back(plain_text(row.at("counts").value(verdict.key(), Json(0))));
+  document.summary = fmt::format("{}: {}.", counted(body.cases, "case"), joined(totals, ", "));
+  const bool all_listed = std::ssize(body.listed) == body.cases;
+  for (const auto& row : body.by_axis) {
+    if (all_listed && row.axis == "case") continue;
+    Strings& cells = by_axis.rows.emplace_back(Strings{row.axis, plain_text(row.value)});
+    for (const auto& [verdict, count] : body.counts)
+      cells.push_back(std::to_string(value_in(row.counts, verdict).value_or(0)));
   }
   Table cases{all_listed ? "" : "First cases that fail or did not run",
               {"case", "verdict", "cause", "tolerance fails"}};
-  for (const auto& entry : report.at("listed")) {
-    cases.rows.push_back({pairs_text(entry.at("point")), entry.at("verdict"), entry.at("cause"),
-                          entry.at("tolerance")});
+  for (const auto& entry : body.listed) {
+    cases.rows.push_back(
+        {pairs_text(entry.point), word_for(entry.verdict), entry.cause, entry.tolerance});
   }
   document.tables = {by_axis, cases};
 }
 
-void describe_diff(const Json& report, Document& document) {
-  const Strings sources = strings_of(report.at("sources"));
+void describe(const Report& /*report*/, const DiffBody& body, Document& document) {
+  const Strings& sources = body.sources;
   document.title = "diff  " + listed(sources, 6);
   document.summary =
       fmt::format("Of {} in common, {} changed bits and {} changed verdict.",
-                  counted(report.at("compared"), "case"), plain_text(report.at("bits_changed")),
-                  plain_text(report.at("verdicts_changed")));
+                  counted(body.compared, "case"), body.bits_changed, body.verdicts_changed);
   Table changes{"", {"case", "first tensor to part", "agree", "verdicts"}};
-  for (const auto& change : report.at("changes")) {
+  for (const auto& change : body.changes) {
     Strings groups;
-    for (const auto& group : change.at("groups"))
-      groups.push_back(joined(strings_of(group), " = "));
+    for (const auto& group : change.groups) groups.push_back(joined(group, " = "));
     if (changes.rows.size() < 12)
-      changes.rows.push_back({change.at("case"), listed(strings_of(change.at("tensors")), 1),
-                              joined(groups, " | "),
-                              joined(strings_of(change.at("verdicts")), ", ")});
+      changes.rows.push_back({change.name, listed(change.tensors, 1), joined(groups, " | "),
+                              joined(change.verdicts, ", ")});
   }
   Table environments{"", {"setting"}};
   environments.header.insert(environments.header.end(), sources.begin(), sources.end());
-  for (const auto& [key, values] : report.at("environments").items()) {
+  for (const auto& [key, values] : body.environments) {
     Strings& row = environments.rows.emplace_back(Strings{key});
-    for (const auto& value : values) row.push_back(value.is_null() ? "-" : plain_text(value));
+    for (const auto& value : values) row.push_back(value.value_or("-"));
   }
   document.tables = {changes, environments};
-  for (const auto& group : report.at("agree")) {
-    if (group.size() > 1) document.statements.push_back({"Agree", joined(strings_of(group), ", ")});
+  for (const auto& group : body.agree) {
+    if (group.size() > 1) document.statements.push_back({"Agree", joined(group, ", ")});
   }
-  for (const auto& source : strings_of(report.at("outliers"))) {
+  for (const auto& source : body.outliers) {
     document.statements.push_back(
         {"Suspect", source + " disagrees with machines that have the same device, libraries and "
                              "settings. Test its hardware."});
   }
 }
 
-void describe_replay(const Json& report, Document& document) {
+void describe(const Report& report, const ReplayBody& body, Document& document) {
   document.title = "replay  " + problem_title(report);
-  document.summary = document.verdict == "same" ? "Every result has the same bits as in the report."
-                                                : "Some results do not have the report's bits.";
-  if (document.verdict == "incomplete")
+  document.summary = report.verdict == Outcome::same
+                         ? "Every result has the same bits as in the report."
+                         : "Some results do not have the report's bits.";
+  if (report.verdict == Outcome::incomplete)
     document.summary = "No bits changed, but some results could not be replayed.";
   Table results{"", {"result", "unsharded", "sharded"}};
-  for (const auto& result : report.at("replayed"))
-    results.rows.push_back({result.at("name"), result.at("unsharded"), result.at("sharded")});
+  for (const auto& result : body.replayed)
+    results.rows.push_back({result.name, result.unsharded, result.sharded});
   Table environments{"", {"setting", "report", "now"}};
-  for (const auto& [key, values] : report.at("environments").items())
-    environments.rows.push_back({key, plain_text(values.at(0)), plain_text(values.at(1))});
+  for (const auto& [key, values] : body.environments)
+    environments.rows.push_back({key, values.at(0).value_or("-"), values.at(1).value_or("-")});
   document.tables = {results, environments};
-  if (report.at("verdicts").at(0) != report.at("verdicts").at(1))
-    document.statements.push_back(
-        {"Verdict", joined(strings_of(report.at("verdicts")), " became ")});
+  if (const auto [before, now] = body.verdicts; before != now)
+    document.statements.push_back({"Verdict", word_for(before) + " became " + word_for(now)});
 }
 
-void describe_doctor(const Json& report, Document& document) {
-  document.summary = document.verdict == "ok"
+void describe(const Report& report, const DoctorBody& body, Document& document) {
+  document.summary = report.verdict == Outcome::ok
                          ? "Everything that was found computes correctly."
                          : "Something that was found does not compute correctly.";
   Table checks{"", {"part", "status", "detail"}};
-  for (const auto& check : report.at("checks"))
-    checks.rows.push_back({check.at("name"), check.at("status"), check.at("detail")});
+  for (const auto& check : body.checks)
+    checks.rows.push_back({check.name, check.status, check.detail});
   Table capabilities{"cuBLASLt capabilities", {"dtype", "algorithm"}, {}, true};
-  const Json by_dtype = report.value("capabilities", Json::object());
-  for (const auto& [dtype, lines] : by_dtype.items()) {
-    for (const auto& line : strings_of(lines)) capabilities.rows.push_back({dtype, line});
+
+  for (const auto& [dtype, lines] : body.capabilities) {
+    for (const auto& line : lines) capabilities.rows.push_back({dtype, line});
   }
   document.tables = {checks, capabilities};
 }

@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "describe.hpp"
 #include "shardiff/numeric/tensor.hpp"
-#include "shardiff/report/describe.hpp"
 #include "shardiff/report/document.hpp"
 #include "shardiff/report/outcome.hpp"
 
@@ -14,33 +14,29 @@ namespace {
 
 constexpr std::size_t kScreenRows = 12;
 
-std::string share_of(const Json& count, const Json& tensor) {
-  if (count == 0) return "0";
-  return percent(count.get<double>() /
-                 static_cast<double>(element_count(tensor.at("shape").get<Shape>())));
+std::string share_of(Index count, const TensorEntry& tensor) {
+  return count == 0 ? "0"
+                    : percent(static_cast<double>(count) /
+                              static_cast<double>(element_count(tensor.shape)));
 }
 
 }  // namespace
 
-Strings difference_cells(const Json& tensor) {
-  if (!tensor.contains("bitwise")) return {tensor.at("name"), "-", "-", "-"};
-  const Json& mismatched = tensor.at("tolerance").at("mismatched");
-  return {tensor.at("name"), share_of(tensor.at("bitwise").at("different"), tensor),
-          short_number(tensor.at("bitwise").at("max_abs")),
+Strings difference_cells(const TensorEntry& tensor) {
+  if (!tensor.bitwise || !tensor.tolerance) return {tensor.name, "-", "-", "-"};
+  const Index mismatched = tensor.tolerance->mismatched;
+  return {tensor.name, share_of(tensor.bitwise->different, tensor),
+          short_number(tensor.bitwise->max_abs),
           mismatched == 0 ? "passes" : fmt::format("fails ({})", share_of(mismatched, tensor))};
 }
 
-bool is_bad(const Json& entry) {
-  return tone_of(entry.at("verdict").get<std::string>()) == Tone::bad;
-}
-
-void add_screenful(Document& document, const Table& all, const Json& entries) {
+void add_screenful(Document& document, const Table& all, const std::vector<Outcome>& verdicts) {
   std::vector<std::size_t> shown(all.rows.size());
   std::iota(shown.begin(), shown.end(), 0);
   const std::size_t step = (shown.size() / kScreenRows) + 1;
   std::ranges::stable_sort(shown, {}, [&](std::size_t i) {
-    return std::tuple(!is_bad(entries[i]), entries[i].at("verdict") == "identical",
-                      is_bad(entries[i]) ? 0 : i % step);
+    return std::tuple(!is_bad(verdicts[i]), verdicts[i] == Outcome::identical,
+                      is_bad(verdicts[i]) ? 0 : i % step);
   });
   shown.resize(std::min(shown.size(), kScreenRows));
   std::ranges::sort(shown);
@@ -52,25 +48,24 @@ void add_screenful(Document& document, const Table& all, const Json& entries) {
   if (shown.size() < all.rows.size()) document.tables.push_back(all);
 }
 
-void add_causes(const Json& report, Document& document) {
-  const bool faulty = tone_of(document.verdict) == Tone::bad;
+void add_causes(const Report& report, Document& document) {
+  const bool faulty = is_bad(report.verdict);
   std::size_t shown = 0;
   Strings remedies;
-  for (const auto& cause : report.at("causes")) {
-    if ((faulty && (!is_bad(cause) || cause.value("allowed", false))) || ++shown > 4) continue;
-    const std::string side = cause.at("side");
+  for (const auto& cause : report.causes) {
+    if ((faulty && (!is_bad(cause.verdict) || cause.allowed)) || ++shown > 4) continue;
+    const std::string& side = cause.side;
     const std::string whose =
         side == "both" ? " on both sides" : fmt::format(" on the {} side", side);
     document.statements.push_back(
         {"Why",
-         fmt::format("{} in {}{}{}: {}.", plain_text(cause.at("name")),
-                     listed(strings_of(cause.at("tensors")), 3),
-                     (is_bad(cause) || cause.contains("remedy")) && side != "actual" ? whose : "",
-                     cause.value("allowed", false) ? " (allowed)" : "",
-                     plain_text(cause.at("evidence")))});
-    if ((faulty || !is_bad(cause)) && cause.contains("remedy") &&
-        std::ranges::count(remedies, plain_text(cause.at("remedy"))) == 0)
-      remedies.push_back(cause.at("remedy"));
+         fmt::format(
+             "{} in {}{}{}: {}.", cause.name, listed(cause.tensors, 3),
+             (is_bad(cause.verdict) || !cause.remedy.empty()) && side != "actual" ? whose : "",
+             cause.allowed ? " (allowed)" : "", cause.evidence)});
+    if ((faulty || !is_bad(cause.verdict)) && !cause.remedy.empty() &&
+        std::ranges::count(remedies, cause.remedy) == 0)
+      remedies.push_back(cause.remedy);
   }
   if (shown > 4)
     document.statements.push_back({"Why", fmt::format("The JSON report has {} more.", shown - 4)});

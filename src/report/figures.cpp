@@ -4,9 +4,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "describe.hpp"
 #include "shardiff/numeric/sums.hpp"
 #include "shardiff/numeric/tensor.hpp"
-#include "shardiff/report/describe.hpp"
 #include "shardiff/report/outcome.hpp"
 #include "shardiff/report/render.hpp"
 
@@ -58,10 +58,8 @@ class Chart {
   std::string svg_;
 };
 
-std::string difference_map(const Json& tensor) {
-  const Json& map = tensor.at("map");
-  const Shape shape = tensor.at("shape");
-  const Strings cells = strings_of(map.at("cells"));
+std::string difference_map(const MapEntry& map, const Shape& shape) {
+  const Strings& cells = map.cells;
   if (shape.empty() || element_count(shape) == 0) return "";
   const Index cols = shape.back();
   const Index rows = element_count(shape) / cols;
@@ -78,10 +76,12 @@ std::string difference_map(const Json& tensor) {
     }
     y += height;
   }
-  for (const double cut : map.at("column_cuts"))
-    chart.cut(cut / static_cast<double>(cols), -0.04, cut / static_cast<double>(cols), 1.02);
-  for (const double cut : map.at("row_cuts"))
-    chart.cut(0, cut / static_cast<double>(rows), 1.01, cut / static_cast<double>(rows));
+  const auto share = [](Index part, Index whole) {
+    return static_cast<double>(part) / static_cast<double>(whole);
+  };
+  for (const Index cut : map.column_cuts)
+    chart.cut(share(cut, cols), -0.04, share(cut, cols), 1.02);
+  for (const Index cut : map.row_cuts) chart.cut(0, share(cut, rows), 1.01, share(cut, rows));
   chart.beside(0.03, "row 0");
   if (rows > 1) chart.beside(0.97, std::to_string(rows - 1));
   chart.below(0, "start", "column 0");
@@ -89,19 +89,19 @@ std::string difference_map(const Json& tensor) {
   return chart.figure(
       fmt::format("Where the sides differ. Full colour is {} rms, red is NaN or infinity, and "
                   "dashes are shard boundaries.",
-                  short_number(map.at("largest"), 2)));
+                  short_number(map.largest, 2)));
 }
 
-std::string ulp_histogram(const Json& buckets) {
+std::string ulp_histogram(const std::vector<UlpBucket>& buckets) {
   double tallest = 1;
-  for (const auto& bucket : buckets) tallest = std::max(tallest, bucket.at("count").get<double>());
+  for (const auto& bucket : buckets) tallest = std::max(tallest, static_cast<double>(bucket.count));
   const double width = 1 / std::max(8.0, static_cast<double>(buckets.size()));
   Chart chart;
   chart.box(0, 0, 1, 1, "panel");
   for (std::size_t i = 0; i < buckets.size(); ++i) {
-    const double height = std::log1p(buckets[i].at("count").get<double>()) / std::log1p(tallest);
+    const double height = std::log1p(static_cast<double>(buckets[i].count)) / std::log1p(tallest);
     const double x = static_cast<double>(i) * width;
-    const double top = buckets[i].at("up_to");
+    const auto top = static_cast<double>(buckets[i].up_to);
     chart.box(x + (0.1 * width), 1 - height, 0.8 * width, height, "mark");
     if (i % ((buckets.size() / 11) + 1) == 0)
       chart.below(x + (width / 2), "middle",
@@ -114,23 +114,21 @@ std::string ulp_histogram(const Json& buckets) {
       "bar.");
 }
 
-std::string error_against_time(const Json& gemm) {
+std::string error_against_time(const StudiedGemm& gemm) {
   double slowest = 0;
   double worst = 1;
-  for (const auto& group : gemm.at("classes")) {
-    if (!group.at("best_us").is_null())
-      slowest = std::max(slowest, number_from(group.at("best_us")));
-    worst = std::max(worst, std::min(number_from(group.at("rms_sigmas")), 10.0));
+  for (const auto& group : gemm.classes) {
+    slowest = std::max(slowest, group.best_us.value_or(0));
+    worst = std::max(worst, std::min(group.rms_sigmas, 10.0));
   }
   Chart chart;
   chart.box(0, 0, 1, 1, "panel");
-  for (double place = 0; const auto& group : gemm.at("classes")) {
-    const double x = slowest > 0 ? 0.97 * number_from(group.at("best_us")) / slowest
-                                 : ++place / static_cast<double>(gemm.at("classes").size() + 1);
-    const double y = 1 - (0.95 * std::min(number_from(group.at("rms_sigmas")), worst) / worst);
-    chart.dot(x, y, 3.5, group.at("problems").empty() ? "mark" : "bad",
-              listed(strings_of(group.at("algorithms")), 3));
-    if (std::ranges::count(group.at("algorithms"), gemm.at("chosen")) > 0)
+  for (double place = 0; const auto& group : gemm.classes) {
+    const double x = slowest > 0 ? 0.97 * group.best_us.value_or(0) / slowest
+                                 : ++place / static_cast<double>(gemm.classes.size() + 1);
+    const double y = 1 - (0.95 * std::min(group.rms_sigmas, worst) / worst);
+    chart.dot(x, y, 3.5, group.problems.empty() ? "mark" : "bad", listed(group.algorithms, 3));
+    if (std::ranges::count(group.algorithms, gemm.chosen) > 0)
       chart.dot(x, y, 7, "ring", "the default");
   }
   chart.beside(0.05, fmt::format("{:.2g} sigma", worst));
@@ -139,20 +137,19 @@ std::string error_against_time(const Json& gemm) {
   if (slowest > 0) chart.below(0.97, "end", fmt::format("{:.0f} us", slowest));
   return chart.figure(
       fmt::format("{}, {}: each class's error against its best time. The default is ringed.",
-                  plain_text(gemm.at("pass")), plain_text(gemm.at("side"))));
+                  gemm.pass, gemm.side));
 }
 
-std::string sweep_grid(const Json& grid) {
+std::string sweep_grid(const GridEntry& grid) {
   std::string text =
       fmt::format("<h2>Worst verdict, by {} and {}</h2><div class=\"scroll\"><table><tr><th></th>",
-                  html_escaped(plain_text(grid.at("row_axis"))),
-                  html_escaped(plain_text(grid.at("column_axis"))));
-  for (const auto& column : strings_of(grid.at("columns")))
-    text += fmt::format("<th>{}</th>", html_escaped(column));
-  for (const auto& [row, cells] : grid.at("cells").items()) {
+                  html_escaped(grid.row_axis), html_escaped(grid.column_axis));
+  for (const auto& column : grid.columns) text += fmt::format("<th>{}</th>", html_escaped(column));
+  for (const auto& [row, cells] : grid.cells) {
     text += fmt::format("</tr>\n<tr><th>{}</th>", html_escaped(row));
-    for (const auto& column : strings_of(grid.at("columns"))) {
-      const std::string verdict = cells.value(column, "");
+    for (const auto& column : grid.columns) {
+      const auto worst = value_in(cells, column);
+      const std::string verdict = worst ? word_for(*worst) : "";
       const std::string_view style = tone_of(verdict) == Tone::bad ? "bad" : "good";
       text +=
           fmt::format("<td class=\"{}\">{} {}</td>", tone_of(verdict) == Tone::neutral ? "" : style,
@@ -164,23 +161,26 @@ std::string sweep_grid(const Json& grid) {
 
 }  // namespace
 
-std::string html_figures(const Json& report) {
+std::string html_figures(const Report& report) {
   constexpr int kMostTensors = 24;
-  std::string text = report.contains("grid") ? sweep_grid(report.at("grid")) : "";
+  const auto* sweep = report.as<SweepBody>();
+  std::string text = sweep && sweep->grid ? sweep_grid(*sweep->grid) : "";
   int shown = 0;
   for (const Tone tone : {Tone::bad, Tone::good}) {
-    for (const auto& tensor : report.value("tensors", Json::array())) {
-      if (!tensor.contains("map") || tone_of(plain_text(tensor.at("verdict"))) != tone ||
+    for (const TensorEntry* tensor : report.tensors()) {
+      if (!tensor->map || !tensor->bitwise || tone_of(tensor->verdict) != tone ||
           ++shown > kMostTensors)
         continue;
       text += fmt::format("<h2>{}</h2><div class=\"figures\">{}{}</div>\n",
-                          html_escaped(plain_text(tensor.at("name"))), difference_map(tensor),
-                          ulp_histogram(tensor.at("bitwise").at("ulp_histogram")));
+                          html_escaped(tensor->name), difference_map(*tensor->map, tensor->shape),
+                          ulp_histogram(tensor->bitwise->ulp_histogram));
     }
   }
   std::string charts;
-  for (const auto& gemm : report.value("gemms", Json::array()))
-    charts += gemm.value("classes", Json::array()).empty() ? "" : error_against_time(gemm);
+  if (const auto* algorithms = report.as<AlgorithmsBody>()) {
+    for (const auto& gemm : algorithms->gemms)
+      charts += gemm.classes.empty() ? "" : error_against_time(gemm);
+  }
   return charts.empty()
              ? text
              : fmt::format("{}<h2>Algorithms</h2><div class=\"figures\">{}</div>\n", text, charts);

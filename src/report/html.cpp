@@ -65,7 +65,7 @@ std::string html_escaped(std::string_view text) {
   return result;
 }
 
-std::string render_html(const Document& document, const Json& report) {
+std::string render_html(const Document& document, const Report& report) {
   std::string text = fmt::format(
       "<!doctype html>\n<html lang=\"en\"><head><meta charset=\"utf-8\">\n"
       "<meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n"

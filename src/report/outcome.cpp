@@ -1,40 +1,38 @@
 #include "shardiff/report/outcome.hpp"
 
-#include <pwd.h>
-
 #include <algorithm>
-
-#include "shardiff/judge/options.hpp"
 
 namespace shardiff {
 namespace {
 
-bool any_tensor(const Json& report, const char* group, const char* count) {
-  return std::ranges::any_of(report.value("tensors", Json::array()), [&](const Json& tensor) {
-    return tensor.contains(group) && tensor.at(group).at(count) != 0;
+bool any_tensor_differs(const Report& report) {
+  return std::ranges::any_of(report.tensors(), [](const TensorEntry* tensor) {
+    return tensor->bitwise && tensor->bitwise->different != 0;
   });
 }
 
 }  // namespace
 
-int exit_status(const Json& report) {
-  if (report.contains("status")) return report.at("status");
-  const auto fail_on = parse_word<FailOn>(report.at("config").value("fail-on", "verdict"));
-  const Json trials = report.value("trials", Json::object());
-  const std::string verdict = plain_text(report.at("verdict"));
-  const int not_good = verdict == "inconclusive" ? kInconclusiveStatus : 1;
-  const int by_verdict = tone_of(verdict) == Tone::good ? 0 : not_good;
-  // One side alone has nothing to differ from.
-  if (fail_on == FailOn::verdict || report.value("one_side", false)) return by_verdict;
+int exit_status(const Report& report) {
+  if (report.status) return *report.status;
+  const auto fail_on = parse_word<FailOn>(report.config.value("fail-on", "verdict"));
+  const int not_good = report.verdict == Outcome::inconclusive ? kInconclusiveStatus : 1;
+  const int by_verdict = tone_of(report.verdict) == Tone::good ? 0 : not_good;
+  if (fail_on == FailOn::verdict) return by_verdict;
+  if (const auto* algorithms = report.as<AlgorithmsBody>()) {
+    const bool same_bits = std::ranges::all_of(algorithms->answers, &AnswerEntry::same_class);
+    return fail_on == FailOn::bits && !same_bits ? 1 : by_verdict;
+  }
+  const bool tensor_fails =
+      fail_on == FailOn::bits ? any_tensor_differs(report) : any_tensor_fails_tolerance(report);
   // Tensors that could not be compared pass no test.
-  const bool unmatched = report.at("command") == "compare" && report.value("unmatched", 0) > 0;
-  const bool bits_differ =
-      any_tensor(report, "bitwise", "different") || trials.value("bits_differ", 0) > 0 ||
-      std::ranges::any_of(report.value("answers", Json::array()),
-                          [](const Json& answer) { return answer.at("same_class") == false; });
-  const bool mismatched = any_tensor_fails_tolerance(report) || trials.value("failed", 0) > 0;
-  if (!report.contains("tensors")) return bits_differ && fail_on == FailOn::bits ? 1 : by_verdict;
-  return unmatched || (fail_on == FailOn::bits ? bits_differ : mismatched) ? 1 : 0;
+  if (const auto* compared = report.as<ComparedBody>())
+    return tensor_fails || compared->unmatched > 0 ? 1 : 0;
+  const auto* judged = report.as<JudgedBody>();
+  // One side alone has nothing to differ from.
+  if (judged == nullptr || judged->one_side == true) return by_verdict;
+  const TrialsEntry trials = judged->trials.value_or(TrialsEntry{});
+  return tensor_fails || (fail_on == FailOn::bits ? trials.bits_differ : trials.failed) > 0 ? 1 : 0;
 }
 
 int worse_status(int a, int b) {
@@ -42,19 +40,25 @@ int worse_status(int a, int b) {
   return badness(a) >= badness(b) ? a : b;
 }
 
-Tone tone_of(std::string_view verdict) {
-  for (const char* good : {"identical", "rounding", "close", "same", "ok", "listed"}) {
-    if (verdict == good) return Tone::good;
-  }
-  for (const char* bad :
-       {"precision-loss", "overflow", "defect", "different", "changed", "failed", "error"}) {
-    if (verdict == bad) return Tone::bad;
-  }
-  return Tone::neutral;
+Tone tone_of(Outcome verdict) {
+  using enum Outcome;
+  constexpr std::array kGood{identical, rounding, close, same, ok, listed};
+  constexpr std::array kBad{precision_loss, overflow, defect, different, changed, failed, error};
+  if (std::ranges::count(kGood, verdict) > 0) return Tone::good;
+  return std::ranges::count(kBad, verdict) > 0 ? Tone::bad : Tone::neutral;
 }
 
-bool any_tensor_fails_tolerance(const Json& report) {
-  return any_tensor(report, "tolerance", "mismatched");
+Tone tone_of(std::string_view cell) {
+  static const Strings words = spellings<Outcome>();
+  const auto found = std::ranges::find(words, cell);
+  return found == words.end() ? Tone::neutral
+                              : tone_of(static_cast<Outcome>(found - words.begin()));
+}
+
+bool any_tensor_fails_tolerance(const Report& report) {
+  return std::ranges::any_of(report.tensors(), [](const TensorEntry* tensor) {
+    return tensor->tolerance && tensor->tolerance->mismatched != 0;
+  });
 }
 
 }  // namespace shardiff

@@ -5,27 +5,14 @@
 
 #include "shardiff/io/text_file.hpp"
 #include "shardiff/numeric/error.hpp"
-#include "shardiff/report/report.hpp"
+#include "shardiff/report/json.hpp"
 
 namespace shardiff {
 namespace {
 
-Json checked_report(Json report, const std::string& source) {
-  const bool whole = report.is_object() && report.value("schema", Json()).is_number_integer() &&
-                     report.value("command", Json()).is_string() &&
-                     report.value("verdict", Json()).is_string() &&
-                     report.value("config", Json()).is_object();
-  if (!whole) throw InputError("{} is not a shardiff report. Write one with --json FILE", source);
-  if (report["schema"] > kSchemaVersion) {
-    throw InputError("{} has schema {}, and this shardiff reads up to {}. Use a newer one", source,
-                     json_text(report["schema"]), kSchemaVersion);
-  }
-  return report;
-}
-
 // Reads in one pass, so that pipes work. The first line shows whether each holds a report.
 void read_reports(const std::string& path, bool from_sweep,
-                  const std::function<void(const Json&)>& use) {
+                  const std::function<void(const Report&)>& use) {
   bool one_a_line = from_sweep;
   std::string whole;
   Index number = 0;
@@ -38,9 +25,9 @@ void read_reports(const std::string& path, bool from_sweep,
     // A sweep that was killed may have left its last line unfinished.
     if (trimmed(line).empty() || (from_sweep && !line.ends_with('\n'))) return;
     const auto source = fmt::format("{}, line {},", path, number);
-    use(checked_report(parse_json(line, source), source));
+    use(report_from(parse_json(line, source), source));
   });
-  if (!one_a_line) use(checked_report(parse_json(whole, path), path));
+  if (!one_a_line) use(report_from(parse_json(whole, path), path));
 }
 
 }  // namespace
@@ -55,21 +42,21 @@ Strings result_files(const std::string& folder) {
   return files;
 }
 
-void for_each_report(const std::string& path, const std::function<void(const Json&)>& use) {
+void for_each_report(const std::string& path, const std::function<void(const Report&)>& use) {
   if (!std::filesystem::is_directory(path)) return read_reports(path, false, use);
   const Strings files = result_files(path);
   if (files.empty()) throw InputError("{} is not a sweep's folder: it has no results.jsonl", path);
   for (const auto& file : files) read_reports(file, true, use);
 }
 
-Json read_one_report(const std::string& path) {
-  Json only;
-  for_each_report(path, [&](const Json& report) {
-    if (!only.is_null())
+Report read_one_report(const std::string& path) {
+  Report only;
+  for_each_report(path, [&](const Report& report) {
+    if (!only.command.empty())
       throw InputError("{} holds several reports. Save one line of it to a file", path);
     only = report;
   });
-  if (only.is_null()) throw InputError("{} holds no report", path);
+  if (only.command.empty()) throw InputError("{} holds no report", path);
   return only;
 }
 

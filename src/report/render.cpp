@@ -4,7 +4,7 @@
 
 namespace shardiff {
 
-std::string render(const Json& report, ReportFormat format, bool colour) {
+std::string render(const Report& report, ReportFormat format, bool colour) {
   const Document document = describe(report);
   switch (format) {
     case ReportFormat::markdown:

@@ -8,7 +8,7 @@
 #include "shardiff/ops/linear/settings.hpp"
 #include "shardiff/ops/registry.hpp"
 #include "shardiff/report/command_line.hpp"
-#include "shardiff/report/findings_json.hpp"
+#include "shardiff/report/findings.hpp"
 #include "shardiff/study/experiment.hpp"
 
 namespace shardiff {
@@ -211,7 +211,7 @@ void sum_up_classes(AlgorithmStudy& study) {
 
 }  // namespace
 
-Json algos_report(const Json& settings, const AlgosRequest& request) {
+Report algos_report(const Json& settings, const AlgosRequest& request) {
   const Experiment experiment(overlaid({{"op", "column-linear"}, {"timeout", 10}}, settings),
                               make_isolated_backend);
   const Case& config = experiment.config();
@@ -251,12 +251,12 @@ Json algos_report(const Json& settings, const AlgosRequest& request) {
       study.verdict = std::max(study.verdict, Verdict::rounding);
   }
   sum_up_classes(study);
-  Json report = experiment.start_report("algos");
-  report["exhaustive"] = exhaustive;
-  if (report["simulated"] == true)
+  Report report = experiment.start_report("algos");
+
+  if (report.simulated.value_or(false))
     study.notes.emplace_back(
         "Simulated: these are schedules, not cuBLASLt's algorithms, and they have no timings.");
-  add_algorithms(report, study);
+  add_algorithms(report, study).exhaustive = exhaustive;
   return report;
 }
 

@@ -172,8 +172,8 @@ class GradientAccount {
   std::set<std::string> unsure_;
 };
 
-Json count_json(std::size_t compared, std::size_t total) {
-  return {{"compared", compared}, {"total", total}};
+CountEntry count_of(std::size_t compared, std::size_t total) {
+  return {static_cast<Index>(compared), static_cast<Index>(std::max(compared, total))};
 }
 
 // The largest of the least differences that each test would have found.
@@ -231,8 +231,8 @@ CaptureAccount account_for(Capture& full, Capture& sharded) {
   return account;
 }
 
-Json coverage_json(const CaptureAccount& account, const Evidence& evidence,
-                   const Judgement& judgement) {
+CoverageEntry coverage_of(const CaptureAccount& account, const Evidence& evidence,
+                          const Judgement& judgement) {
   std::set<std::string> parameters;
   std::set<std::string> gradients;
   std::set<std::string> judged;
@@ -252,13 +252,11 @@ Json coverage_json(const CaptureAccount& account, const Evidence& evidence,
   }
   const auto reached = static_cast<std::size_t>(
       std::ranges::count_if(account.parameters, [](const auto& entry) { return entry.second; }));
-  return {{"modules",
-           count_json(evidence.layers.size(), account.layers.size() + account.skipped.size())},
-          {"parameters",
-           count_json(parameters.size(), std::max(parameters.size(), account.parameters.size()))},
-          {"gradients", count_json(gradients.size(), std::max(gradients.size(), reached))},
-          {"updates", count_json(0, 0)},
-          {"sensitivity", json_number(sensitivity_of(evidence, judgement))}};
+  return {
+      .modules = count_of(evidence.layers.size(), account.layers.size() + account.skipped.size()),
+      .parameters = count_of(parameters.size(), account.parameters.size()),
+      .gradients = count_of(gradients.size(), reached),
+      .sensitivity = sensitivity_of(evidence, judgement)};
 }
 
 }  // namespace shardiff

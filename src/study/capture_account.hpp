@@ -1,5 +1,6 @@
 #pragma once
 
+#include "shardiff/report/bodies.hpp"
 #include "shardiff/study/capture.hpp"
 
 // What captures show and what they lack, apart from any values.
@@ -18,7 +19,7 @@ struct CaptureAccount {
 [[nodiscard]] CaptureAccount account_for(Capture& full, Capture& sharded);
 
 // How much was compared, and the least difference in it that was sure to be found.
-[[nodiscard]] Json coverage_json(const CaptureAccount& account, const Evidence& evidence,
-                                 const Judgement& judgement);
+[[nodiscard]] CoverageEntry coverage_of(const CaptureAccount& account, const Evidence& evidence,
+                                        const Judgement& judgement);
 
 }  // namespace shardiff

@@ -7,7 +7,7 @@
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/ops/clip/settings.hpp"
 #include "shardiff/ops/registry.hpp"
-#include "shardiff/report/findings_json.hpp"
+#include "shardiff/report/findings.hpp"
 #include "shardiff/report/report.hpp"
 #include "shardiff/study/given_files.hpp"
 
@@ -49,7 +49,7 @@ void undo_widening(std::span<TensorMap> side, DType dtype) {
 
 }  // namespace
 
-Json check_files(const Strings& files, const Json& config) {
+Report check_files(const Strings& files, const Json& config) {
   Case settings = parse_case(config);
   const Operator& op = find_operator(settings[kOp]);
   settings.set(kRanks, std::max<Index>(std::ssize(files) - 1, 1));
@@ -92,26 +92,25 @@ Json check_files(const Strings& files, const Json& config) {
   // Every report of check has these, and diff lines reports up by their settings.
   const Json all = settings_of(settings);
   for (const char* key : {"op", "eps", "max-norm"}) resolved[key] = all.at(key);
-  Json report = new_report("check", resolved, {});
+  Report report = new_report("check", resolved, {});
   const TensorJudgement& first =
       *std::ranges::find(judgement.tensors, true, &TensorJudgement::is_result);
-  report["problem"] = fmt::format(
+  report.problem = fmt::format(
       "check {}  {} {}  {}  {}", op.name, first.name, shape_text(first.shape), name_of(first.dtype),
       evidence.ranks.empty() ? "one side" : counted(settings[kRanks], "rank"));
-  report["one_side"] = evidence.ranks.empty();
-  add_judgement(report, judgement, op.chain != Chain::none);
+  add_judgement(report, judgement, op.chain != Chain::none).one_side = evidence.ranks.empty();
   add_notes(report, notes);
   return report;
 }
 
-Json check_norms(const std::string& expected, const std::string& actual, const Json& config) {
+Report check_norms(const std::string& expected, const std::string& actual, const Json& config) {
   if (!config.contains("ranks") || !config.contains("dtype"))
     throw InputError("--norms needs --ranks and --dtype, the dtype in which the norm was taken");
   const Case settings = parse_case(config);
   if (settings[kOp] != "clip") throw InputError("--norms is for check clip");
-  Json report = new_report("check", overlaid(config, {{"norms", {expected, actual}}}), {});
-  report["problem"] = fmt::format("check clip  norms {} and {}  {}  {}", expected, actual,
-                                  name_of(settings[kDtype]), counted(settings[kRanks], "rank"));
+  Report report = new_report("check", overlaid(config, {{"norms", {expected, actual}}}), {});
+  report.problem = fmt::format("check clip  norms {} and {}  {}  {}", expected, actual,
+                               name_of(settings[kDtype]), counted(settings[kRanks], "rank"));
   add_norms(report,
             judge_logged_norms({expected, actual, settings[kRanks], storage_of(settings[kDtype]),
                                 settings[kElements], settings[kNormType]}));

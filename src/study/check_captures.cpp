@@ -5,7 +5,7 @@
 #include "shardiff/mesh/join.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/ops/registry.hpp"
-#include "shardiff/report/findings_json.hpp"
+#include "shardiff/report/findings.hpp"
 #include "shardiff/report/report.hpp"
 #include "shardiff/study/capture.hpp"
 #include "shardiff/study/check.hpp"
@@ -85,7 +85,7 @@ Evidence paired(Capture full, Capture sharded) {
 
 }  // namespace
 
-Json check_captures(const Strings& files, const Json& config) {
+Report check_captures(const Strings& files, const Json& config) {
   const auto split_at = files.begin() + std::clamp(config.at("unsharded-files").get<Index>(),
                                                    Index{1}, std::ssize(files));
   Capture first = read_capture({files.begin(), split_at});
@@ -150,12 +150,12 @@ Json check_captures(const Strings& files, const Json& config) {
   for (auto* name : {&judgement.first_different, &judgement.first_faulty}) {
     if (*name) *name = module_of(**name);
   }
-  Json report = new_report("check", config, facts);
-  report["problem"] = fmt::format("check  {}  {}", counted(std::ssize(evidence.layers), "layer"),
-                                  counted(std::max<Index>(std::ssize(evidence.ranks), 1), "rank"));
-  report["one_side"] = alone;
-  add_judgement(report, judgement, true);
-  report["coverage"] = coverage_json(account, evidence, judgement);
+  Report report = new_report("check", config, facts);
+  report.problem = fmt::format("check  {}  {}", counted(std::ssize(evidence.layers), "layer"),
+                               counted(std::max<Index>(std::ssize(evidence.ranks), 1), "rank"));
+  JudgedBody& body = add_judgement(report, judgement, true);
+  body.one_side = alone;
+  body.coverage = coverage_of(account, evidence, judgement);
   add_notes(report, notes);
   return report;
 }

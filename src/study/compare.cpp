@@ -5,13 +5,13 @@
 #include <filesystem>
 
 #include "shardiff/ops/registry.hpp"
-#include "shardiff/report/findings_json.hpp"
+#include "shardiff/report/findings.hpp"
 #include "shardiff/report/report.hpp"
 #include "shardiff/study/given_files.hpp"
 
 namespace shardiff {
 
-Json compare_report(const Strings& files, const Json& config) {
+Report compare_report(const Strings& files, const Json& config) {
   if (std::filesystem::is_directory(files.front()))
     throw InputError(
         "{} is a folder, and compare takes files. For captures use shardiff check, and for sweeps "
@@ -25,10 +25,9 @@ Json compare_report(const Strings& files, const Json& config) {
   const TensorFile expected = std::move(actual.front());
   actual.erase(actual.begin());
   const Comparison comparison = compare_files(expected, actual, options);
-  Json report = new_report("compare", config, {});
-  report["problem"] =
-      fmt::format("compare  {}{}", counted(std::ssize(comparison.tensors), "tensor"),
-                  actual.size() > 1 ? "  " + counted(std::ssize(actual), "rank") : "");
+  Report report = new_report("compare", config, {});
+  report.problem = fmt::format("compare  {}{}", counted(std::ssize(comparison.tensors), "tensor"),
+                               actual.size() > 1 ? "  " + counted(std::ssize(actual), "rank") : "");
   add_comparison(report, comparison);
   add_notes(report, warnings);
   return report;

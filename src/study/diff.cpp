@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <ranges>
 #include <set>
 
 #include "shardiff/numeric/error.hpp"
@@ -28,37 +29,37 @@ struct CaseResults {
 
 // The settings that say what was computed, not where or how it was judged. Defaults are left
 // out, so that a report from before an option existed still lines up.
-std::string case_key(const Json& report) {
+std::string case_key(const Report& report) {
   // In the order of their keys, since that of the options may change.
-  Json config = nlohmann::json(report.at("config"));
+  Json config = nlohmann::json(report.config);
   // Where a sweep varies one of these, it does tell cases apart.
-  const Json point = report.value("point", Json::object());
+  const Json point = report.point.value_or(Json::object());
   for (const char* key : {"backend", "device", "label", "timeout", "remedies", "collective",
                           "fail-on", "algo", "unsharded.algo", "sharded.algo", "inputs"}) {
     if (!point.contains(key)) config.erase(key);
   }
-  if (report.at("command") == "run") {
+  if (report.command == "run") {
     const Operator& op = find_operator(config.value("op", ""));
-    for (const auto& item : report.at("config").items()) {
+    for (const auto& item : report.config.items()) {
       const AnyOption* option = find_option(all_options(), item.key());
       if (option && !is_read(*option, op) && !point.contains(item.key())) config.erase(item.key());
     }
   }
   if (point.contains("case")) config["label"] = point["case"];
-  const bool settings = report.at("command") == "run" || report.at("command") == "algos";
-  return plain_text(report["command"]) + ' ' + config.value("op", "") + ' ' +
+  const bool settings = report.command == "run" || report.command == "algos";
+  return report.command + ' ' + config.value("op", "") + ' ' +
          (settings && !config.contains("name") ? shell_command(flags_of(all_options(), config))
                                                : json_text(config));
 }
 
 // Where a sweep's case lies on the axes that its `problem` does not show.
-std::string further_axes(const Json& report) {
+std::string further_axes(const Report& report) {
   Strings shown{"op", "model", "dtype"};
   for (const auto& op : operators()) {
     for (const AnyOption* size : op.kernel ? op.kernel->sizes : Options{})
       shown.emplace_back(size->key);
   }
-  const Json point = report.value("point", Json::object());
+  const Json point = report.point.value_or(Json::object());
   std::string text;
   for (const auto& [key, value] : point.items()) {
     if (std::ranges::count(shown, key) == 0)
@@ -82,46 +83,36 @@ std::vector<std::vector<std::size_t>> grouped(const std::vector<std::size_t>& so
 class ReportDiff {
  public:
   explicit ReportDiff(const Strings& paths)
-      : environments_(paths.size(), Json::object()), signatures_(paths.size()) {
+      : environments_(paths.size()), signatures_(paths.size()) {
     std::set<std::string> taken;
     for (std::size_t source = 0; source < paths.size(); ++source) {
       const std::string name = public_path(paths[source]);
       names_.push_back(taken.insert(name).second ? name : fmt::format("{} ({})", name, source + 1));
-      for_each_report(paths[source], [&](const Json& report) { add(source, report); });
-      environment_texts_.push_back(json_text(environments_[source]));
+      for_each_report(paths[source], [&](const Report& report) { add(source, report); });
     }
   }
 
-  Json report() {
-    Json changes = Json::array();
-    Index compared = 0;
-    Index bits = 0;
-    Index verdicts = 0;
+  Report report() {
+    DiffBody body{.sources = names_, .environments = differing_settings(environments_)};
     for (const auto& results : cases_) {
       if (results.by_source.size() < 2) continue;
-      ++compared;
-      const Json change = compare_case(results);
-      bits += change["groups"].size() > 1 ? 1 : 0;
-      verdicts += change["verdict_changed"] == true ? 1 : 0;
-      if (change["groups"].size() > 1 || change["verdict_changed"] == true)
-        changes.push_back(change);
+      ++body.compared;
+      const CaseChange change = compare_case(results);
+      body.bits_changed += change.groups.size() > 1 ? 1 : 0;
+      body.verdicts_changed += change.verdict_changed ? 1 : 0;
+      if (change.groups.size() > 1 || change.verdict_changed) body.changes.push_back(change);
     }
-    if (compared == 0)
+    if (body.compared == 0)
       throw InputError(
           "these reports have no case in common: diff lines up cases whose settings are equal, "
           "apart from the backend");
     std::vector<std::size_t> all(names_.size());
     std::iota(all.begin(), all.end(), 0);
-    Json report = new_report("diff", Json::object(), {});
-    report.update({{"verdict", changes.empty() ? "same" : "changed"},
-                   {"sources", names_},
-                   {"compared", compared},
-                   {"bits_changed", bits},
-                   {"verdicts_changed", verdicts},
-                   {"changes", changes},
-                   {"agree", named(grouped(all, [&](std::size_t s) { return signatures_[s]; }))},
-                   {"environments", differing_settings(environments_)},
-                   {"outliers", outliers_}});
+    body.agree = named(grouped(all, [&](std::size_t s) { return signatures_[s]; }));
+    body.outliers.assign(outliers_.begin(), outliers_.end());
+    Report report = new_report("diff", Json::object(), {});
+    report.verdict = body.changes.empty() ? Outcome::same : Outcome::changed;
+    report.body = std::move(body);
     const auto partial = std::ranges::count_if(cases_, [&](const CaseResults& results) {
       return results.by_source.size() < names_.size();
     });
@@ -132,24 +123,28 @@ class ReportDiff {
   }
 
  private:
-  void add(std::size_t source, const Json& report) {
-    if (report.contains("message")) return;
+  void add(std::size_t source, const Report& report) {
+    if (report.as<NotRunBody>()) return;
     auto hashes = result_hashes(report);
     if (hashes.empty()) {
       throw InputError("{} is a {} report with no results in it. For a sweep, give its folder",
-                       names_[source], plain_text(report.at("command")));
+                       names_[source], report.command);
     }
-    environments_[source].update(report.at("environment"));
+    for (const auto& [fact, value] : report.environment)
+      entry_for(environments_[source], fact) = value;
     const std::string key = case_key(report);
     const auto [entry, is_new] = numbers_.try_emplace(key, cases_.size());
-    if (is_new) cases_.push_back({report.value("problem", key) + further_axes(report), {}});
-    cases_[entry->second].by_source[source] = {report.at("verdict"), std::move(hashes)};
+    if (is_new)
+      cases_.push_back(
+          {(report.problem.empty() ? key : report.problem) + further_axes(report), {}});
+    cases_[entry->second].by_source[source] = {word_for(report.verdict), std::move(hashes)};
   }
 
-  [[nodiscard]] Json named(const std::vector<std::vector<std::size_t>>& groups) const {
-    Json list = Json::array();
+  [[nodiscard]] std::vector<Strings> named(
+      const std::vector<std::vector<std::size_t>>& groups) const {
+    std::vector<Strings> list;
     for (const auto& group : groups) {
-      Json& members = list.emplace_back();
+      Strings& members = list.emplace_back();
       for (const std::size_t source : group) members.push_back(names_[source]);
     }
     return list;
@@ -157,8 +152,7 @@ class ReportDiff {
 
   // Machines with equal environments must agree. One that parts from a majority of them is suspect.
   void find_outliers(const std::vector<std::size_t>& sources, const CaseResults& results) {
-    for (const auto& twins :
-         grouped(sources, [&](std::size_t s) { return environment_texts_[s]; })) {
+    for (const auto& twins : grouped(sources, [&](std::size_t s) { return environments_[s]; })) {
       const auto camps =
           grouped(twins, [&](std::size_t s) { return results.by_source.at(s).hashes; });
       const std::size_t largest =
@@ -171,7 +165,7 @@ class ReportDiff {
     }
   }
 
-  Json compare_case(const CaseResults& results) {
+  CaseChange compare_case(const CaseResults& results) {
     std::vector<std::size_t> sources;
     Strings verdicts;
     for (const auto& [source, result] : results.by_source) {
@@ -194,16 +188,13 @@ class ReportDiff {
     for (const auto& result : results.by_source.begin()->second.hashes) {
       if (holders.at(result) < sources.size()) tensors.push_back(result.name);
     }
-    return {{"case", results.name},
-            {"tensors", tensors},
-            {"groups", named(groups)},
-            {"verdicts", verdicts},
-            {"verdict_changed", std::set(verdicts.begin(), verdicts.end()).size() > 1}};
+    return {results.name, tensors, named(groups), verdicts,
+            std::set(verdicts.begin(), verdicts.end()).size() > 1};
   }
 
   Strings names_;
-  std::vector<Json> environments_;
-  Strings environment_texts_;
+  std::vector<Environment> environments_;
+
   Strings signatures_;  // of which camp a source was in, over the cases that all of them have
   std::map<std::string, std::size_t> numbers_;
   std::vector<CaseResults> cases_;
@@ -212,40 +203,43 @@ class ReportDiff {
 
 }  // namespace
 
-std::vector<ResultHashes> result_hashes(const Json& report) {
+std::vector<ResultHashes> result_hashes(const Report& report) {
   std::vector<ResultHashes> hashes;
-  for (const auto& tensor : report.value("tensors", Json::array())) {
-    if (tensor.contains("hash") && tensor.value("role", "result") == "result")
-      hashes.push_back(
-          {tensor.at("name"), tensor["hash"].at("unsharded"), tensor["hash"].at("sharded")});
-  }
-  for (const auto& gemm : report.value("gemms", Json::array())) {
-    for (const auto& group : gemm.value("classes", Json::array())) {
-      if (std::ranges::count(group.at("algorithms"), gemm.at("chosen")) == 0) continue;
-      hashes.push_back({fmt::format("{} {}", plain_text(gemm.at("side")),
-                                    gemm_key(parse_word<Pass>(plain_text(gemm.at("pass"))),
-                                             gemm.at("m"), gemm.at("n"), gemm.at("k"))),
-                        group.at("hash"), group.at("hash")});
+  const auto add = [&](const TensorEntry& tensor) {
+    if (tensor.hash) hashes.push_back({tensor.name, tensor.hash->unsharded, tensor.hash->sharded});
+  };
+  if (const auto* judged = report.as<JudgedBody>()) {
+    for (const auto& tensor : judged->tensors) {
+      if (tensor.role == "result") add(tensor);
+    }
+  } else if (const auto* compared = report.as<ComparedBody>()) {
+    std::ranges::for_each(compared->tensors, add);
+  } else if (const auto* algorithms = report.as<AlgorithmsBody>()) {
+    for (const auto& gemm : algorithms->gemms) {
+      const std::string key = gemm_key(parse_word<Pass>(gemm.pass), gemm.m, gemm.n, gemm.k);
+      for (const auto& group : gemm.classes) {
+        if (std::ranges::count(group.algorithms, gemm.chosen) > 0)
+          hashes.push_back({gemm.side + ' ' + key, group.hash, group.hash});
+      }
     }
   }
   return hashes;
 }
 
-Json differing_settings(const std::vector<Json>& environments) {
-  Json differing = Json::object();
+DifferingSettings differing_settings(const std::vector<Environment>& environments) {
+  DifferingSettings differing;
   std::set<std::string> seen;
-  for (const auto& environment : environments) {
-    for (const auto& item : environment.items()) {
-      if (!seen.insert(item.key()).second) continue;
-      Json values = Json::array();
-      for (const auto& other : environments) values.push_back(other.value(item.key(), Json()));
-      if (std::ranges::count(values, item.value()) < std::ssize(values))
-        differing[item.key()] = values;
-    }
+  for (const auto& [key, value] : environments | std::views::join) {
+    if (!seen.insert(key).second) continue;
+    std::vector<std::optional<std::string>> values;
+    values.reserve(environments.size());
+    for (const auto& other : environments) values.push_back(value_in(other, key));
+    if (std::ranges::count(values, values.front()) < std::ssize(values))
+      differing.emplace_back(key, values);
   }
   return differing;
 }
 
-Json diff_reports(const Strings& paths) { return ReportDiff(paths).report(); }
+Report diff_reports(const Strings& paths) { return ReportDiff(paths).report(); }
 
 }  // namespace shardiff

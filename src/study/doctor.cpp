@@ -19,10 +19,11 @@
 namespace shardiff {
 namespace {
 
-void add_check(Json& report, const std::string& name, std::string_view status,
+void add_check(Report& report, const std::string& name, std::string_view status,
                const std::string& detail) {
-  report["checks"].push_back({{"name", name}, {"status", status}, {"detail", public_text(detail)}});
-  if (status == "failed") report["verdict"] = "failed";
+  std::get<DoctorBody>(report.body)
+      .checks.push_back({name, std::string(status), public_text(detail)});
+  if (status == "failed") report.verdict = Outcome::failed;
 }
 
 // Sizes that divide by nothing, and that reach a second step of every kernel's loops.
@@ -54,18 +55,18 @@ bool may_lack(const std::string& backend, const Json& small, const Json& setting
 }
 
 // Every result must be right. On a GPU, the norms and clipping must also have the host's bits.
-void check_backend(Json& report, const std::string& backend, const Json& settings) {
+void check_backend(Report& report, const std::string& backend, const Json& settings) {
   Index passed = 0;
   for (const auto& small : small_cases()) {
     const bool linear = plain_text(small["op"]).ends_with("linear");
     if (backend.starts_with("sim:") && !linear) continue;  // those are the host's kernels
     try {
-      const Json result =
+      const Report result =
           run_case(overlaid(overlaid(small, settings), {{"backend", backend}}), {.brief = true});
       if (exit_status(result) != 0)
         return add_check(
             report, backend, "failed",
-            fmt::format("{}: {}", plain_text(result["verdict"]), reproducing_command(result)));
+            fmt::format("{}: {}", word_for(result.verdict), reproducing_command(result)));
       if (backend == "cuda" && !linear &&
           result_hashes(result) !=
               result_hashes(run_case(overlaid(small, {{"backend", "cpu"}}), {.brief = true}))) {
@@ -75,7 +76,7 @@ void check_backend(Json& report, const std::string& backend, const Json& setting
       ++passed;
     } catch (const BackendError& error) {
       if (dynamic_cast<const Unsupported*>(&error) && may_lack(backend, small, settings)) continue;
-      report["status"] = 3;
+      report.status = 3;
       return add_check(report, backend, "failed", error.what());
     }
   }
@@ -84,22 +85,23 @@ void check_backend(Json& report, const std::string& backend, const Json& setting
                         backend == "cuda" ? "; norms and clipping have the host's bits" : ""));
 }
 
-void check_gpu(Json& report, const Case& config, const Json& settings) {
+void check_gpu(Report& report, const Case& config, const Json& settings) {
   check_backend(report, "cuda", settings);
-  if (report.contains("status")) return;
+  if (report.status) return;
   for (const auto& [key, value] : make_cuda_backend(backend_settings(config))->environment())
-    report["environment"][key == "device" ? "gpu" : key] = value;
+    entry_for(report.environment, key == "device" ? "gpu" : key) = value;
   for (const DType dtype : {DType::fp32, DType::fp16, DType::bf16}) {
     try {
-      report["capabilities"][std::string(name_of(dtype))] =
-          algorithm_capabilities(backend_settings(config), dtype);
+      std::get<DoctorBody>(report.body)
+          .capabilities.emplace_back(name_of(dtype),
+                                     algorithm_capabilities(backend_settings(config), dtype));
     } catch (const Unsupported&) {
       continue;
     }
   }
 }
 
-void add_vector_checks(Json& report, const std::string& folder) {
+void add_vector_checks(Report& report, const std::string& folder) {
   Index cases = 0;
   Index matched = 0;
   const auto checks = check_vectors(folder);
@@ -110,7 +112,7 @@ void add_vector_checks(Json& report, const std::string& folder) {
       add_check(report, check.file, "failed",
                 fmt::format("{} of {} match", check.matched, check.cases));
   }
-  report["vectors"] = {{"files", checks.size()}, {"cases", cases}, {"matched", matched}};
+  std::get<DoctorBody>(report.body).vectors = {std::ssize(checks), cases, matched};
   add_check(report, "vectors", matched == cases ? "ok" : "failed",
             fmt::format("{} of {} dot products in {} match the simulator bit for bit", matched,
                         cases, counted(std::ssize(checks), "file")));
@@ -118,17 +120,18 @@ void add_vector_checks(Json& report, const std::string& folder) {
 
 }  // namespace
 
-Json doctor(const DoctorRequest& request) {
+Report doctor(const DoctorRequest& request) {
   const Case config = parse_case(request.settings);
-  Json report =
+  Report report =
       new_report("doctor", request.settings,
                  make_backend(backend_settings(parse_case({{"backend", "cpu"}})))->environment());
-  report["verdict"] = "ok";
+  report.verdict = Outcome::ok;
+  const auto& body = report.body.emplace<DoctorBody>();
   if (!request.record.empty())
     add_check(report, "record", "ok",
               "wrote " + counted(record_vectors(backend_settings(config), request.record), "file"));
   if (!request.vectors.empty()) add_vector_checks(report, request.vectors);
-  if (report.contains("checks")) return report;
+  if (!body.checks.empty()) return report;
 
   add_check(report, "openblas", "found",
             fmt::format("{}; can run {}", openblas_version(), joined(runnable_blas_cores(), ", ")));

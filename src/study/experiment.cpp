@@ -83,17 +83,17 @@ Experiment::Run Experiment::execute(const Case& variant) const {
           sharded.gemms};
 }
 
-Json Experiment::start_report(std::string_view command) const {
+Report Experiment::start_report(std::string_view command) const {
   Environment facts{{"backend", backend_->name()}};
   for (const auto& part : {backend_->environment(), group_->environment()})
     facts.insert(facts.end(), part.begin(), part.end());
-  Json report = new_report(command, settings_of(config_), facts);
+  Report report = new_report(command, settings_of(config_), facts);
   const std::string out = result_dtype(config_) == storage_of(config_[kDtype])
                               ? ""
                               : fmt::format(" -> {}", name_of(result_dtype(config_)));
-  report["problem"] = fmt::format("{}  {}  {}{}  {}", op_.name, op_.runnable().sizes_text(config_),
-                                  name_of(config_[kDtype]), out, counted(config_[kRanks], "rank"));
-  report["simulated"] = backend_settings(config_).simulated();
+  report.problem = fmt::format("{}  {}  {}{}  {}", op_.name, op_.runnable().sizes_text(config_),
+                               name_of(config_[kDtype]), out, counted(config_[kRanks], "rank"));
+  report.simulated = backend_settings(config_).simulated();
   if (!config_[kInputs].empty()) add_files(report, {config_[kInputs]});
   return report;
 }

@@ -11,38 +11,35 @@
 namespace shardiff {
 namespace {
 
-Json failure_report(const Json& settings, std::string_view verdict, int status,
-                    const std::string& message) {
-  Json report = new_report("run", settings, {});
-
-  report.update({{"verdict", verdict},
-                 {"status", status},
-                 {"message", public_text(message)},
-                 {"causes", Json::array()},
-                 {"tensors", Json::array()}});
+Report failure_report(const Json& settings, Outcome verdict, int status,
+                      const std::string& message) {
+  Report report = new_report("run", settings, {});
+  report.verdict = verdict;
+  report.status = status;
+  report.body = NotRunBody{public_text(message)};
   return report;
 }
 
 }  // namespace
 
-Json run_planned_case(const Plan& plan, Index number, const Json& overrides) {
+Report run_planned_case(const Plan& plan, Index number, const Json& overrides) {
   const Json settings = overlaid(plan.settings(number), overrides);
-  Json report;
+  Report report;
   try {
     if (parse_case(settings)[kCollective] != Collective::in_process)
       throw InputError("--collective runs one case at a time");
     report = run_case(settings, {.brief = true});
   } catch (const Unsupported& error) {
-    report = failure_report(settings, "unsupported", 0, error.what());
+    report = failure_report(settings, Outcome::unsupported, 0, error.what());
   } catch (const BackendError& error) {
-    report = failure_report(settings, "error", 3, error.what());
+    report = failure_report(settings, Outcome::error, 3, error.what());
   } catch (const Error& error) {
-    report = failure_report(settings, "error", 2, error.what());
+    report = failure_report(settings, Outcome::error, 2, error.what());
   } catch (const std::bad_alloc&) {
-    report = failure_report(settings, "error", 2, "out of memory");
+    report = failure_report(settings, Outcome::error, 2, "out of memory");
   }
-  report["case"] = number;
-  report["point"] = with_public_paths(plan.point(number));
+  report.number = number;
+  report.point = with_public_paths(plan.point(number));
   return report;
 }
 

@@ -27,7 +27,8 @@ std::set<std::string> equal_results(const Experiment& experiment, Case variant,
 
 }  // namespace
 
-Json find_remedies(const Experiment& experiment, const Case& config, const Judgement& judgement) {
+std::vector<RemedyEntry> find_remedies(const Experiment& experiment, const Case& config,
+                                       const Judgement& judgement) {
   std::set<std::string> results;
   std::set<std::string> differing;
   for (const auto& tensor : judgement.tensors) {
@@ -39,7 +40,7 @@ Json find_remedies(const Experiment& experiment, const Case& config, const Judge
   for (const auto& [key, value] : before.items()) {
     if (key.starts_with("unsharded.")) aligned["sharded." + key.substr(key.find('.') + 1)] = value;
   }
-  Json remedies = Json::array();
+  std::vector<RemedyEntry> remedies;
   std::size_t best = 0;
   std::vector<Json> tried{Json::object()};
   // The first attempt only gives the sharded side the unsharded options. The rest add to that.
@@ -65,10 +66,7 @@ Json find_remedies(const Experiment& experiment, const Case& config, const Judge
     Strings flags;
     for (const auto& [key, value] : change.items())
       flags.push_back(value == true ? "--" + key : fmt::format("--{}={}", key, plain_text(value)));
-    remedies.push_back({{"flags", shell_command(flags)},
-                        {"settings", change},
-                        {"equal", mended},
-                        {"all", equal == results}});
+    remedies.push_back({shell_command(flags), change, mended, equal == results});
     if (equal == results) break;
   }
   return remedies;

@@ -1,6 +1,7 @@
 #include "shardiff/study/replay.hpp"
 
 #include <algorithm>
+#include <set>
 
 #include "shardiff/backend/cpu/openblas.hpp"
 #include "shardiff/backend/cuda/algo_config.hpp"
@@ -27,21 +28,20 @@ struct Substitution {
 };
 
 // Pins each GEMM of a GPU's report for the simulator. Those with no known schedule are declined.
-void pin_recorded_algorithms(const Json& report, const std::string& gpu, Json& settings,
+void pin_recorded_algorithms(const JudgedBody& body, const std::string& gpu, Json& settings,
                              Substitution& substitution) {
   const Case config = parse_case(settings);
   std::map<std::string, Strings> pins;
-  for (const auto& gemm : report.value("gemms", Json::array())) {
-    const std::string side = gemm.at("side");
-    const std::string algo = gemm.at("chosen");
-    const auto pass = parse_word<Pass>(plain_text(gemm.at("pass")));
+  for (const auto& gemm : body.gemms) {
+    const std::string& side = gemm.side;
+    const std::string& algo = gemm.chosen;
+    const auto pass = parse_word<Pass>(gemm.pass);
     const bool tf32 = config[kDtype] == DType::fp32 && config.on(parse_word<RunSide>(side), kTf32);
-    if (known_schedule(algo, gpu, tf32 ? DType::tf32 : config[kDtype], gemm.at("k"))) {
-      pins[side].push_back(gemm_key(pass, gemm.at("m"), gemm.at("n"), gemm.at("k")) + '@' + algo);
+    if (known_schedule(algo, gpu, tf32 ? DType::tf32 : config[kDtype], gemm.k)) {
+      pins[side].push_back(gemm_key(pass, gemm.m, gemm.n, gemm.k) + '@' + algo);
       continue;
     }
-    const std::string tensor =
-        (gemm.contains("layer") ? plain_text(gemm["layer"]) + '.' : "") + result_of(pass);
+    const std::string tensor = (gemm.layer.empty() ? "" : gemm.layer + '.') + result_of(pass);
     substitution.declined[fmt::format("{} {}", side, tensor)] = algo;
     substitution.notes.push_back(fmt::format(
         "Declined the {} {}: the schedule of {} on the {} is not known.", side, tensor, algo, gpu));
@@ -51,8 +51,8 @@ void pin_recorded_algorithms(const Json& report, const std::string& gpu, Json& s
                                  {"sharded.algo", joined(pins["sharded"], ";")}});
 }
 
-Json settings_for_replay(const Json& report, const Json& overrides, Substitution& substitution) {
-  Json recorded = normalise_settings(all_options(), report.at("config"));
+Json settings_for_replay(const Report& report, const Json& overrides, Substitution& substitution) {
+  Json recorded = normalise_settings(all_options(), report.config);
   for (const char* key : kLibraryKeys) recorded.erase(key);
   recorded.erase("device");
   Json settings = overlaid(overlaid(recorded, {{"remedies", "never"}}), overrides);
@@ -60,17 +60,18 @@ Json settings_for_replay(const Json& report, const Json& overrides, Substitution
   if (from_gpu && !overrides.contains("backend") && !gpu_is_present()) {
     settings["backend"] =
         "sim:" + simulated_gpu_for_capability(
-                     report.at("environment").value("compute_capability", "unknown"));
+                     value_in(report.environment, "compute_capability").value_or("unknown"));
   }
   const Case config = parse_case(settings);
   if (from_gpu && backend_settings(config).simulated()) {
-    if (report.at("command") == "algos")
+    const auto* judged = report.as<JudgedBody>();
+    if (judged == nullptr)
       throw Unsupported(
           "an algos report can only be replayed on a GPU. Give a class's schedule to run --backend "
           "{} --algo",
           config[kBackend]);
     substitution.notes.emplace_back("Simulated: no GPU took part in this replay.");
-    pin_recorded_algorithms(report, simulated_gpu_of(backend_settings(config)), settings,
+    pin_recorded_algorithms(*judged, simulated_gpu_of(backend_settings(config)), settings,
                             substitution);
   }
   if (config[kCollective] != Collective::in_process && !current_launch()) {
@@ -84,9 +85,9 @@ Json settings_for_replay(const Json& report, const Json& overrides, Substitution
 }
 
 // The report's OpenBLAS core, unless the user asks for another or this processor cannot run it.
-BlasSetting blas_setting_for(const Json& report, Substitution& substitution) {
+BlasSetting blas_setting_for(const Report& report, Substitution& substitution) {
   BlasSetting setting = current_blas_setting();
-  const std::string recorded = report.at("environment").value("openblas_core", setting.core);
+  const std::string recorded = value_in(report.environment, "openblas_core").value_or(setting.core);
   if (recorded == setting.core) return setting;
   if (!user_chose_blas_core() && can_run_blas_core(recorded)) return {recorded, setting.threads};
   substitution.notes.push_back(fmt::format(
@@ -95,18 +96,17 @@ BlasSetting blas_setting_for(const Json& report, Substitution& substitution) {
   return setting;
 }
 
-Json rerun(const Json& report, const Json& overrides, const Strings& files,
-           Substitution& substitution) {
-  const std::string command = report.at("command");
-  const Json& config = report.at("config");
-  if (report.contains("message"))
-    throw InputError("this case did not run, so it has no bits to compare: {}",
-                     plain_text(report["message"]));
+Report rerun(const Report& report, const Json& overrides, const Strings& files,
+             Substitution& substitution) {
+  const std::string& command = report.command;
+  const Json& config = report.config;
+  if (const auto* not_run = report.as<NotRunBody>())
+    throw InputError("this case did not run, so it has no bits to compare: {}", not_run->message);
   if (command == "compare" && files.size() > 1) return compare_report(files, config);
   if (command == "check" && !files.empty())
     return config.contains("unsharded-files") ? check_captures(files, config)
                                               : check_files(files, config);
-  if ((command != "run" && command != "algos") || report.contains("logs"))
+  if ((command != "run" && command != "algos") || report.as<LogBody>())
     throw InputError("this {} report holds no results to replay", command);
   Json settings = settings_for_replay(report, overrides, substitution);
   if (settings.contains("inputs") && files.empty())
@@ -119,42 +119,38 @@ Json rerun(const Json& report, const Json& overrides, const Strings& files,
 
 }  // namespace
 
-Json replay(const std::string& path, const Json& overrides, const Strings& files) {
-  const Json before = read_one_report(path);
+Report replay(const std::string& path, const Json& overrides, const Strings& files) {
+  const Report before = read_one_report(path);
   Substitution substitution;
-  const Json now = rerun(before, overrides, locate_files(before, path, files), substitution);
-  if (now.is_null()) return nullptr;
+  Report now = rerun(before, overrides, locate_files(before, path, files), substitution);
+  if (now.is_left_to_rank_0()) return now;
   std::map<std::string, ResultHashes> hashes_now;
   for (const auto& result : result_hashes(now)) hashes_now.emplace(result.name, result);
-  Json report = new_report("replay", Json::object(), {});
-  report.update({{"environment", now["environment"]},
-                 {"problem", now["problem"]},
-                 {"simulated", now.value("simulated", false)},
-                 {"replayed", Json::array()}});
-  std::map<std::string, Index> outcomes;
-  for (const auto& result : result_hashes(before)) {
+  // In a block, what follows a declined GEMM cannot be reproduced either.
+  const auto* judged = before.as<JudgedBody>();
+  const bool follows_declined = judged && judged->layers && !substitution.declined.empty();
+  std::set<std::string> seen;
+  const auto compare = [&](const ResultHashes& result, const char* side,
+                           std::string ResultHashes::* hash) {
     const auto again = hashes_now.find(result.name);
-    Json& entry = report["replayed"].emplace_back(Json{{"name", result.name}});
-    for (const auto& [side, hash] :
-         {std::pair{"unsharded", &ResultHashes::unsharded}, {"sharded", &ResultHashes::sharded}}) {
-      const bool same = again != hashes_now.end() && again->second.*hash == result.*hash;
-      // In a block, what follows a declined GEMM cannot be reproduced either.
-      const bool follows_declined =
-          before.contains("layers") && !substitution.declined.empty() && !same;
-      std::string outcome = same ? "same" : "changed";
-      if (follows_declined ||
-          substitution.declined.contains(fmt::format("{} {}", side, result.name)))
-        outcome = "declined";
-      entry[side] = outcome;
-      ++outcomes[outcome];
-    }
-  }
-  const char* unchanged = outcomes.contains("declined") ? "incomplete" : "same";
-  report.update(
-      {{"verdict", outcomes.contains("changed") ? "changed" : unchanged},
-       {"verdicts", {before.at("verdict"), now["verdict"]}},
-       {"environments", differing_settings({before.at("environment"), now["environment"]})}});
-  if (report["verdict"] == "incomplete") report["status"] = 3;
+    const bool same = again != hashes_now.end() && again->second.*hash == result.*hash;
+    const bool declined = (follows_declined && !same) ||
+                          substitution.declined.contains(fmt::format("{} {}", side, result.name));
+    const char* compared = same ? "same" : "changed";
+    return *seen.insert(declined ? "declined" : compared).first;
+  };
+  ReplayBody body{.verdicts = {before.verdict, now.verdict},
+                  .environments = differing_settings({before.environment, now.environment})};
+  for (const auto& result : result_hashes(before))
+    body.replayed.push_back({result.name, compare(result, "unsharded", &ResultHashes::unsharded),
+                             compare(result, "sharded", &ResultHashes::sharded)});
+  Report report = new_report("replay", Json::object(), now.environment);
+  report.problem = now.problem;
+  report.simulated = now.simulated.value_or(false);
+  report.body = std::move(body);
+  const Outcome unchanged = seen.contains("declined") ? Outcome::incomplete : Outcome::same;
+  report.verdict = seen.contains("changed") ? Outcome::changed : unchanged;
+  if (report.verdict == Outcome::incomplete) report.status = 3;
   add_notes(report, substitution.notes);
   return report;
 }

@@ -9,7 +9,7 @@
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/numeric/hash.hpp"
 #include "shardiff/numeric/progress.hpp"
-#include "shardiff/report/findings_json.hpp"
+#include "shardiff/report/findings.hpp"
 #include "shardiff/report/report.hpp"
 #include "shardiff/study/trials.hpp"
 
@@ -33,12 +33,14 @@ void prepare_save_folder(const std::string& folder, Index ranks) {
   }
 }
 
-void add_gemms(Json& report, const Experiment::Run& run, Judgement& judgement) {
+// Notes those that add in 16 bits.
+std::vector<GemmEntry> list_gemms(const Experiment::Run& run, Judgement& judgement) {
+  std::vector<GemmEntry> entries;
   Strings notes;
   for (const auto& [side, gemms] :
        {std::pair{"unsharded", &run.unsharded_gemms}, {"sharded", &run.sharded_gemms}}) {
     for (const auto& gemm : *gemms) {
-      report["gemms"].push_back(gemm_json(gemm, side));
+      entries.push_back(gemm_entry(gemm, side));
       if (gemm.algorithm.narrow_partials)
         notes.push_back(fmt::format("the {} {} GEMM ({} slices)", side, word_for(gemm.pass),
                                     gemm.algorithm.splits));
@@ -50,6 +52,7 @@ void add_gemms(Json& report, const Experiment::Run& run, Judgement& judgement) {
         fmt::format("Split-K adds its partial sums in 16 bits in {}. PyTorch allows that unless "
                     "allow_*_reduced_precision_reduction is off.",
                     joined(notes, ", ")));
+  return entries;
 }
 
 void note_backend(const Case& config, Judgement& judgement) {
@@ -63,7 +66,7 @@ void note_backend(const Case& config, Judgement& judgement) {
 }
 
 // A planted fault that passes either changed nothing, or is smaller than the noise.
-void note_passed_injection(Json& report, const Experiment& experiment, Case variant,
+void note_passed_injection(Report& report, const Experiment& experiment, Case variant,
                            const Judgement& judgement) {
   const std::string fault = word_for(variant[kInject].value_or(Injection{}).cause);
   variant.set(kInject, {});
@@ -72,7 +75,7 @@ void note_passed_injection(Json& report, const Experiment& experiment, Case vari
     const Joined held = join(tensor.name, tensor.shape, clean.ranks, clean.layouts);
     return hash_of(held.tensor()) != tensor.difference.actual_hash;
   });
-  report["inject_changed_bits"] = changed;
+  std::get<JudgedBody>(report.body).inject_changed_bits = changed;
   add_notes(
       report,
       {changed ? fmt::format("--inject {} changed bits, but by less than rounding does.", fault)
@@ -93,12 +96,11 @@ bool wants_remedies(const Experiment& experiment, const Judgement& judgement,
 }
 
 // The verdict is already known, and is not lost to an optional search.
-void add_remedies(Json& report, const Experiment& experiment, const Case& config,
+void add_remedies(Report& report, const Experiment& experiment, const Case& config,
                   const Judgement& judgement) {
   const Strings skipped{"Settings that might make the bits equal were not tried: memory ran out."};
   try {
-    Json remedies = find_remedies(experiment, config, judgement);
-    report["remedies"] = std::move(remedies);
+    std::get<JudgedBody>(report.body).remedies = find_remedies(experiment, config, judgement);
   } catch (const MemoryError&) {
     add_notes(report, skipped);
   } catch (const std::bad_alloc&) {
@@ -108,12 +110,12 @@ void add_remedies(Json& report, const Experiment& experiment, const Case& config
 
 }  // namespace
 
-Json run_case(const Json& settings, const RunRequest& request) {
+Report run_case(const Json& settings, const RunRequest& request) {
   const Experiment experiment(settings);
   const Case& config = experiment.config();
   if (!request.save.empty() && experiment.reports())
     prepare_save_folder(request.save, config[kRanks]);
-  Json report;
+  std::vector<GemmEntry> gemms;
   Judgement worst;
   Case reported = config;
   Trials trials;
@@ -127,24 +129,25 @@ Json run_case(const Json& settings, const RunRequest& request) {
       Judgement judgement = judge(run.evidence, judge_settings(config),
                                   !request.brief && variant[kSeed] == config[kSeed]);
       trials.add(judgement, variant[kSeed]);
-      if (!report.is_null() && judgement.verdict <= worst.verdict) continue;
-      report = experiment.start_report("run");
-      add_gemms(report, run, judgement);
+      if (variant[kSeed] != config[kSeed] && judgement.verdict <= worst.verdict) continue;
+      gemms = list_gemms(run, judgement);
       if (!request.save.empty()) save_tensors(request.save, run.evidence);
       worst = std::move(judgement);
       reported = variant;
     }
   }
-  if (report.is_null()) return report;
+  if (!experiment.reports()) return {};
   trials.widen_suggestions(worst);
   note_backend(config, worst);
-  add_judgement(report, worst, experiment.op().chain != Chain::none);
+  Report report = experiment.start_report("run");
+  JudgedBody& body = add_judgement(report, worst, experiment.op().chain != Chain::none);
+  body.gemms = std::move(gemms);
   // Other processes have ended by now, so their ranks cannot run again.
   const bool named = std::ranges::any_of(worst.causes, &Finding::allowed);
   if (config[kInject] && is_pass(worst.verdict) && !named &&
       config[kCollective] == Collective::in_process)
     note_passed_injection(report, experiment, reported, worst);
-  if (config[kTrials] > 1) report["trials"] = trials.json(reported[kSeed]);
+  if (config[kTrials] > 1) body.trials = trials.entry(reported[kSeed]);
   if (wants_remedies(experiment, worst, request)) add_remedies(report, experiment, reported, worst);
   return report;
 }

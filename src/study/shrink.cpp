@@ -11,14 +11,19 @@ namespace shardiff {
 namespace {
 
 // The verdict and the first cause must stay, or the small case would show another problem.
-Json failure_of(const Json& report) {
-  const Json& causes = report.at("causes");
-  const bool fault = is_fault(parse_word<Verdict>(plain_text(report.at("verdict"))));
-  return {exit_status(report), report["verdict"],
-          fault && !causes.empty() ? causes[0].at("name") : Json()};
+struct Failure {
+  int status;
+  Outcome verdict;
+  std::string cause;
+  bool operator==(const Failure&) const = default;
+};
+
+Failure failure_of(const Report& report) {
+  const bool has_cause = is_bad(report.verdict) && !report.causes.empty();
+  return {exit_status(report), report.verdict, has_cause ? report.causes.front().name : ""};
 }
 
-bool fails_alike(const Json& settings, const Json& failure) {
+bool fails_alike(const Json& settings, const Failure& failure) {
   try {
     return failure_of(run_case(overlaid(settings, {{"remedies", "never"}}), {.brief = true})) ==
            failure;
@@ -31,27 +36,27 @@ bool fails_alike(const Json& settings, const Json& failure) {
 
 }  // namespace
 
-Json shrink(const Json& report, const Json& given, const RunRequest& request) {
+Report shrink(const Report& report, const Json& given, const RunRequest& request) {
   if (exit_status(report) == 0)
     throw InputError(
         "--shrink needs a case that fails, and this one passes. Try --fail-on tolerance or "
         "--fail-on bits");
-  if (report["config"].contains("inputs") || report["config"]["collective"] != "in-process") {
+  if (report.config.contains("inputs") || report.config["collective"] != "in-process") {
     throw InputError(
         "--shrink changes sizes and ranks, so it cannot take --inputs or --collective");
   }
-  Json settings = overlaid(given, overlaid(report["config"], {{"trials", 1}}));
+  Json settings = overlaid(given, overlaid(report.config, {{"trials", 1}}));
   // A setting with no default that was not given follows from the sizes, and must go on doing so.
   for (const AnyOption* option : all_options()) {
     const std::string key(option->key);
     if (!given.contains(key) && option->json(option->fallback).is_null()) settings.erase(key);
   }
-  if (const Json trials = report.value("trials", Json()); !trials.is_null()) {
-    settings["seed"] = settings["fail-on"] == "tolerance" && !trials["failing_seed"].is_null()
-                           ? trials["failing_seed"]
-                           : trials["reported_seed"];
+  if (const auto& trials = std::get<JudgedBody>(report.body).trials) {
+    settings["seed"] = settings["fail-on"] == "tolerance"
+                           ? trials->failing_seed.value_or(trials->reported_seed)
+                           : trials->reported_seed;
   }
-  const Json failure = failure_of(run_case(settings, {.brief = true}));
+  const Failure failure = failure_of(run_case(settings, {.brief = true}));
   const Progress progress;
   Index runs = 0;
   for (bool smaller = true; smaller;) {
@@ -74,9 +79,9 @@ Json shrink(const Json& report, const Json& given, const RunRequest& request) {
       smaller = true;
     }
   }
-  Json smallest = run_case(settings, request);
-  smallest["shrunk"] = {
-      {"from", report["problem"]}, {"runs", runs}, {"command", reproducing_command(smallest)}};
+  Report smallest = run_case(settings, request);
+  std::get<JudgedBody>(smallest.body).shrunk = {report.problem, runs,
+                                                reproducing_command(smallest)};
   return smallest;
 }
 

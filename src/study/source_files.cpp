@@ -19,16 +19,15 @@ std::string file_hash(const std::string& path) {
 
 }  // namespace
 
-void add_files(Json& report, const Strings& paths) {
-  for (const auto& path : paths)
-    report["files"].push_back({{"path", public_path(path)}, {"hash", file_hash(path)}});
+void add_files(Report& report, const Strings& paths) {
+  for (const auto& path : paths) report.files.push_back({public_path(path), file_hash(path)});
 }
 
-Strings locate_files(const Json& report, const std::string& report_path, const Strings& given) {
+Strings locate_files(const Report& report, const std::string& report_path, const Strings& given) {
   namespace fs = std::filesystem;
   Strings found;
-  for (const auto& file : report.value("files", Json::array())) {
-    const fs::path recorded = plain_text(file.at("path"));
+  for (const auto& file : report.files) {
+    const fs::path recorded = file.path;
     Strings folders{".", fs::absolute(report_path).parent_path(),
                     fs::absolute(report_path).parent_path().parent_path()};
     Strings candidates;
@@ -39,9 +38,8 @@ Strings locate_files(const Json& report, const std::string& report_path, const S
     if (candidates.empty())
       throw InputError("the report's file {} is not here. Say where it is with --files",
                        recorded.string());
-    const auto same = std::ranges::find_if(candidates, [&](const auto& path) {
-      return file_hash(path) == plain_text(file.at("hash"));
-    });
+    const auto same = std::ranges::find_if(
+        candidates, [&](const auto& path) { return file_hash(path) == file.hash; });
     if (same == candidates.end())
       throw InputError(
           "{} is not the file that the report was made from: its hash differs. Give the original "

@@ -13,44 +13,29 @@ namespace {
 constexpr std::size_t kMostValues = 24;
 constexpr std::size_t kMostListed = 24;
 
-// From best to worst.
-const Strings& sweep_verdicts() {
-  static const Strings order{"unsupported",    "identical", "rounding", "inconclusive",
-                             "precision-loss", "overflow",  "defect",   "error"};
-  return order;
+Entries<Index> by_word(const std::map<Outcome, Index>& counts) {
+  Entries<Index> entries;
+  for (const auto& [verdict, count] : counts) entries.emplace_back(word_for(verdict), count);
+  return entries;
 }
 
-bool is_worse(const std::string& a, const std::string& b) {
-  return b.empty() ||
-         std::ranges::find(sweep_verdicts(), a) > std::ranges::find(sweep_verdicts(), b);
-}
-
-Json counts_json(const std::map<std::string, Index>& counts) {
-  Json json = Json::object();
-  for (const auto& verdict : sweep_verdicts()) {
-    if (counts.contains(verdict)) json[verdict] = counts.at(verdict);
+ListedCase listed_case(const Report& report) {
+  ListedCase entry{report.point.value_or(Json{{"case", report.problem}}), report.verdict, "-", "-"};
+  if (const auto* not_run = report.as<NotRunBody>()) {
+    entry.cause = not_run->message;
+    return entry;
   }
-  return json;
-}
-
-Json case_entry(const Json& report) {
-  const Json causes = report.value("causes", Json::array());
-  const Json trials = report.value("trials", Json::object());
-  std::string tolerance = any_tensor_fails_tolerance(report) ? "yes" : "no";
-  if (!trials.empty())
-    tolerance = fmt::format("{} of {} seeds", plain_text(trials.at("failed")),
-                            plain_text(trials.at("count")));
-  return {{"point", report.value("point", Json{{"case", report.value("problem", "")}})},
-          {"verdict", report.at("verdict")},
-          {"cause", causes.empty() || report.at("verdict") == "inconclusive"
-                        ? report.value("message", "-")
-                        : plain_text(causes[0].at("name"))},
-          {"tolerance", report.contains("message") ? "-" : tolerance}};
+  if (!report.causes.empty() && report.verdict != Outcome::inconclusive)
+    entry.cause = report.causes.front().name;
+  entry.tolerance = any_tensor_fails_tolerance(report) ? "yes" : "no";
+  if (const auto* judged = report.as<JudgedBody>(); judged && judged->trials)
+    entry.tolerance = fmt::format("{} of {} seeds", judged->trials->failed, judged->trials->count);
+  return entry;
 }
 
 }  // namespace
 
-void SweepSummary::count_on_axes(const Json& point, const std::string& verdict) {
+void SweepSummary::count_on_axes(const Json& point, Outcome verdict) {
   std::vector<std::pair<std::string, std::string>> places;
   for (const auto& [key, value] : point.items()) {
     auto axis = std::ranges::find(axes_, key, &Axis::key);
@@ -61,59 +46,54 @@ void SweepSummary::count_on_axes(const Json& point, const std::string& verdict) 
     ++entry->second[verdict];
     axis->too_many = axis->values.size() > kMostValues;
     for (const auto& [earlier_key, earlier_value] : places) {
-      Json& cell = grids_[{earlier_key, key}][earlier_value][plain_text(value)];
-      if (is_worse(verdict, cell.is_null() ? "" : plain_text(cell))) cell = verdict;
+      Outcome& worst =
+          entry_for(entry_for(grids_[{earlier_key, key}], earlier_value), plain_text(value));
+      worst = std::max(worst, verdict);
     }
     places.emplace_back(key, plain_text(value));
   }
 }
 
-void SweepSummary::add(const Json& report) {
-  const std::string verdict = report.at("verdict");
+void SweepSummary::add(const Report& report) {
+  const Outcome verdict = report.verdict;
   const int status = exit_status(report);
   status_ = worse_status(status_, status);
   ++cases_;
   ++counts_[verdict];
-  count_on_axes(report.value("point", Json::object()), verdict);
-  if (listed_.size() < kMostListed) listed_.push_back(case_entry(report));
-  if ((status != 0 || verdict == "unsupported") && troubled_.size() < kMostListed / 3)
-    troubled_.push_back(case_entry(report));
-  if (environment_.size() <= 1) environment_ = report.value("environment", Json::object());
+  count_on_axes(report.point.value_or(Json::object()), verdict);
+  if (listed_.size() < kMostListed) listed_.push_back(listed_case(report));
+  if ((status != 0 || verdict == Outcome::unsupported) && troubled_.size() < kMostListed / 3)
+    troubled_.push_back(listed_case(report));
+  if (environment_.size() <= 1) environment_ = report.environment;
 }
 
-Json SweepSummary::report() const {
-  Json report = new_report("sweep", Json::object(), {});
-  report["environment"].update(environment_);
-  const Json counts = counts_json(counts_);
-  report.update(
-      {{"problem",
-        fmt::format("sweep  {}{}", environment_.value("backend", ""),
-                    environment_.value("backend", "").starts_with("sim:") ? " (simulated)" : "")},
-       {"verdict", counts.empty() ? "identical" : std::prev(counts.end()).key()},
-       {"status", counts.size() == 1 && counts.contains("unsupported") ? 3 : status_},
-       {"cases", cases_},
-       {"counts", counts},
-       {"by_axis", Json::array()},
-       {"listed", std::cmp_less_equal(cases_, kMostListed) ? listed_ : troubled_}});
+Report SweepSummary::report() const {
+  Report report = new_report("sweep", Json::object(), environment_);
+  const std::string backend = value_in(environment_, "backend").value_or("");
+  report.problem =
+      fmt::format("sweep  {}{}", backend, backend.starts_with("sim:") ? " (simulated)" : "");
+  if (!counts_.empty()) report.verdict = counts_.rbegin()->first;
+  report.status = report.verdict == Outcome::unsupported ? 3 : status_;
+  auto& body = report.body.emplace<SweepBody>();
+  body = {.cases = cases_,
+          .counts = by_word(counts_),
+          .listed = std::cmp_less_equal(cases_, kMostListed) ? listed_ : troubled_};
   std::vector<const Axis*> short_axes;
   for (const auto& axis : axes_) {
-    if (!axis.too_many) short_axes.push_back(&axis);
-    if (axis.too_many)
-      report["by_axis"].push_back({{"axis", axis.key}, {"value", "(all)"}, {"counts", counts}});
-    for (std::size_t i = 0; !axis.too_many && i < axis.values.size(); ++i) {
-      report["by_axis"].push_back({{"axis", axis.key},
-                                   {"value", axis.values[i].first},
-                                   {"counts", counts_json(axis.values[i].second)}});
+    if (axis.too_many) {
+      body.by_axis.push_back({axis.key, "(all)", body.counts});
+      continue;
     }
+    short_axes.push_back(&axis);
+    for (const auto& [value, counts] : axis.values)
+      body.by_axis.push_back({axis.key, value, by_word(counts)});
   }
   if (short_axes.size() >= 2 && grids_.contains({short_axes[0]->key, short_axes[1]->key})) {
     Strings columns;
     for (const auto& [value, verdicts] : short_axes[1]->values)
       columns.push_back(plain_text(value));
-    report["grid"] = {{"row_axis", short_axes[0]->key},
-                      {"column_axis", short_axes[1]->key},
-                      {"columns", columns},
-                      {"cells", grids_.at({short_axes[0]->key, short_axes[1]->key})}};
+    body.grid = {short_axes[0]->key, short_axes[1]->key, columns,
+                 grids_.at({short_axes[0]->key, short_axes[1]->key})};
   }
   return report;
 }

@@ -17,9 +17,9 @@
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/numeric/progress.hpp"
 #include "shardiff/ops/registry.hpp"
+#include "shardiff/report/json.hpp"
 #include "shardiff/report/privacy.hpp"
 #include "shardiff/report/reading.hpp"
-#include "shardiff/report/report.hpp"
 #include "shardiff/study/planned_case.hpp"
 #include "shardiff/study/summary.hpp"
 
@@ -41,8 +41,8 @@ class ResultLog {
     if (ftruncate(fileno(file_.get()), size_) != 0) fail(errno);
   }
 
-  void append(const Json& report) {
-    const std::string line = json_text(report) + '\n';
+  void append(const Report& report) {
+    const std::string line = json_text(report_json(report)) + '\n';
     for (std::string_view rest = line; !rest.empty();) {
       const auto written = write(fileno(file_.get()), rest.data(), rest.size());
       if (written < 0) {
@@ -87,12 +87,12 @@ void run_share(const Plan& plan, const std::string& folder, const std::string& f
                SweepPart share, const Json& overrides) {
   ResultLog log(folder + '/' + file);
   std::vector<bool> done(plan.size());
-  for_each_report(folder, [&](const Json& report) {
-    const Json number = report.value("case", Json());
-    if (!number.is_number_unsigned() || number >= plan.size())
+  for_each_report(folder, [&](const Report& report) {
+    const Index number = report.number.value_or(-1);
+    if (number < 0 || number >= plan.size())
       throw InputError("{} holds a report that is no case of this sweep. Give another --dir",
                        folder);
-    done[number.get<std::size_t>()] = true;
+    done[number] = true;
   });
   const Progress progress;
   const Index total = ceil_div(std::max<Index>(plan.size() - share.index, 0), share.count);
@@ -133,8 +133,8 @@ void run_on_devices(const Plan& plan, const std::string& folder, const std::stri
 
 }  // namespace
 
-Json sweep(const Plan& plan, const std::string& folder, SweepPart part,
-           const std::vector<Index>& devices) {
+Report sweep(const Plan& plan, const std::string& folder, SweepPart part,
+             const std::vector<Index>& devices) {
   std::ignore = sampled_cases(plan);
   if (devices.empty()) require_backend(plan, Json::object());
   claim_folder(plan, folder);
@@ -146,9 +146,9 @@ Json sweep(const Plan& plan, const std::string& folder, SweepPart part,
     run_on_devices(plan, folder, stem, part, devices);
   }
   SweepSummary summary;
-  for_each_report(folder, [&](const Json& report) { summary.add(report); });
-  Json report = summary.report();
-  if (const Index missing = plan.size() - report["cases"].get<Index>(); missing > 0)
+  for_each_report(folder, [&](const Report& report) { summary.add(report); });
+  Report report = summary.report();
+  if (const Index missing = plan.size() - std::get<SweepBody>(report.body).cases; missing > 0)
     add_notes(report, {fmt::format("Other parts have {} to go.", counted(missing, "case"))});
   return report;
 }

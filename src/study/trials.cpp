@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "shardiff/config/json.hpp"
-
 namespace shardiff {
 
 std::pair<double, double> confidence_interval(Index events, Index trials) {
@@ -40,18 +38,18 @@ void Trials::widen_suggestions(Judgement& judgement) const {
   }
 }
 
-Json Trials::json(Index reported_seed) const {
+TrialsEntry Trials::entry(Index reported_seed) const {
   const auto [low, high] = confidence_interval(by_rounding_, count_);
-  return {{"count", count_},
-          {"bits_differ", bits_differ_},
-          {"failed", failed_},
-          {"faulty", faulty_},
-          {"failed_by_rounding", by_rounding_},
-          {"rate", static_cast<double>(by_rounding_) / static_cast<double>(count_)},
-          {"interval", {low, high}},
-          {"failing_seed", by_rounding_ > 0 ? Json(failing_seed_) : Json()},
-          {"reported_seed", reported_seed},
-          {"failed_by_tensor", failures_}};
+  return {.count = count_,
+          .bits_differ = bits_differ_,
+          .failed = failed_,
+          .faulty = faulty_,
+          .failed_by_rounding = by_rounding_,
+          .rate = static_cast<double>(by_rounding_) / static_cast<double>(count_),
+          .interval = {low, high},
+          .failing_seed = by_rounding_ > 0 ? std::optional(failing_seed_) : std::nullopt,
+          .reported_seed = reported_seed,
+          .failed_by_tensor = failures_};
 }
 
 void Trials::widen(const std::string& name, const Suggestion& next) {

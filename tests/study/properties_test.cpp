@@ -12,7 +12,7 @@ namespace {
 std::string random_settings(Dice& dice) {
   const auto size = [&] { return dice.between(1, dice.one_of<Index>({3, 20, 150})); };
   const auto flag = [&] { return dice.one_of({"true", "false"}); };
-  const std::string op = operator_names()[dice.between(0, 6)];
+  const std::string op = operator_names()[dice.between(0, std::ssize(operators()) - 1)];
   const auto ranks = dice.one_of<Index>({1, 2, 3, 4, 6, 8, 16});
   const Index divisor = ranks % 2 == 0 ? dice.one_of<Index>({1, 2, ranks}) : 1;
   std::string text = fmt::format(
@@ -33,6 +33,10 @@ std::string random_settings(Dice& dice) {
       "micro-batches={} pipeline={} shard-size={}",
       flag(), flag(), flag(), flag(), flag(), dice.one_of({1, 1, 3}), divisor, divisor);
   return text + dice.one_of({"", "", " main-grad=fp32", " reduce-dtype=fp32"});
+}
+
+HashEntry first_hashes(const std::string& settings) {
+  return run_case(settings_from(settings)).tensors().front()->hash.value_or(HashEntry{});
 }
 
 Tensor sharded_result(const Evidence& evidence, const std::string& name) {
@@ -86,9 +90,9 @@ TEST_CASE("correct runs of any shape, rank count, dtype and kernel raise no alar
   const char* asked = std::getenv("SHARDIFF_PROPERTY_ROUNDS");
   for (Index round = 0; round < to_integer(asked != nullptr ? asked : "").value_or(500); ++round) {
     const std::string settings = random_settings(dice);
-    const Json report = run_case(settings_from(settings), {.brief = true});
+    const Report report = run_case(settings_from(settings), {.brief = true});
     // An fp16 sum of thousands of terms really can leave the range.
-    const bool overflows = report["verdict"] == "overflow" && report["config"]["dtype"] == "fp16";
+    const bool overflows = report.verdict == Outcome::overflow && report.config["dtype"] == "fp16";
     INFO(reproducing_command(report));
     CHECK((exit_status(report) == 0 || overflows));
   }
@@ -96,19 +100,20 @@ TEST_CASE("correct runs of any shape, rank count, dtype and kernel raise no alar
 
 TEST_CASE("the inputs do not depend on the number of ranks, and never change") {
   const auto hashes = [](const char* ranks) {
-    return run_case(settings_from(std::string("op=row-linear algo=ordered tokens=4 in=32 out=8 ") +
-                                  ranks))["tensors"][0]["hash"];
+    return first_hashes(std::string("op=row-linear algo=ordered tokens=4 in=32 out=8 ") + ranks);
   };
-  CHECK(hashes("ranks=2")["unsharded"] == hashes("ranks=5")["unsharded"]);
-  CHECK(hashes("ranks=2")["unsharded"] == "11658087842a8193");
+  CHECK(hashes("ranks=2").unsharded == hashes("ranks=5").unsharded);
+  CHECK(hashes("ranks=2").unsharded == "11658087842a8193");
 }
 
 TEST_CASE("the invariant schedule gives one result at 1, 2, 4 and 8 ranks") {
   for (const char* backend : {"sim:h100", "sim:a100 dtype=fp32", "cpu algo=ordered"}) {
     const auto hash = [&](Index ranks) {
-      return run_case(settings_from(
-          fmt::format("op=row-linear tokens=8 in=328 out=24 invariant=true ranks={} backend={}",
-                      ranks, backend)))["tensors"][0]["hash"]["sharded"];
+      return first_hashes(
+                 fmt::format(
+                     "op=row-linear tokens=8 in=328 out=24 invariant=true ranks={} backend={}",
+                     ranks, backend))
+          .sharded;
     };
     for (const Index ranks : {2, 4, 8}) CHECK(hash(ranks) == hash(1));
   }

@@ -14,9 +14,9 @@ class Output {
   explicit Output(const Arguments& arguments);
   [[nodiscard]] bool writes_json() const { return json_.has_value(); }
   // Writes one of many reports as a line of the JSON file.
-  void add_line(Json report);
+  void add_line(Report report);
   // Writes the report, unless lines were written, and prints it. Returns the exit status.
-  int finish(Json report);
+  int finish(Report report);
 
  private:
   const Arguments& arguments_;
@@ -25,7 +25,7 @@ class Output {
   bool has_lines_ = false;
 };
 
-void print_report(const Json& report, ReportFormat format);
+void print_report(const Report& report, ReportFormat format);
 [[nodiscard]] ReportFormat format_from(const Arguments& arguments);
 
 }  // namespace shardiff

@@ -2,13 +2,13 @@
 
 #include <string>
 
-#include "shardiff/config/json.hpp"
 #include "shardiff/numeric/text.hpp"
+#include "shardiff/report/report.hpp"
 
 namespace shardiff {
 
 // Words joined so that a shell reads each as it is.
 [[nodiscard]] std::string shell_command(const Strings& words);
-[[nodiscard]] std::string reproducing_command(const Json& report);
+[[nodiscard]] std::string reproducing_command(const Report& report);
 
 }  // namespace shardiff

@@ -3,8 +3,8 @@
 #include <string>
 #include <vector>
 
-#include "shardiff/config/json.hpp"
 #include "shardiff/numeric/text.hpp"
+#include "shardiff/report/report.hpp"
 
 // What a report says, apart from any format. Every string is plain text: each printer escapes it.
 namespace shardiff {
@@ -32,6 +32,6 @@ struct Document {
   std::string command{};
 };
 
-[[nodiscard]] Document describe(const Json& report);
+[[nodiscard]] Document describe(const Report& report);
 
 }  // namespace shardiff

@@ -2,9 +2,9 @@
 
 #include <string>
 
-#include "shardiff/config/json.hpp"
 #include "shardiff/config/vocabulary.hpp"
 #include "shardiff/report/document.hpp"
+#include "shardiff/report/report.hpp"
 
 // A printer for each format.
 namespace shardiff {
@@ -17,13 +17,13 @@ inline Strings spellings<ReportFormat>() {
 
 [[nodiscard]] std::string render_text(const Document& document, bool colour);
 [[nodiscard]] std::string render_markdown(const Document& document);
-[[nodiscard]] std::string render_html(const Document& document, const Json& report);
+[[nodiscard]] std::string render_html(const Document& document, const Report& report);
 // The first table.
 [[nodiscard]] std::string render_csv(const Document& document);
-[[nodiscard]] std::string render(const Json& report, ReportFormat format, bool colour);
+[[nodiscard]] std::string render(const Report& report, ReportFormat format, bool colour);
 
 [[nodiscard]] std::string html_escaped(std::string_view text);
-[[nodiscard]] std::string html_figures(const Json& report);
+[[nodiscard]] std::string html_figures(const Report& report);
 
 // A number, a percentage or a dash.
 [[nodiscard]] bool is_figure(const std::string& cell);

@@ -8,9 +8,9 @@ struct AlgosRequest {
   bool exhaustive = false;
   std::optional<double> budget{};  // seconds for each GEMM
 };
-[[nodiscard]] Json algos_report(const Json& settings, const AlgosRequest& request);
+[[nodiscard]] Report algos_report(const Json& settings, const AlgosRequest& request);
 
 // One or two cuBLASLt logs. With --backend sim:GPU, each GEMM also gets its schedule there.
-[[nodiscard]] Json log_report(const Strings& paths, const Json& settings);
+[[nodiscard]] Report log_report(const Strings& paths, const Json& settings);
 
 }  // namespace shardiff

@@ -2,17 +2,18 @@
 
 #include "shardiff/config/json.hpp"
 #include "shardiff/numeric/text.hpp"
+#include "shardiff/report/report.hpp"
 
 // Reports on the user's own files. `config` holds the command's flags, and goes into the report.
 namespace shardiff {
 
 // The first file is the unsharded one. With no other, it is judged alone.
-[[nodiscard]] Json check_files(const Strings& files, const Json& config);
+[[nodiscard]] Report check_files(const Strings& files, const Json& config);
 
 // The first "unsharded-files" of them are the unsharded capture, and the rest the sharded one.
-[[nodiscard]] Json check_captures(const Strings& files, const Json& config);
+[[nodiscard]] Report check_captures(const Strings& files, const Json& config);
 
-[[nodiscard]] Json check_norms(const std::string& expected, const std::string& actual,
-                               const Json& config);
+[[nodiscard]] Report check_norms(const std::string& expected, const std::string& actual,
+                                 const Json& config);
 
 }  // namespace shardiff

@@ -2,9 +2,10 @@
 
 #include "shardiff/config/json.hpp"
 #include "shardiff/numeric/text.hpp"
+#include "shardiff/report/report.hpp"
 
 namespace shardiff {
 
-[[nodiscard]] Json compare_report(const Strings& files, const Json& config);
+[[nodiscard]] Report compare_report(const Strings& files, const Json& config);
 
 }  // namespace shardiff

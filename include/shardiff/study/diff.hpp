@@ -4,11 +4,12 @@
 
 #include "shardiff/config/json.hpp"
 #include "shardiff/numeric/text.hpp"
+#include "shardiff/report/report.hpp"
 
 namespace shardiff {
 
 // Lines up reports, or sweep folders, by their settings.
-[[nodiscard]] Json diff_reports(const Strings& paths);
+[[nodiscard]] Report diff_reports(const Strings& paths);
 
 // Each result's hashes, unsharded and sharded, in the report's order.
 struct ResultHashes {
@@ -17,9 +18,8 @@ struct ResultHashes {
   std::string sharded;
   auto operator<=>(const ResultHashes&) const = default;
 };
-[[nodiscard]] std::vector<ResultHashes> result_hashes(const Json& report);
+[[nodiscard]] std::vector<ResultHashes> result_hashes(const Report& report);
 
-// The settings that are not the same in all, each with its value in every environment.
-[[nodiscard]] Json differing_settings(const std::vector<Json>& environments);
+[[nodiscard]] DifferingSettings differing_settings(const std::vector<Environment>& environments);
 
 }  // namespace shardiff

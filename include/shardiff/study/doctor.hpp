@@ -3,6 +3,7 @@
 #include <string>
 
 #include "shardiff/config/json.hpp"
+#include "shardiff/report/report.hpp"
 
 namespace shardiff {
 
@@ -11,6 +12,6 @@ struct DoctorRequest {
   std::string vectors;  // a folder of captured dot products to check the simulator against
   std::string record;   // a folder to capture them into, on a GPU
 };
-[[nodiscard]] Json doctor(const DoctorRequest& request);
+[[nodiscard]] Report doctor(const DoctorRequest& request);
 
 }  // namespace shardiff

@@ -4,6 +4,7 @@
 
 #include "shardiff/judge/judgement.hpp"
 #include "shardiff/ops/operator.hpp"
+#include "shardiff/report/report.hpp"
 
 namespace shardiff {
 
@@ -28,7 +29,7 @@ class Experiment {
   [[nodiscard]] const TensorMap& given() const { return given_; }
   [[nodiscard]] bool reports() const { return group_->is_first(); }
   // With the settings as they were resolved, the environment and the sizes.
-  [[nodiscard]] Json start_report(std::string_view command) const;
+  [[nodiscard]] Report start_report(std::string_view command) const;
 
  private:
   TensorMap given_;

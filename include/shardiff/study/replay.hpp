@@ -4,11 +4,12 @@
 
 #include "shardiff/config/json.hpp"
 #include "shardiff/numeric/text.hpp"
+#include "shardiff/report/report.hpp"
 
 namespace shardiff {
 
 // Runs a report again. `overrides` may name another backend or libraries, and `files` says
 // where the report's files are now.
-[[nodiscard]] Json replay(const std::string& path, const Json& overrides, const Strings& files);
+[[nodiscard]] Report replay(const std::string& path, const Json& overrides, const Strings& files);
 
 }  // namespace shardiff

@@ -12,14 +12,15 @@ struct RunRequest {
   bool brief = false;  // one of many: no difference maps, and no search for remedies unless asked
 };
 
-// Null on every process but that of rank 0.
-[[nodiscard]] Json run_case(const Json& settings, const RunRequest& request = {});
+// Every process but that of rank 0 leaves the report to that one.
+[[nodiscard]] Report run_case(const Json& settings, const RunRequest& request = {});
 
 // Runs settings that might make the bits equal, and lists those that did.
-[[nodiscard]] Json find_remedies(const Experiment& experiment, const Case& config,
-                                 const Judgement& judgement);
+[[nodiscard]] std::vector<RemedyEntry> find_remedies(const Experiment& experiment,
+                                                     const Case& config,
+                                                     const Judgement& judgement);
 
 // The report of the smallest case that fails as `report` does.
-[[nodiscard]] Json shrink(const Json& report, const Json& given, const RunRequest& request);
+[[nodiscard]] Report shrink(const Report& report, const Json& given, const RunRequest& request);
 
 }  // namespace shardiff

@@ -4,14 +4,15 @@
 
 #include "shardiff/config/json.hpp"
 #include "shardiff/numeric/text.hpp"
+#include "shardiff/report/report.hpp"
 
 namespace shardiff {
 
 // Adds the paths and hashes of the files that a report rests on.
-void add_files(Json& report, const Strings& paths);
+void add_files(Report& report, const Strings& paths);
 
 // Finds each of a report's files by its hash: where it was, beside the report, or among `given`.
-[[nodiscard]] Strings locate_files(const Json& report, const std::string& report_path,
+[[nodiscard]] Strings locate_files(const Report& report, const std::string& report_path,
                                    const Strings& given);
 
 }  // namespace shardiff

@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "shardiff/report/report.hpp"
 #include "shardiff/study/plan.hpp"
 
 namespace shardiff {
@@ -14,7 +15,7 @@ struct SweepPart {
 
 // Runs the part's cases that the folder lacks, and returns the summary of the whole folder.
 // With devices, a process on each takes a share of them.
-[[nodiscard]] Json sweep(const Plan& plan, const std::string& folder, SweepPart part,
-                         const std::vector<Index>& devices);
+[[nodiscard]] Report sweep(const Plan& plan, const std::string& folder, SweepPart part,
+                           const std::vector<Index>& devices);
 
 }  // namespace shardiff

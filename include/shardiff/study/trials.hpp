@@ -1,6 +1,7 @@
 #pragma once
 
 #include "shardiff/judge/judgement.hpp"
+#include "shardiff/report/report.hpp"
 
 namespace shardiff {
 
@@ -13,7 +14,7 @@ class Trials {
   void add(const Judgement& judgement, Index seed);
   // One tolerance must hold on every seed that was seen.
   void widen_suggestions(Judgement& judgement) const;
-  [[nodiscard]] Json json(Index reported_seed) const;
+  [[nodiscard]] TrialsEntry entry(Index reported_seed) const;
 
  private:
   void widen(const std::string& name, const Suggestion& next);

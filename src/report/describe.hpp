@@ -1,0 +1,31 @@
+#pragma once
+
+#include <string>
+
+#include "shardiff/report/document.hpp"
+
+// What turns each kind of report into a Document.
+namespace shardiff {
+
+void describe(const Report& report, const JudgedBody& body, Document& document);
+void describe(const Report& report, const NormsBody& body, Document& document);
+void describe(const Report& report, const ComparedBody& body, Document& document);
+void describe(const Report& report, const AlgorithmsBody& body, Document& document);
+void describe(const Report& report, const LogBody& body, Document& document);
+void describe(const Report& report, const SweepBody& body, Document& document);
+void describe(const Report& report, const DiffBody& body, Document& document);
+void describe(const Report& report, const ReplayBody& body, Document& document);
+void describe(const Report& report, const DoctorBody& body, Document& document);
+
+// Pieces that several of them use.
+[[nodiscard]] std::string short_number(std::optional<double> number, int digits = 3);
+[[nodiscard]] std::string problem_title(const Report& report);
+[[nodiscard]] std::string gemm_shape(const GemmEntry& gemm);
+// A tensor's name, the share of its bits that differ, their largest gap, and assert_close's answer.
+[[nodiscard]] Strings difference_cells(const TensorEntry& tensor);
+// Shows a screenful: faults, then differences, spread over the table so that their growth shows.
+// The whole table goes with the details. `verdicts` has one for each row.
+void add_screenful(Document& document, const Table& all, const std::vector<Outcome>& verdicts);
+void add_causes(const Report& report, Document& document);
+
+}  // namespace shardiff
