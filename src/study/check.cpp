@@ -75,6 +75,7 @@ Report check_files(const Strings& files, const Json& config) {
     if (std::ranges::none_of(evidence.full, matches))
       throw InputError("--layout: the unsharded file has no tensor named '{}'", pattern);
   }
+  if (op.arrange) op.arrange(evidence);
   const Layouts usual_layouts = op.layouts(settings);
   for (const auto& [name, tensor] : evidence.full) {
     const auto usual = layout_for(usual_layouts, name);

@@ -46,6 +46,8 @@ struct Operator {
   std::vector<Layer> (*layers)(const Case& config);
   // Of the tensors whose shapes do not settle it.
   Layouts (*layouts)(const Case& config) = [](const Case&) { return Layouts{}; };
+  // For check: brings the tensors from the forms in which people save them into the formula's.
+  void (*arrange)(Evidence& evidence) = nullptr;
   Options assumed{};  // those that check must assume if they are not given
   Chain chain = Chain::none;
   std::optional<OperatorKernel> kernel{};  // without one, it is only for check

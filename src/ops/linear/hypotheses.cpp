@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "scales.hpp"
 #include "shardiff/diff/gap.hpp"
 #include "shardiff/judge/hypothesis_tools.hpp"
 #include "shardiff/judge/thresholds.hpp"
@@ -46,7 +47,8 @@ std::optional<Diagnosis> fp8_accumulator(const Suspect& suspect) {
   // One block already truncates each of its terms, however short the sum.
   // A subnormal is aligned as the smallest normal would be, which costs it up to three bits more.
   arithmetic.accumulator_variance = 0x1p-22;
-  arithmetic.underflow = 0x1p-26 / unit_roundoff(arithmetic.partial);
+  arithmetic.underflow = 0x1p-26 * largest_scale(suspect.problem, suspect.role.needs) /
+                         unit_roundoff(arithmetic.partial);
   const auto score =
       suspect.fits_either_way(suspect.whole(suspect.problem), suspect.assumed, arithmetic);
   // Truncation can only shrink a result, and not by a count of ranks.
@@ -182,7 +184,8 @@ const Hypotheses& LinearFormula::hypotheses() const {
                  kNoisyOperands},
       .hidden = {one_rank_miscounted, replayed_accumulator, passing_narrow_partials},
       .look_alike = factor_for_bias,
-      .why_bits_differ = why_gemms_differ};
+      .why_bits_differ = why_gemms_differ,
+      .why_operand_differs = quantised_otherwise};
   return ordered;
 }
 

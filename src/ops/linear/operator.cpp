@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "layer.hpp"
+#include "scales.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/ops/linear/formula.hpp"
 
@@ -117,6 +118,7 @@ Operator linear_operator(std::string_view name, const Options& own,
   return {.name = name,
           .options = merged({{&kTokens, &kIn, &kOut, &kOutDtype}, own, linear_layer_options()}),
           .layers = linear_layers,
+          .arrange = expand_scales,
           .kernel = kernel};
 }
 

@@ -4,7 +4,8 @@
 
 namespace shardiff {
 
-// output = input weight^T + bias, and its gradients. The weight is [out, in].
+// output = input weight^T + bias, and its gradients. The weight is [out, in]. An operand NAME
+// is first multiplied by NAME_scale, if there is one.
 class LinearFormula : public Formula {
  public:
   [[nodiscard]] std::string_view name() const override { return "linear"; }
