@@ -70,6 +70,9 @@ constexpr std::array kCauses{
     CauseRow{Cause::inputs_differ, "inputs-differ", Verdict::defect,
              "Give both sides the same operands: check seeds, checkpoint loading and optimizer "
              "steps before this layer."},
+    CauseRow{Cause::token_weights, "token-weights", Verdict::defect,
+             "Divide each micro-batch's summed loss by the number of tokens in the whole batch, "
+             "over all ranks. A mean of each one's mean is only right if they have equally many."},
 };
 
 constexpr bool rows_follow_the_enumeration() {

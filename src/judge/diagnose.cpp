@@ -80,7 +80,9 @@ Diagnosis diagnose(SideRecord& record, const Role& role, const Standard& standar
                  verdict_of(diagnosis.finding->cause) < Verdict::overflow)) {
     diagnosis = {diagnosis.score, disagreeing_replicas(suspect.held)};
   }
-  if (diagnosis.faulty()) {
+  if (explanation) diagnosis.missing = explanation->missing;
+  const bool blames_other_side = diagnosis.finding && !diagnosis.finding->side.empty();
+  if (diagnosis.faulty() && !blames_other_side) {
     if (!role.follows.empty() && upstream == record.diagnoses.end())
       record.implied = {role.name, hypotheses.implied_followed(suspect)};
     locate_error(suspect, copy, options.sample, diagnosis);

@@ -108,9 +108,27 @@ bool only_zeros(const Judgement& judgement, std::optional<Phase> phase) {
   return any;
 }
 
+// One entry stands for all, with the first one's figures.
+void add_doubtful_results(Judgement& judgement) {
+  Strings doubtful;
+  Missing first_doubt;
+  for (const auto& tensor : judgement.tensors) {
+    for (const auto* side : {&tensor.unsharded, &tensor.sharded}) {
+      const auto doubt = *side ? (*side)->missing : std::nullopt;
+      if (!doubt) continue;
+      if (doubtful.empty()) first_doubt = *doubt;
+      doubtful.push_back(tensor.name);
+    }
+  }
+  if (!doubtful.empty())
+    judgement.missing.push_back(
+        {fmt::format("In {}, {}", listed(doubtful, 3), first_doubt.what), first_doubt.remedy});
+}
+
 // What a pass would have needed.
 void add_missing_evidence(const Evidence& evidence, Judgement& judgement) {
   judgement.missing = evidence.missing;
+  add_doubtful_results(judgement);
   Strings tensors;
   Index unjudged = 0;
   for (const auto& tensor : judgement.tensors) {

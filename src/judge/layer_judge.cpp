@@ -277,7 +277,7 @@ class LayerJudge {
         error = Diagnosis{diagnosis->strict.value_or(diagnosis->score)};
         error->score.power = {.whole = *shared_power};
       }
-      unjudged = unjudged || diagnosis->score.unjudged > 0;
+      unjudged = unjudged || diagnosis->score.unjudged > 0 || diagnosis->missing;
     }
     report_causes(role, tensor, shared_power.has_value());
     if (unjudged && is_pass(tensor.verdict)) {

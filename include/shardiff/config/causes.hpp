@@ -45,6 +45,7 @@ enum class Cause : std::uint8_t {
   dropped_terms,
   replicas_disagree,
   inputs_differ,
+  token_weights,
 };
 template <>
 Strings spellings<Cause>();

@@ -22,7 +22,8 @@ struct Finding {
   // values, and rounding on the noise that it permits.
   std::optional<Basis> basis{};
 
-  // The rest is filled in when a judgement lists it.
+  // The rest is filled in when a judgement lists it. A hypothesis may set the side, where one
+  // side's result shows the other to be wrong.
   std::string side{};  // unsharded, sharded or both
   Strings tensors{};   // the first is where it starts
   std::string layer{};
@@ -36,11 +37,17 @@ struct Finding {
   [[nodiscard]] Finding found_in(std::string its_side, std::string tensor,
                                  std::string its_layer = "") const {
     Finding placed = *this;
-    placed.side = std::move(its_side);
+    if (side.empty()) placed.side = std::move(its_side);
     placed.tensors = {std::move(tensor)};
     placed.layer = std::move(its_layer);
     return placed;
   }
+};
+
+// Evidence that a pass would need, and how to get it.
+struct Missing {
+  std::string what;
+  std::string remedy;
 };
 
 struct Location {
@@ -59,8 +66,9 @@ struct Diagnosis {
   bool unexplained = false;
   std::string observation{};  // of a defect that was pinned down, but has no cause's name
   std::optional<Location> location{};
-  bool proven = false;            // beyond the worst-case bound
-  std::optional<Score> strict{};  // where `score` is that of an allowance
+  bool proven = false;               // beyond the worst-case bound
+  std::optional<Score> strict{};     // where `score` is that of an allowance
+  std::optional<Missing> missing{};  // if the error is too large for a pass, and proves no fault
 
   [[nodiscard]] bool faulty() const { return unexplained || (finding && finding->is_fault()); }
 };

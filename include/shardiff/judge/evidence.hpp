@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "shardiff/judge/diagnosis.hpp"
 #include "shardiff/judge/formula.hpp"
 #include "shardiff/mesh/layout.hpp"
 
@@ -33,13 +34,8 @@ struct SideHints {
   std::map<std::string, Index> roundings;           // by tensor: narrow slices and micro-batches
   std::map<std::string, DType> narrow_accumulator;  // by tensor
   double underflow = 0;
+  bool other_pass = false;       // its results need not have been computed from these operands
   bool casts_elsewhere = false;  // it is set to round at another step than the other side
-};
-
-// Evidence that a pass would need, and how to get it.
-struct Missing {
-  std::string what;
-  std::string remedy;
 };
 
 // A gradient that one side has and the other has not, or has with NaN or infinity.
@@ -65,5 +61,10 @@ struct Evidence {
   std::vector<Missing> missing{};
   std::vector<LostGradient> lost_gradients{};
 };
+
+// For terms that are summed across ranks. Gives each rank's `name` a first dimension that counts
+// its terms, if it holds just one with the size of `sum`. Where the unsharded file lacks the stack
+// of all ranks' terms, adds it.
+void stack_terms(Evidence& evidence, const std::string& name, const Tensor& sum);
 
 }  // namespace shardiff

@@ -23,4 +23,10 @@ struct Factor {
                                              const Assumptions& assumptions);
 [[nodiscard]] Reference column_sum_reference(const Tensor& matrix, const Assumptions& assumptions);
 
+// The flat sum of a tensor along its first dimension, over `divisor`. Each term is first multiplied
+// by its weight, if there are any.
+[[nodiscard]] Reference stacked_sum_reference(const Tensor& stack, Index divisor,
+                                              const std::vector<double>& weights,
+                                              const Assumptions& assumptions);
+
 }  // namespace shardiff

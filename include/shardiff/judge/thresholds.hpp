@@ -149,6 +149,12 @@ constexpr double count_distance(double error) {
   return std::min(kMostCountDistance, kLeastCountDistance + (kCountErrors * error));
 }
 
+// A term with less of its square beyond the other terms cannot be given a weight of its own.
+inline constexpr double kLeastOwnShare = 1e-9;
+
+// Weights must cut the squared error to this share. A fault in a few elements leaves nearly all.
+inline constexpr double kLeftWithWeights = 0.25;
+
 // ---- Terms and shards
 
 // Leaving a run of terms out must cut the squared error to this share, and to that share of what a
@@ -267,6 +273,12 @@ inline constexpr double kMostAmplification = 6;
 
 // A side whose strict rms is above this is as inaccurate as one that fails narrowly.
 inline constexpr double kMostOfCorrectCode = 0.7;
+
+// A result of another computation, such as one pass over a whole batch, may differ by this many of
+// the roundings that such arithmetic gathers. A deep model in 16 bits can amplify those to a few
+// percent, so only a difference beyond kSurelyOther proves a fault.
+inline constexpr double kRoundingsOfOtherPass = 2;
+inline constexpr double kSurelyOther = 0.2;
 
 // ---- Growth between layers
 

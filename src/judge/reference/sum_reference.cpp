@@ -1,6 +1,7 @@
 #include "shardiff/judge/sum_reference.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "shardiff/backend/cpu/openblas.hpp"
@@ -333,6 +334,31 @@ Reference column_sum_reference(const Tensor& matrix, const Assumptions& assumpti
       column_sum_reference([=](const Region& region) { return Terms{read_region(matrix, region)}; },
                            matrix.rows(), matrix.cols(), assumptions);
   reference.integral = holds_integers(matrix);
+  return reference;
+}
+
+Reference stacked_sum_reference(const Tensor& stack, Index divisor,
+                                const std::vector<double>& weights,
+                                const Assumptions& assumptions) {
+  const Tensor terms = stack.reshaped({stack.extent(0), stride_of(stack.shape(), 0)});
+  const auto weighted = [=](const Region& region) {
+    Terms part{read_region(terms, region)};
+    for (Index i = 0; i < region.size(); ++i)
+      part.value[i] *= weights[region.rows.begin + (i / region.cols.size)];
+    return part;
+  };
+  const Reference sum =
+      weights.empty() ? column_sum_reference(terms, assumptions)
+                      : column_sum_reference(weighted, terms.rows(), terms.cols(), assumptions);
+  Reference reference = scaled(sum, 1 / static_cast<double>(divisor));
+  reference.tile = [tile = reference.tile](const Region& region) {
+    Terms sums = tile(region);
+    // Each term may be divided, and so rounded, before it is added.
+    sums.narrow = sums.squares;
+    return sums;
+  };
+  // NCCL's average multiplies by 1 / divisor, itself rounded.
+  reference.shared_roundings = std::has_single_bit(static_cast<std::uint64_t>(divisor)) ? 0 : 2;
   return reference;
 }
 

@@ -1,9 +1,6 @@
 
 #include "formula.hpp"
 
-#include <bit>
-#include <cmath>
-
 #include "shardiff/judge/sum_reference.hpp"
 #include "shardiff/numeric/error.hpp"
 
@@ -43,20 +40,12 @@ std::vector<Role> AverageFormula::roles(const TensorMap& tensors) const {
 Reference AverageFormula::reference(const Problem& problem, const std::string& result,
                                     const Assumptions& assumptions) const {
   const Tensor& local = problem.operands.at("local." + parameter_name(result));
-  const Tensor terms = local.reshaped({local.extent(0), stride_of(local.shape(), 0)});
-  const auto ranks = static_cast<double>(averaged_over);
-  const Reference average = scaled(column_sum_reference(terms, assumptions), 1 / ranks);
-  Reference reference = average;
-  reference.tile = [=, on_wire = loss_scale](const Region& region) {
-    Terms sums = average.tile(region);
-    // Each term may be divided, and so rounded, before it is added.
-    sums.narrow = sums.squares;
+  Reference reference = stacked_sum_reference(local, averaged_over, weights, assumptions);
+  reference.tile = [tile = reference.tile, on_wire = loss_scale](const Region& region) {
+    Terms sums = tile(region);
     for (double& peak : sums.peak) peak *= on_wire;
     return sums;
   };
-  // NCCL's average multiplies by 1/ranks, itself rounded.
-  reference.shared_roundings =
-      std::has_single_bit(static_cast<std::uint64_t>(averaged_over)) ? 0 : 2;
   reference.intermediate = "the sum of the ranks' scaled gradients";
   return reference;
 }

@@ -22,7 +22,8 @@ class AverageFormula : public Formula {
   AverageFormula(Index ranks, double scale) : averaged_over(ranks), loss_scale(scale) {}
 
   Index averaged_over;
-  double loss_scale;  // the gradients cross the wire times this
+  double loss_scale;            // the gradients cross the wire times this
+  std::vector<double> weights;  // for hypotheses: one for each term, if they are not all 1
 
   [[nodiscard]] std::string_view name() const override { return "average"; }
   [[nodiscard]] std::vector<Role> roles(const TensorMap& tensors) const override;

@@ -26,9 +26,29 @@ std::vector<Layer> grad_sync_layers(const Case& c) {
   const FormulaPointer average = shared_formula(AverageFormula(c[kRanks], c[kLossScale]));
   return {{"gather", "", shared_formula(GatherFormula{}), "", true},
           {"average", "", average, "ranks", true},
-          {"clip", "", clip_formula(c)},
+          {"clip", "", clip_formula(c), "", true},
           {"flat.average", kFlatPrefix, average, "ranks", true},
           {"flat.clip", kFlatPrefix, clip_formula(c), "", true}};
+}
+
+void arrange_gradients(Evidence& evidence) {
+  evidence.unsharded.other_pass = !evidence.ranks.empty();
+  Strings without_terms;
+  const Strings names = names_after("grad.", evidence.full);
+  for (const auto& name : names) {
+    stack_terms(evidence, "local." + name, evidence.full.at("grad." + name));
+    if (!evidence.full.contains("local." + name)) without_terms.push_back("grad." + name);
+  }
+  // With clipping, such a gradient is at least compared, as an operand.
+  const bool clips =
+      evidence.full.contains("total_norm") || !names_after("clipped.", evidence.full).empty();
+  if (without_terms.empty() || clips) return;
+  const std::string remedy = "Save each rank's gradient from before the reduction as local.NAME.";
+  if (without_terms.size() == names.size())
+    throw InputError("no file has local.NAME or total_norm, so there is nothing to judge. {}",
+                     remedy);
+  evidence.missing.push_back(
+      {fmt::format("{} could not be judged", listed(without_terms, 3)), remedy});
 }
 
 void settle_grad_sync(Case& c) {
@@ -116,6 +136,7 @@ Operator grad_sync_operator() {
                              {&kLossScale, &kMicroBatches}}),
           .layers = grad_sync_layers,
           .layouts = grad_sync_layouts,
+          .arrange = arrange_gradients,
           .assumed = {&kMaxNorm, &kNormType},
           .kernel = kernel};
 }
