@@ -68,7 +68,10 @@ endforeach
 environment.set('SHARDIFF', shardiff.full_path())
 environment.set('PYTHONDONTWRITEBYTECODE', '1')
 foreach suite, names : {
-  'cli': ['run', 'files', 'bad_input', 'faults', 'inconclusive', 'studies', 'show', 'logs', 'cuda', 'mpi', 'shared'],
+  'cli': [
+    'run', 'files', 'bad_input', 'faults', 'inconclusive', 'studies', 'show', 'logs', 'cuda', 'mpi', 'shared',
+    'all_reduce',
+  ],
   'slow': ['algos', 'docs', 'scenarios', 'gpu_check'],
   'torch': ['capture', 'verdicts'],
 }

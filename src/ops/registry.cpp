@@ -16,6 +16,7 @@ namespace shardiff {
   OPERATOR(rmsnorm)                  \
   OPERATOR(clip)                     \
   OPERATOR(grad_sync)                \
+  OPERATOR(all_reduce)               \
   OPERATOR(block)
 // clang-format on
 

@@ -178,6 +178,7 @@ class Nccl(StandIn):
             "column-linear --ranks 2 --overlap",
             "block --ranks 3 --sequence-parallel",
             "grad-sync --ranks 4 --shard-size 2",
+            "all-reduce --ranks 4",
         ):
             apart, together = (
                 self.report("run", flags, SMALL, how)

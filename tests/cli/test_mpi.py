@@ -28,6 +28,7 @@ class Mpi(Case):
             "column-linear --overlap",
             "layernorm --split hidden --dtype fp32",
             "block --sequence-parallel --dtype fp16",
+            "all-reduce --reduce mean",
         ):
             apart = self.report("run --collective mpi", flags, SMALL, launcher=mpirun(2))
             together = self.report("run --ranks 2", flags, SMALL)
