@@ -18,6 +18,7 @@ unit_sources = files(
   'judge/causes_test.cpp',
   'judge/correct_code_test.cpp',
   'judge/jump_test.cpp',
+  'judge/new_formula_test.cpp',
   'judge/passes_test.cpp',
   'diff/difference_test.cpp',
   'io/readers_test.cpp',
@@ -70,7 +71,7 @@ environment.set('PYTHONDONTWRITEBYTECODE', '1')
 foreach suite, names : {
   'cli': [
     'run', 'files', 'bad_input', 'faults', 'inconclusive', 'studies', 'show', 'logs', 'cuda', 'mpi', 'shared',
-    'all_reduce',
+    'all_reduce', 'grad_sync', 'scales',
   ],
   'slow': ['algos', 'docs', 'scenarios', 'gpu_check'],
   'torch': ['capture', 'verdicts'],

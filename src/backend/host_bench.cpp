@@ -1,4 +1,4 @@
-#include "shardiff/backend/host_bench.hpp"
+#include "host_bench.hpp"
 
 #include <algorithm>
 #include <chrono>

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <filesystem>
 
-#include "shardiff/cli/command.hpp"
+#include "command.hpp"
 #include "shardiff/io/text_file.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/ops/registry.hpp"

@@ -1,4 +1,4 @@
-#include "shardiff/cli/command.hpp"
+#include "command.hpp"
 #include "shardiff/io/output_file.hpp"
 
 // shardiff_capture.py, embedded by the build and ended by a zero byte.

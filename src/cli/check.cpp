@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <filesystem>
 
-#include "shardiff/cli/command.hpp"
-#include "shardiff/cli/output.hpp"
+#include "command.hpp"
+#include "output.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/ops/registry.hpp"
 #include "shardiff/report/report.hpp"
@@ -82,7 +82,8 @@ Command check_command() {
           "  shardiff check clip --norms 1.8731 2.6490 --ranks 2 --dtype fp32\n\n"
           "Tensors are named input, weight, bias, grad_output, output, grad_input, grad_weight "
           "and\n"
-          "grad_bias; for clip and grad-sync, grad.NAME, clipped.NAME and total_norm.\n"
+          "grad_bias, with input_scale and weight_scale for fp8. clip has grad.NAME, clipped.NAME\n"
+          "and total_norm; grad-sync has local.NAME too; all-reduce has input and output.\n"
           "For tensors that were saved with .float(), --dtype says what they were computed in.\n"
           "--ranks and --elements go with --norms.",
       .fewest_operands = 1,

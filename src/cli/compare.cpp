@@ -1,7 +1,7 @@
 #include "shardiff/study/compare.hpp"
 
-#include "shardiff/cli/command.hpp"
-#include "shardiff/cli/output.hpp"
+#include "command.hpp"
+#include "output.hpp"
 #include "shardiff/study/given_files.hpp"
 #include "shardiff/study/source_files.hpp"
 

@@ -1,7 +1,7 @@
 #include "shardiff/study/doctor.hpp"
 
-#include "shardiff/cli/command.hpp"
-#include "shardiff/cli/output.hpp"
+#include "command.hpp"
+#include "output.hpp"
 #include "shardiff/ops/registry.hpp"
 
 namespace shardiff {

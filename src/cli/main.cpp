@@ -1,8 +1,8 @@
 #include <filesystem>
 
+#include "command.hpp"
+#include "process.hpp"
 #include "shardiff/backend/worker/worker.hpp"
-#include "shardiff/cli/command.hpp"
-#include "shardiff/cli/process.hpp"
 #include "shardiff/io/exit.hpp"
 #include "shardiff/io/output_file.hpp"
 #include "shardiff/numeric/error.hpp"

@@ -1,11 +1,11 @@
-#include "shardiff/cli/output.hpp"
+#include "output.hpp"
 
 #include <unistd.h>
 
 #include <cstdlib>
 #include <filesystem>
 
-#include "shardiff/cli/command.hpp"
+#include "command.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/report/json.hpp"
 #include "shardiff/report/outcome.hpp"

@@ -1,4 +1,4 @@
-#include "shardiff/cli/process.hpp"
+#include "process.hpp"
 
 #include <fcntl.h>
 #include <malloc.h>

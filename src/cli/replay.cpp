@@ -1,7 +1,7 @@
 #include "shardiff/study/replay.hpp"
 
-#include "shardiff/cli/command.hpp"
-#include "shardiff/cli/output.hpp"
+#include "command.hpp"
+#include "output.hpp"
 
 namespace shardiff {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "command.hpp"
+#include "output.hpp"
 #include "shardiff/backend/cuda/cuda_backend.hpp"
-#include "shardiff/cli/command.hpp"
-#include "shardiff/cli/output.hpp"
 #include "shardiff/collective/launcher.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/numeric/progress.hpp"

@@ -1,5 +1,5 @@
-#include "shardiff/cli/command.hpp"
-#include "shardiff/cli/output.hpp"
+#include "command.hpp"
+#include "output.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/report/reading.hpp"
 #include "shardiff/report/render.hpp"

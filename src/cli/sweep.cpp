@@ -1,7 +1,7 @@
 #include "shardiff/study/sweep.hpp"
 
-#include "shardiff/cli/command.hpp"
-#include "shardiff/cli/output.hpp"
+#include "command.hpp"
+#include "output.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/report/render.hpp"
 #include "shardiff/study/planned_case.hpp"

@@ -3,7 +3,7 @@
 #include <cstdio>
 #include <set>
 
-#include "shardiff/cli/command.hpp"
+#include "command.hpp"
 #include "shardiff/ops/registry.hpp"
 
 namespace shardiff {

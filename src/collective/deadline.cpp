@@ -1,4 +1,4 @@
-#include "shardiff/collective/deadline.hpp"
+#include "deadline.hpp"
 
 #include <fmt/format.h>
 

@@ -11,7 +11,7 @@
 #include <cstring>
 #include <map>
 
-#include "shardiff/collective/deadline.hpp"
+#include "deadline.hpp"
 #include "shardiff/collective/process_group.hpp"
 #include "shardiff/numeric/error.hpp"
 

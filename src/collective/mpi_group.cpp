@@ -7,7 +7,7 @@
 #include <exception>
 #include <map>
 
-#include "shardiff/collective/deadline.hpp"
+#include "deadline.hpp"
 #include "shardiff/collective/launcher.hpp"
 #include "shardiff/collective/process_group.hpp"
 #include "shardiff/numeric/error.hpp"

@@ -2,8 +2,8 @@
 
 #include <map>
 
+#include "deadline.hpp"
 #include "shardiff/backend/cuda/device.hpp"
-#include "shardiff/collective/deadline.hpp"
 #include "shardiff/collective/launcher.hpp"
 #include "shardiff/collective/process_group.hpp"
 #include "shardiff/numeric/error.hpp"

@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "shardiff/collective/deadline.hpp"
+#include "deadline.hpp"
 #include "shardiff/io/tensor_file.hpp"
 #include "shardiff/numeric/buffer.hpp"
 

@@ -1,4 +1,4 @@
-#include "shardiff/io/pickle.hpp"
+#include "pickle.hpp"
 
 #include <bit>
 #include <unordered_map>

@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <array>
 
+#include "pickle.hpp"
 #include "shardiff/config/json.hpp"
-#include "shardiff/io/pickle.hpp"
 #include "shardiff/io/tensor_file.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/numeric/views.hpp"

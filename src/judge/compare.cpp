@@ -5,8 +5,8 @@
 #include <set>
 
 #include "difference_map.hpp"
+#include "differences.hpp"
 #include "shardiff/diff/gap.hpp"
-#include "shardiff/judge/differences.hpp"
 #include "shardiff/judge/few_roundings.hpp"
 #include "shardiff/judge/hypothesis_tools.hpp"
 #include "shardiff/judge/shard_match.hpp"

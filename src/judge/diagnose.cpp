@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
+#include "differences.hpp"
 #include "hypotheses/explain.hpp"
 #include "location.hpp"
-#include "shardiff/judge/differences.hpp"
 #include "shardiff/judge/hypothesis_tools.hpp"
 #include "shardiff/judge/suspect.hpp"
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "jump.hpp"
 #include "layer_judge.hpp"
-#include "shardiff/judge/jump.hpp"
 #include "shardiff/judge/thresholds.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/numeric/progress.hpp"

@@ -1,4 +1,4 @@
-#include "shardiff/judge/jump.hpp"
+#include "jump.hpp"
 
 #include <fmt/format.h>
 

@@ -7,7 +7,7 @@
 #include "advice.hpp"
 #include "diagnose.hpp"
 #include "difference_map.hpp"
-#include "shardiff/judge/differences.hpp"
+#include "differences.hpp"
 #include "shardiff/judge/few_roundings.hpp"
 #include "shardiff/judge/hypothesis_tools.hpp"
 #include "shardiff/judge/thresholds.hpp"

@@ -1,7 +1,7 @@
 // Why two results that are both right have other bits. This follows from how the work was split.
 #include <fmt/format.h>
 
-#include "shardiff/judge/differences.hpp"
+#include "differences.hpp"
 #include "shardiff/judge/hypothesis_tools.hpp"
 #include "shardiff/judge/thresholds.hpp"
 

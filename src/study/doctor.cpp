@@ -14,7 +14,7 @@
 #include "shardiff/report/report.hpp"
 #include "shardiff/study/diff.hpp"
 #include "shardiff/study/run.hpp"
-#include "shardiff/study/vectors.hpp"
+#include "vectors.hpp"
 
 namespace shardiff {
 namespace {

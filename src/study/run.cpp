@@ -11,7 +11,7 @@
 #include "shardiff/numeric/progress.hpp"
 #include "shardiff/report/findings.hpp"
 #include "shardiff/report/report.hpp"
-#include "shardiff/study/trials.hpp"
+#include "trials.hpp"
 
 namespace shardiff {
 namespace {

@@ -1,4 +1,4 @@
-#include "shardiff/study/trials.hpp"
+#include "trials.hpp"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "shardiff/study/vectors.hpp"
+#include "vectors.hpp"
 
 #include <algorithm>
 #include <cmath>

@@ -3,8 +3,8 @@
 
 #include "../../src/backend/cuda/logger.hpp"
 #include "../support.hpp"
+#include "backend/cuda/matmul.hpp"
 #include "shardiff/backend/cuda/cublas_log.hpp"
-#include "shardiff/backend/cuda/matmul.hpp"
 
 namespace shardiff {
 namespace {

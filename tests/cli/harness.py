@@ -36,12 +36,13 @@ def words(arguments):
 
 
 def save(path, tensors, metadata=None):
-    """Writes fp32 safetensors from {name: (shape, values)}."""
+    """Writes safetensors from {name: (shape, values)}: fp32, or e4m3 for values that are bytes."""
     header, data = {"__metadata__": metadata} if metadata else {}, b""
     for name, (shape, values) in tensors.items():
-        packed = struct.pack(f"<{len(values)}f", *values)
+        is_fp8 = isinstance(values, bytes)
+        packed = values if is_fp8 else struct.pack(f"<{len(values)}f", *values)
         header[name] = {
-            "dtype": "F32",
+            "dtype": "F8_E4M3" if is_fp8 else "F32",
             "shape": shape,
             "data_offsets": [len(data), len(data) + len(packed)],
         }

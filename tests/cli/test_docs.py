@@ -50,6 +50,21 @@ class Docs(Case):
                 included = set(re.findall(r'#include "shardiff/(\w+)/', path.read_text()))
                 self.assertLessEqual(included, set(order[: position + 1]), path)
 
+    def test_the_judge_names_no_operator_and_no_role(self):
+        ops = "".join(path.read_text() for path in (ROOT / "src" / "ops").rglob("*.cpp"))
+        roles = set(re.findall(r'\{"([\w.]+)",\s+[\w:]+,\s+Phase::', ops))
+        self.assertLessEqual({"input", "weight", "grad_bias", "total_norm"}, roles)
+        refusal = self.shardiff("run --op=", status=2).stderr
+        operators = set(re.findall(r"[\w-]+", refusal.partition("one of")[2]))
+        self.assertLessEqual({"row-linear", "all-reduce"}, operators)
+        for path in [
+            *(ROOT / "src" / "judge").rglob("*.?pp"),
+            *(ROOT / "include" / "shardiff" / "judge").rglob("*.hpp"),
+        ]:
+            code = re.sub(r"//.*", "", path.read_text())
+            self.assertFalse(set(re.findall(r'"([\w.-]+)"', code)) & (roles | operators), path)
+            self.assertNotRegex(code, r"(Linear|Norm|Clip|Average|AllReduce|Gelu)Formula", path)
+
 
 if __name__ == "__main__":
     main()

@@ -67,6 +67,18 @@ class Compare(Case):
         ranks = self.ranks(VALUES[:12], [0] * 12, VALUES[24:36], [0] * 12)
         self.assertEqual(faults(self.report("compare --layout w=flat", full, *ranks, status=1)), [])
 
+    def test_a_mesh_joins_shards_of_two_dimensions(self):
+        full = save(self.dir / "full", {"w": ([4, 6], range(24))})
+        blocks = [
+            [6 * row + col for row in (top, top + 1) for col in range(left, left + 3)]
+            for top in (0, 2)
+            for left in (0, 3)
+        ]
+        ranks = [save(self.dir / f"rank{i}", {"w": ([2, 3], b)}) for i, b in enumerate(blocks)]
+        self.shardiff("compare", full, *ranks, "--mesh dp=2,tp=2 --layout w=dim:0/dim:1")
+        self.shardiff("compare", full, *ranks, "--mesh dp=2,tp=2 --layout w=dim:1/dim:0", status=1)
+        self.refuses("mesh", "compare", full, *ranks, "--mesh dp=2,tp=3 --layout w=dim:0/dim:1")
+
     def test_partial_sums_match_when_declared(self):
         ranks = self.ranks([v / 2 for v in VALUES], [v / 2 for v in VALUES])
         self.shardiff("compare --layout w=partial", self.full(), *ranks)

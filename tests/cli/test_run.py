@@ -95,8 +95,17 @@ class Run(Case):
             ["wrong-scale"],
         )
 
-    def test_a_size_that_the_operator_lacks_is_pointed_out(self):
+    def test_a_flag_that_nothing_reads_is_accepted_with_a_warning(self):
         self.assertIn("--hidden changed nothing", self.report("run clip --hidden 8")["notes"][-1])
+        self.shardiff("run row-linear --ranks 2 --save saved")
+        for command, warning in (
+            ("run row-linear --hidden 4096", "the sizes of row-linear are --tokens, --in"),
+            ("run row-linear --sharded.norm apex", "row-linear has no use for that"),
+            ("run row-linear --k-block 8", "the cpu backend has no use for that"),
+            ("check row-linear saved/full.safetensors --eps 0.1", "--eps changed nothing"),
+        ):
+            self.assertIn(warning, self.shardiff(command).stderr)
+        self.assertFalse(self.shardiff("run layernorm --hidden 64 --norm apex").stderr)
 
     def test_narrow_split_k_is_pointed_out(self):
         self.assertIn(

@@ -4,7 +4,7 @@
 #include <set>
 
 #include "../support.hpp"
-#include "shardiff/io/pickle.hpp"
+#include "io/pickle.hpp"
 #include "shardiff/io/tensor_file.hpp"
 #include "shardiff/io/text_file.hpp"
 #include "shardiff/numeric/buffer.hpp"

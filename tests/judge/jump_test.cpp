@@ -1,4 +1,4 @@
-#include "shardiff/judge/jump.hpp"
+#include "judge/jump.hpp"
 
 #include "../support.hpp"
 

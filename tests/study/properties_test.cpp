@@ -4,7 +4,7 @@
 #include "shardiff/mesh/join.hpp"
 #include "shardiff/report/command_line.hpp"
 #include "shardiff/report/outcome.hpp"
-#include "shardiff/study/trials.hpp"
+#include "study/trials.hpp"
 
 namespace shardiff {
 namespace {

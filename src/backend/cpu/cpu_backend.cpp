@@ -5,8 +5,8 @@
 #include <cmath>
 #include <fstream>
 
+#include "../host_bench.hpp"
 #include "shardiff/backend/cpu/openblas.hpp"
-#include "shardiff/backend/host_bench.hpp"
 #include "shardiff/backend/schedule.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/numeric/parallel.hpp"

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "shardiff/backend/cuda/matmul.hpp"
+#include "matmul.hpp"
 #include "shardiff/numeric/error.hpp"
 
 namespace shardiff {

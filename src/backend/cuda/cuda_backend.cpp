@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <filesystem>
 
-#include "shardiff/backend/cuda/matmul.hpp"
+#include "matmul.hpp"
 #include "shardiff/numeric/error.hpp"
 
 namespace shardiff {

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "logger.hpp"
-#include "shardiff/backend/cuda/matmul.hpp"
+#include "matmul.hpp"
 #include "shardiff/numeric/error.hpp"
 
 namespace shardiff {

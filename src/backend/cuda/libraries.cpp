@@ -5,8 +5,8 @@
 #include <filesystem>
 
 #include "logger.hpp"
-#include "shardiff/backend/cuda/torch_setup.hpp"
 #include "shardiff/numeric/error.hpp"
+#include "torch_setup.hpp"
 
 namespace shardiff {
 namespace {

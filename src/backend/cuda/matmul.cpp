@@ -1,5 +1,5 @@
 // Calls cuBLAS and cuBLASLt as PyTorch's linear layer does. docs/gpus.md lists the routes.
-#include "shardiff/backend/cuda/matmul.hpp"
+#include "matmul.hpp"
 
 #include <algorithm>
 #include <climits>
@@ -8,8 +8,8 @@
 #include <numeric>
 
 #include "logger.hpp"
-#include "shardiff/backend/cuda/torch_setup.hpp"
 #include "shardiff/numeric/error.hpp"
+#include "torch_setup.hpp"
 
 namespace shardiff {
 namespace {

@@ -5,8 +5,8 @@
 #include <bit>
 #include <set>
 
+#include "matmul.hpp"
 #include "shardiff/backend/cuda/cuda_backend.hpp"
-#include "shardiff/backend/cuda/matmul.hpp"
 
 namespace shardiff {
 namespace {

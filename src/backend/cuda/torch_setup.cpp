@@ -1,4 +1,4 @@
-#include "shardiff/backend/cuda/torch_setup.hpp"
+#include "torch_setup.hpp"
 
 #include <spawn.h>
 #include <sys/wait.h>

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "../host_bench.hpp"
 #include "shardiff/backend/cpu/cpu_backend.hpp"
 #include "shardiff/backend/cuda/algo_config.hpp"
-#include "shardiff/backend/host_bench.hpp"
 #include "shardiff/backend/schedule.hpp"
 #include "shardiff/backend/sim/tensor_core.hpp"
 #include "shardiff/numeric/error.hpp"

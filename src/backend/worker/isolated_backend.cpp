@@ -2,8 +2,8 @@
 #include <cmath>
 #include <set>
 
+#include "../cuda/torch_setup.hpp"
 #include "process.hpp"
-#include "shardiff/backend/cuda/torch_setup.hpp"
 #include "shardiff/backend/worker/worker.hpp"
 #include "shardiff/numeric/error.hpp"
 

@@ -1,7 +1,7 @@
 #include <algorithm>
 
+#include "../differences.hpp"
 #include "shardiff/diff/gap.hpp"
-#include "shardiff/judge/differences.hpp"
 #include "shardiff/judge/hypothesis_tools.hpp"
 #include "shardiff/judge/shard_match.hpp"
 #include "shardiff/judge/suspect.hpp"

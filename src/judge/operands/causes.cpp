@@ -5,9 +5,9 @@
 #include <cmath>
 #include <map>
 
+#include "../differences.hpp"
 #include "pattern.hpp"
 #include "shardiff/diff/gap.hpp"
-#include "shardiff/judge/differences.hpp"
 #include "shardiff/judge/few_roundings.hpp"
 #include "shardiff/judge/shard_match.hpp"
 #include "shardiff/judge/thresholds.hpp"

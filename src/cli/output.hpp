@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "shardiff/cli/command.hpp"
+#include "command.hpp"
 #include "shardiff/io/output_file.hpp"
 #include "shardiff/report/render.hpp"
 
