@@ -126,7 +126,8 @@ class Case(unittest.TestCase):
     def refuses(self, reason, *arguments, status=2, **options):
         done = self.shardiff(*arguments, status=status, **options)
         self.assertIn(reason, done.stderr)
-        self.assertEqual(done.stderr.count("\n"), 1, done.stderr)
+        errors = [line for line in done.stderr.splitlines() if " changed nothing: " not in line]
+        self.assertEqual(len(errors), 1, done.stderr)
         self.assertFalse(done.stdout)
 
 

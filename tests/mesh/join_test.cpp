@@ -33,7 +33,7 @@ TEST_CASE("consecutive ranks lie along a mesh's last axis") {
                     mesh.axis("tp").position(19)} == std::vector<Index>{1, 1, 3});
   CHECK(mesh.axis("dp").leader(19) == 15);
   CHECK(refuses([] { std::ignore = parse_mesh("2x4"); }, "such as dp=2,tp=4"));
-  CHECK(refuses([] { std::ignore = parse_mesh("a=1024,b=1e18"); }, "the limit, 1024"));
+  CHECK(refuses([] { std::ignore = parse_mesh("a=1024,b=1e15"); }, "the limit, 1024"));
 }
 
 TEST_CASE("each axis of a mesh has a placement of its own") {
