@@ -55,8 +55,8 @@ class Docs(Case):
         roles = set(re.findall(r'\{"([\w.]+)",\s+[\w:]+,\s+Phase::', ops))
         roles |= {"total_norm", "grad.", "clipped."}  # clip makes its roles from the names it finds
         self.assertLessEqual({"input", "weight", "grad_bias"}, roles)
-        refusal = self.shardiff("run --op=", status=2).stderr
-        operators = set(re.findall(r"[\w-]+", refusal.partition("one of")[2]))
+        usage = self.shardiff("run --help").stdout
+        operators = set(re.findall(r"[\w-]+", usage.partition("OP is one of")[2].partition(".")[0]))
         self.assertLessEqual({"row-linear", "all-reduce"}, operators)
         for path in [
             *(ROOT / "src" / "judge").rglob("*.?pp"),
