@@ -1,4 +1,6 @@
 // A flag that nothing reads is accepted, so that one script can serve every operator and machine.
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cstdio>
 #include <set>

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <ranges>
+#include <utility>
 
 #include "shardiff/backend/kernels.hpp"
 #include "shardiff/numeric/error.hpp"
