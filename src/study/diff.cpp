@@ -42,7 +42,8 @@ std::string case_key(const Report& report) {
     const Operator& op = find_operator(config.value("op", ""));
     for (const auto& item : report.config.items()) {
       const AnyOption* option = find_option(all_options(), item.key());
-      if (option && !is_read(*option, op) && !point.contains(item.key())) config.erase(item.key());
+      if (option != nullptr && !is_read(*option, op) && !point.contains(item.key()))
+        config.erase(item.key());
     }
   }
   if (point.contains("case")) config["label"] = point["case"];

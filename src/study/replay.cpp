@@ -128,7 +128,8 @@ Report replay(const std::string& path, const Json& overrides, const Strings& fil
   for (const auto& result : result_hashes(now)) hashes_now.emplace(result.name, result);
   // In a block, what follows a declined GEMM cannot be reproduced either.
   const auto* judged = before.as<JudgedBody>();
-  const bool follows_declined = judged && judged->layers && !substitution.declined.empty();
+  const bool follows_declined =
+      judged != nullptr && judged->layers && !substitution.declined.empty();
   std::set<std::string> seen;
   const auto compare = [&](const ResultHashes& result, const char* side,
                            std::string ResultHashes::* hash) {

@@ -117,7 +117,8 @@ std::optional<Range> wrong_run(const Suspect& suspect, const Tensor& output) {
       score(suspect.reference, {{output, suspect.strict}}, {.locate = true}).front().outliers;
   const auto& wrong = outliers.cols;
   const Index begin = std::ranges::find(wrong, true) - wrong.begin();
-  const Index size = (wrong.rend() - std::find(wrong.rbegin(), wrong.rend(), true)) - begin;
+  const auto last = std::ranges::find(wrong.rbegin(), wrong.rend(), true);
+  const Index size = (wrong.rend() - last) - begin;
   const bool is_slice =
       size >= kFewestToFit && 2 * outliers.count > size && size + kFewestToSearch <= output.size();
   return is_slice ? std::optional(Range{begin, size}) : std::nullopt;
