@@ -25,6 +25,10 @@ void from_json_value(const Json& json, T& value);
 // Each struct has a function fields(field, entry), which names its members once for both of these.
 class FieldWriter {
  public:
+  // An ordered object copies all of its values each time it grows.
+  FieldWriter() { json.get_ref<Json::object_t&>().reserve(kUsualFields); }
+
+  static constexpr std::size_t kUsualFields = 16;
   Json json = Json::object();
 
   // An empty optional is left out.
