@@ -61,7 +61,8 @@ shardiff = executable(
   override_options: lightly,
   install: true,
 )
-install_data('python/shardiff_capture.py', 'docs/report.schema.json', install_dir: get_option('datadir') / 'shardiff')
+install_subdir('python/shardiff', install_dir: get_option('datadir') / 'shardiff', exclude_directories: ['__pycache__', 'shadow/__pycache__'])
+install_data('docs/report.schema.json', install_dir: get_option('datadir') / 'shardiff')
 install_subdir('configs', install_dir: get_option('datadir') / 'shardiff')
 
 if get_option('tests')

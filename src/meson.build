@@ -1,5 +1,5 @@
 # The first library holds the loops over elements. The second mostly builds JSON and text, which
-# optimising hard only makes slower to compile.
+# optimising hard only makes slower to compile. The third compares captures.
 computing = files(
   'backend/backend.cpp',
   'backend/cpu/cpu_backend.cpp',
@@ -142,6 +142,7 @@ describing = files(
   'report/describe_algorithms.cpp',
   'report/describe_comparison.cpp',
   'report/describe_judgement.cpp',
+  'report/describe_step.cpp',
   'report/describe_studies.cpp',
   'report/describe_tensors.cpp',
   'report/document.cpp',
@@ -157,11 +158,8 @@ describing = files(
   'report/report.cpp',
   'report/text.cpp',
   'study/algos.cpp',
-  'study/capture.cpp',
-  'study/capture_account.cpp',
   'study/check.cpp',
   'study/check_advice.cpp',
-  'study/check_captures.cpp',
   'study/compare.cpp',
   'study/diff.cpp',
   'study/doctor.cpp',
@@ -180,6 +178,30 @@ describing = files(
   'study/sweep.cpp',
   'study/trials.cpp',
   'study/vectors.cpp',
+)
+steps = files(
+  'study/capture.cpp',
+  'study/capture_account.cpp',
+  'study/capture_layers.cpp',
+  'study/check_captures.cpp',
+  'study/local_layers.cpp',
+  'study/step_layers.cpp',
+  'trace/accuracy.cpp',
+  'trace/assemblies.cpp',
+  'trace/data.cpp',
+  'trace/end_results.cpp',
+  'trace/evidence.cpp',
+  'trace/first_fault.cpp',
+  'trace/judge_steps.cpp',
+  'trace/matching.cpp',
+  'trace/noise.cpp',
+  'trace/outputs.cpp',
+  'trace/pieces.cpp',
+  'trace/place.cpp',
+  'trace/row_index.cpp',
+  'trace/standing.cpp',
+  'trace/starts.cpp',
+  'trace/step.cpp',
 )
 
 embed = [
@@ -224,14 +246,24 @@ core = declare_dependency(
       dependencies: libraries,
       override_options: lightly,
     ),
+    static_library('steps', steps, include_directories: headers, dependencies: libraries, override_options: lightly),
   ],
   include_directories: headers,
   dependencies: libraries,
 )
 
+capture_module = custom_target(
+  'shardiff_capture.py',
+  input: '../python/shardiff_capture.py',
+  output: 'shardiff_capture.py',
+  depfile: 'shardiff_capture.d',
+  command: [find_program('python3'), files('../scripts/bundle.py'), '@INPUT@', '@OUTPUT@', '@DEPFILE@'],
+  install: true,
+  install_dir: get_option('datadir') / 'shardiff',
+)
 capture_script = custom_target(
   'capture_script.o',
-  input: '../python/shardiff_capture.py',
+  input: capture_module,
   output: 'capture_script.o',
   command: [embed, '-DSYMBOL=shardiff_capture_script'],
 )

@@ -73,6 +73,10 @@ constexpr std::array kCauses{
     CauseRow{Cause::token_weights, "token-weights", Verdict::defect,
              "Divide each micro-batch's summed loss by the number of tokens in the whole batch, "
              "over all ranks. A mean of each one's mean is only right if they have equally many."},
+    CauseRow{Cause::wrong_update, "wrong-update", Verdict::defect,
+             "Give every rank's optimizer the same settings, schedule and state, and copy each "
+             "updated shard back to all ranks that hold the parameter."},
+    CauseRow{Cause::near_tie, "near-tie", Verdict::rounding},
 };
 
 constexpr bool rows_follow_the_enumeration() {

@@ -224,6 +224,15 @@ void report_cause(std::vector<Finding>& causes, Finding finding) {
     same->tensors.push_back(tensor);
 }
 
+bool is_allowed(const JudgeOptions& options, const Finding& finding) {
+  return finding.is_fault() && std::ranges::any_of(options.allow, [&](const Allowance& allowance) {
+           return allowance.cause == finding.cause &&
+                  (allowance.fewest_bits == 0 ||
+                   (finding.fit.contains("mantissa_bits") &&
+                    finding.fit.at("mantissa_bits") >= allowance.fewest_bits));
+         });
+}
+
 Tolerance tolerance_in_force(const JudgeOptions& options, DType a, DType b) {
   const Tolerance usual = default_tolerance(a, b);
   return {options.rtol.value_or(usual.rtol), options.atol.value_or(usual.atol)};
@@ -238,14 +247,14 @@ Judgement judge(const Evidence& evidence, const JudgeOptions& options, bool with
       judgement.layers.push_back({layer.name, std::string(layer.formula->name())});
   }
   add_lost_gradients(evidence, false, judgement);
-  if (evidence.missing.empty() &&
+  if (evidence.missing.empty() && !evidence.skips_misfits &&
       std::ranges::none_of(judgement.tensors, &TensorJudgement::is_result)) {
     throw InputError(
         "no result is in both the unsharded file and a rank's. Map names with --name {}=NAME",
         evidence.layers.front().formula->result_names().front());
   }
   put_in_execution_order(evidence.chain, judgement);
-  if (evidence.chain != Chain::none) find_jump(judgement);
+  if (evidence.chain != Chain::none && evidence.chain != Chain::vouched) find_jump(judgement);
   blame_first_uninherited(judgement);
   // After an overflow or any other fault, NaN in a .grad says nothing new.
   if (std::ranges::none_of(judgement.tensors, is_fault, &TensorJudgement::verdict))

@@ -99,17 +99,25 @@ class LayerJudge {
 
   // Records a finding, and returns the verdict that it gives.
   Verdict report(const Finding& finding, const char* side, const std::string& tensor) {
-    const bool allowed =
-        finding.is_fault() && std::ranges::any_of(options_.allow, [&](const Allowance& allowance) {
-          return allowance.cause == finding.cause &&
-                 (allowance.fewest_bits == 0 ||
-                  (finding.fit.contains("mantissa_bits") &&
-                   finding.fit.at("mantissa_bits") >= allowance.fewest_bits));
-        });
+    const bool allowed = is_allowed(options_, finding);
     Finding listed = finding.found_in(side, tensor, layer_.name);
     listed.allowed = allowed;
     report_cause(judgement_.causes, std::move(listed));
     return allowed ? Verdict::rounding : verdict_of(finding.cause);
+  }
+
+  void note_vouched_operand(const Role& role, const Side& sharded) {
+    if (sharded.shares_problem || bitwise_equal(expected(role), held(role).tensor())) return;
+    TensorJudgement tensor = compared(role);
+    tensor.relative_difference = measure_gap(expected(role), held(role).tensor()).relative_rms();
+    tensor.inherited = true;
+    const Finding finding{Cause::inherited,
+                          "it differs before this step, which is judged on its own inputs"};
+    tensor.verdict = report(finding, "sharded", tensor.name);
+    differing_operands_[role.name] = finding;
+    operand_causes_.try_emplace(finding.cause, finding);
+    operand_gaps_[role.name] = tensor.relative_difference;
+    judgement_.tensors.push_back(std::move(tensor));
   }
 
   void judge_operand(const Role& role, const Side& sharded) {
@@ -117,6 +125,7 @@ class LayerJudge {
     const bool listed = earlier_tensors_.contains(layer_.prefix + role.name);
     const bool in_model = evidence_.chain != Chain::none || listed;
     const auto own_test = layer_.formula->hypotheses().why_operand_differs;
+    if (evidence_.chain == Chain::vouched) return note_vouched_operand(role, sharded);
     auto finding =
         own_test && !sharded.shares_problem ? own_test(unsharded_, sharded, role) : std::nullopt;
     if (!finding) finding = explain_operand(evidence_, sharded, role, expected(role), in_model);
@@ -193,7 +202,7 @@ class LayerJudge {
   // If both sides of a capture are off alike, notes that, and returns the power that is left.
   std::optional<double> note_shared_inaccuracy(const Role& role, const TensorJudgement& tensor,
                                                const Gap& gap) {
-    if (evidence_.chain != Chain::with_gaps || !sharded_ || sides_.size() != 2 ||
+    if (!is_captured(evidence_.chain) || !sharded_ || sides_.size() != 2 ||
         !held(role).replicas_agree())
       return std::nullopt;
     const Diagnosis* first = sides_[0].diagnosis_of(role);
@@ -287,7 +296,7 @@ class LayerJudge {
     if (is_pass(tensor.verdict) && tensor.sharded && gap.expected_max > 0)
       tensor.suggested = suggest_tolerance(tensor, gap, layer_.formula->errs_by_one_factor());
     if (with_maps_ && tensor.difference.different > 0 && tensor.difference.elements > 1 &&
-        (evidence_.chain != Chain::with_gaps || is_fault(tensor.verdict))) {
+        (!is_captured(evidence_.chain) || is_fault(tensor.verdict))) {
       tensor.map = map_difference(expected(role), held(role));
     }
     judgement_.tensors.push_back(std::move(tensor));
@@ -336,6 +345,10 @@ bool judge_layer(const Evidence& evidence, const Layer& layer, const JudgeOption
     }
     LayerJudge(evidence, layer, options, with_maps, std::move(roles), judgement).run();
   } catch (const InputError& error) {
+    if (evidence.skips_misfits) {
+      std::erase_if(judgement.tensors, [&](const auto& each) { return each.layer == layer.name; });
+      return false;
+    }
     if (layer.name.empty()) throw;
     throw InputError("{}: {}", layer.name, error.what());
   }

@@ -19,6 +19,8 @@ void describe(const Report& report, const DoctorBody& body, Document& document);
 
 // Pieces that several of them use.
 [[nodiscard]] std::string short_number(std::optional<double> number, int digits = 3);
+// A percentage, or a power of ten for what is too small for one.
+[[nodiscard]] std::string relative_size(double size);
 [[nodiscard]] std::string problem_title(const Report& report);
 [[nodiscard]] std::string gemm_shape(const GemmEntry& gemm);
 // A tensor's name, the share of its bits that differ, their largest gap, and assert_close's answer.
@@ -26,6 +28,8 @@ void describe(const Report& report, const DoctorBody& body, Document& document);
 // Shows a screenful: faults, then differences, spread over the table so that their growth shows.
 // The whole table goes with the details. `verdicts` has one for each row.
 void add_screenful(Document& document, const Table& all, const std::vector<Outcome>& verdicts);
+// The summary, the first fault and the table of end results of two captured steps.
+void describe_step(const Report& report, const StepEntry& step, Document& document);
 void add_causes(const Report& report, Document& document);
 
 }  // namespace shardiff

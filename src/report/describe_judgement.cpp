@@ -60,7 +60,11 @@ void add_tensor_table(const JudgedBody& body, Document& document) {
         {layer.name, layer.kind, size(layer.input_difference), size(layer.output_difference),
          layer.inherited && !is_bad(layer.verdict) ? "inherited" : word_for(layer.verdict)});
   }
-  add_screenful(document, layers, verdicts_of(*body.layers));
+  if (body.step) {
+    document.tables.push_back(std::move(layers));
+  } else {
+    add_screenful(document, layers, verdicts_of(*body.layers));
+  }
   document.tables.push_back(std::move(table));
 }
 
@@ -161,7 +165,7 @@ void add_coverage(const CoverageEntry& coverage, Document& document) {
   std::string text = parts.empty() ? "Nothing." : joined(parts, ", ") + '.';
   if (tone_of(document.verdict) == Tone::good)
     text += least < 1 ? fmt::format(" A difference of {} in one of those would have been found.",
-                                    percent(least))
+                                    relative_size(least))
                       : " In some of those, noise would hide a difference of any size.";
   document.statements.push_back({"Seen", text});
 }
@@ -235,9 +239,11 @@ void describe(const Report& report, const JudgedBody& body, Document& document) 
   document.title = problem_title(report);
   document.summary = verdict_summary(report.verdict, body);
   add_tensor_table(body, document);
-  add_layer_statements(body, document);
+  if (body.step) describe_step(report, *body.step, document);
+  const bool has_place = body.step && body.step->fault;
+  if (!has_place) add_layer_statements(body, document);
   add_causes(report, document);
-  add_locations(report, body, document);
+  if (!has_place) add_locations(report, body, document);
   if (tone_of(document.verdict) == Tone::good) add_advice(body, document);
   if (body.coverage) add_coverage(*body.coverage, document);
   if (body.trials) add_trials(*body.trials, document);

@@ -36,6 +36,10 @@ std::string short_number(std::optional<double> number, int digits) {
   return number ? fmt::format("{:.{}g}", *number, digits) : "-";
 }
 
+std::string relative_size(double size) {
+  return size < 1e-5 ? short_number(size, 2) : percent(size);
+}
+
 std::string problem_title(const Report& report) {
   const auto fact = [&](const char* key) { return value_in(report.environment, key).value_or(""); };
   std::string where = fact("backend");

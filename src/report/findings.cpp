@@ -188,6 +188,22 @@ JudgedBody& add_judgement(Report& report, const Judgement& judgement, bool by_la
   return body;
 }
 
+JudgedBody& add_step(Report& report, const Judgement& layers, const StepJudgement& step) {
+  JudgedBody& body = add_judgement(report, layers, true);
+  const auto count = [](const Compared& each) { return CountEntry{each.compared, each.total}; };
+  body.coverage = {count(step.modules), count(step.parameters), count(step.gradients),
+                   count(step.updates), figure(step.sensitivity)};
+  StepEntry entry{step.has_twins, step.steps,      step.place,
+                  step.results,   step.lost_twins, step.near_ties};
+  if (entry.fault) entry.fault->difference = figure(entry.fault->difference);
+  for (auto& result : entry.results) {
+    result.difference = figure(result.difference);
+    result.limit = figure(result.limit);
+  }
+  body.step = std::move(entry);
+  return body;
+}
+
 ComparedBody& add_comparison(Report& report, const Comparison& comparison) {
   report.verdict = outcome_for(comparison.verdict);
   report.causes = entries_of(comparison.causes, cause_entry);

@@ -204,6 +204,47 @@ void fields(Field& field, CoverageEntry& entry) {
 }
 
 template <class Field>
+void fields(Field& field, FaultPlace& entry) {
+  field("module", entry.module);
+  field("tensor", entry.tensor);
+  field("pass", entry.pass);
+  field("step", entry.step);
+  field("ranks", entry.ranks);
+  field.if_set("rows", entry.rows);
+  field.if_set("columns", entry.columns);
+  field("difference", entry.difference);
+  field("factor", entry.factor);
+  field.if_set("observation", entry.observation);
+}
+
+template <class Field>
+void fields(Field& field, EndResult& entry) {
+  field("name", entry.name);
+  field("kind", entry.kind);
+  field("step", entry.step);
+  field("verdict", entry.verdict);
+  field("difference", entry.difference);
+  field("limit", entry.limit);
+}
+
+template <class Field>
+void fields(Field& field, LostTwin& entry) {
+  field("side", entry.side);
+  field("what", entry.what);
+  field("modules", entry.modules);
+}
+
+template <class Field>
+void fields(Field& field, StepEntry& entry) {
+  field("twins", entry.twins);
+  field("steps", entry.steps);
+  field.or_null("fault", entry.fault);
+  field("results", entry.results);
+  field("lost_twins", entry.lost_twins);
+  field("near_ties", entry.near_ties);
+}
+
+template <class Field>
 void fields(Field& field, TrialsEntry& entry) {
   field("count", entry.count);
   field("bits_differ", entry.bits_differ);
@@ -245,6 +286,7 @@ void fields(Field& field, JudgedBody& entry) {
   field.if_set("gemms", entry.gemms);
   field.if_set("shared_inaccuracies", entry.shared_inaccuracies);
   field("coverage", entry.coverage);
+  field("step", entry.step);
   field("inject_changed_bits", entry.inject_changed_bits);
   field("trials", entry.trials);
   field("remedies", entry.remedies);

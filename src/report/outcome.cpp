@@ -31,6 +31,9 @@ int exit_status(const Report& report) {
   const auto* judged = report.as<JudgedBody>();
   // One side alone has nothing to differ from.
   if (judged == nullptr || judged->one_side == true) return by_verdict;
+  // A step's tensors are only those of some layers, in layouts that can be joined.
+  if (judged->step && by_verdict != 0) return by_verdict;
+  if (judged->step && fail_on == FailOn::bits) return report.verdict == Outcome::identical ? 0 : 1;
   const TrialsEntry trials = judged->trials.value_or(TrialsEntry{});
   return tensor_fails || (fail_on == FailOn::bits ? trials.bits_differ : trials.failed) > 0 ? 1 : 0;
 }

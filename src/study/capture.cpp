@@ -14,6 +14,8 @@
 namespace shardiff {
 namespace {
 
+constexpr int kCaptureFormat = 2;
+
 FormulaPointer formula_from(const Json& entry) {
   const std::string kind = entry.at("kind");
   if (kind == "linear") return shared_formula(LinearFormula{});
@@ -45,9 +47,10 @@ std::string captures_inside(const std::string& folder) {
 
 void add_account(const Json& manifest, Capture& capture) {
   if (!manifest.contains("only")) return;
-  capture.has_account = true;
+  capture.has_account = manifest.contains("parameters");
   capture.only = manifest["only"];
-  for (const auto& [name, state] : manifest.at("parameters").items()) {
+  const Json parameters = manifest.value("parameters", Json::object());
+  for (const auto& [name, state] : parameters.items()) {
     CapturedParameter& parameter = capture.parameters[name];
     parameter.frozen = parameter.frozen || state == "frozen";
     parameter.non_finite = parameter.non_finite || state == "non-finite";
@@ -57,7 +60,7 @@ void add_account(const Json& manifest, Capture& capture) {
                                    {"unseen", &capture.unseen},
                                    {"skipped", &capture.skipped},
                                    {"recomputed", &capture.recomputed}}) {
-    for (const std::string name : manifest.at(key)) names->insert(name);
+    for (const std::string& name : manifest.value(key, Strings{})) names->insert(name);
   }
   if (manifest.contains("raised") && capture.raised.empty())
     capture.raised =
@@ -79,7 +82,7 @@ void keep_what_every_rank_has(Capture& capture) {
 // `seen` holds the names of the layers that earlier ranks had.
 void add_manifest(const Json& manifest, const std::string& path, std::size_t world,
                   std::set<std::string>& seen, Capture& capture) {
-  if (manifest.at("format") > 1)
+  if (manifest.at("format") > kCaptureFormat)
     throw InputError("{} is in a newer capture format. Use a newer shardiff", path);
   if (manifest.at("world") != world) {
     throw InputError(
@@ -93,11 +96,29 @@ void add_manifest(const Json& manifest, const std::string& path, std::size_t wor
   for (const auto& [name, layout] : manifest.at("layouts").items())
     capture.layouts[name] = parse_layout(layout);
   add_account(manifest, capture);
-  if (capture.layers.empty() && capture.raised.empty())
+  if (capture.layers.empty() && capture.raised.empty() && !manifest.contains("step"))
     throw InputError("{} lists no layer. Capture it again", path);
   if (capture.ranks.empty()) {
     capture.settings = manifest.at("settings");
     capture.notes = manifest.value("notes", Strings{});
+  }
+}
+
+// Moves the summaries out of the tensors, and gives the rest the names that they share.
+void add_step(const Json& manifest, const std::string& path, TensorMap& tensors, Capture& capture) {
+  if (!capture.ranks.empty() && capture.steps.has_value() != manifest.contains("step"))
+    throw InputError("{} is in another capture format than rank 0. Capture again", path);
+  if (!manifest.contains("step")) return;
+  try {
+    add_rank(capture.steps ? *capture.steps : capture.steps.emplace(), manifest, tensors);
+    std::erase_if(tensors, [](const auto& entry) { return entry.first.starts_with(kStepPrefix); });
+    for (const auto& [name, stored] : manifest.at("aliases").items()) {
+      if (!tensors.contains(stored))
+        throw InputError("it lacks the tensor '{}'", plain_text(stored));
+      tensors[name] = tensors[stored];
+    }
+  } catch (const InputError& error) {
+    throw InputError("{} is damaged: {}. Capture it again", path, error.what());
   }
 }
 
@@ -130,6 +151,7 @@ Capture read_capture(const Strings& files) {
     try {
       const Json manifest = parse_json(file.metadata["shardiff"], path);
       add_manifest(manifest, path, files.size(), seen, capture);
+      add_step(manifest, path, file.tensors, capture);
       const auto number = manifest.value("number", Index{0});
       if (!first_number) first_number = number;
       if (number != first_number) {

@@ -1,86 +1,104 @@
-// Pairs the layers of two captures, or takes one alone, and judges them.
+// Reads one capture or two, and has them judged.
 #include <algorithm>
 
 #include "capture_account.hpp"
-#include "shardiff/mesh/join.hpp"
+#include "capture_layers.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/ops/registry.hpp"
 #include "shardiff/report/findings.hpp"
-#include "shardiff/report/report.hpp"
-#include "shardiff/study/capture.hpp"
 #include "shardiff/study/check.hpp"
 #include "shardiff/study/given_files.hpp"
+#include "step_layers.hpp"
 
 namespace shardiff {
 namespace {
 
-// Without an unsharded run, a tensor's full shape follows from its recorded layout.
-TensorMap joined_alone(Capture& capture) {
-  TensorMap full;
-  for (const auto& rank : capture.ranks) {
-    for (const auto& [name, tensor] : rank) {
-      if (full.contains(name)) continue;
-      auto pieces = chunks_of(capture.ranks, name);
-      const auto layout = layout_for(capture.layouts, name);
-      Shape shape = tensor.shape();
-      const Placement placement = layout.value_or(Layout{}).overall();
-      if (placement.kind == Placement::Kind::shard && !shape.empty()) {
-        const auto dim = static_cast<std::size_t>(placement.dim + std::ssize(shape)) % shape.size();
-        shape[dim] = 0;
-        for (const auto& piece : pieces)
-          shape[dim] +=
-              piece.tensor.dimensions() == std::ssize(shape) ? piece.tensor.shape()[dim] : 0;
-      }
-      full[name] = join(name, shape, std::move(pieces), layout).tensor();
-    }
-  }
-  return full;
+void add_settings(const Capture& capture, std::string_view prefix, Environment& facts) {
+  for (const auto& [key, value] : capture.settings.items())
+    facts.emplace_back(std::string(prefix) + key, plain_text(value));
 }
 
-// With tokens split, a replicated parameter's gradient is summed after the backward pass. The
-// capture then also has its final value, unless another use of the parameter added to it.
-void settle_gradients(Evidence& evidence, const Layer& layer) {
-  const auto whole = evidence.full.find(layer.prefix + "grad_output");
-  const auto pieces = chunks_of(evidence.ranks, layer.prefix + "grad_output");
-  if (whole == evidence.full.end() || pieces.empty() ||
-      pieces.back().tensor.rows() == whole->second.rows())
-    return;
-  for (const char* parameter : {"weight", "bias"}) {
-    const std::string settled = fmt::format("{}settled_{}", layer.prefix, parameter);
-    const std::string gradient = fmt::format("{}grad_{}", layer.prefix, parameter);
-    if (chunks_of(evidence.ranks, settled).empty()) {
-      const auto own = chunks_of(evidence.ranks, gradient);
-      if (!own.empty() && own.front().tensor.dimensions() == 1 &&
-          !evidence.layouts.contains(gradient))
-        evidence.layouts[gradient] = Layout::of(Placement::Kind::partial);
-      continue;
-    }
-    for (auto& rank : evidence.ranks) {
-      if (rank.contains(settled)) rank[gradient] = rank[settled];
-    }
-    evidence.layouts.erase(gradient);
-    if (evidence.layouts.contains(settled)) evidence.layouts[gradient] = evidence.layouts[settled];
+// Those of both captures, each once, and the settings that differ.
+Strings notes_of(const Capture& full, const Capture& sharded) {
+  Strings notes = full.notes;
+  for (const auto& [key, value] : full.settings.items()) {
+    if (sharded.settings.value(key, value) != value)
+      notes.push_back(fmt::format("{} was {} unsharded and {} sharded.", key, plain_text(value),
+                                  plain_text(sharded.settings[key])));
   }
+  std::ranges::copy_if(sharded.notes, std::back_inserter(notes), [&](const std::string& note) {
+    return std::ranges::count(full.notes, note) == 0;
+  });
+  return notes;
 }
 
-Evidence paired(Capture full, Capture sharded) {
-  const bool cut_short = !full.raised.empty() || !sharded.raised.empty();
-  Evidence evidence{.full = joined_alone(full),
-                    .ranks = std::move(sharded.ranks),
-                    .layouts = std::move(sharded.layouts),
-                    .chain = Chain::with_gaps};
-  for (const auto& layer : full.layers) {
-    const auto other = std::ranges::find(sharded.layers, layer.name, &Layer::name);
-    if (other == sharded.layers.end()) continue;
-    // Autocast on one side only is a loss of precision, not something to allow for.
-    evidence.layers.push_back(layer);
-    if (other->autocast != layer.autocast) evidence.layers.back().autocast = DType::fp64;
+// For one capture alone, for those of format 1, and for those that were cut short.
+void judge_layers_only(Evidence evidence, const CaptureAccount& account, const Json& config,
+                       Report& report) {
+  evidence.missing = account.missing;
+  evidence.lost_gradients = account.lost_gradients;
+  Judgement judgement = judge(evidence, judge_settings(parse_case(config)));
+  const auto odd = std::ranges::find_if(judgement.tensors, [](const TensorJudgement& tensor) {
+    return tensor.verdict == Verdict::defect && tensor.unsharded_is_wrong();
+  });
+  if (odd != judgement.tensors.end()) {
+    judgement.notes.push_back(fmt::format(
+        "The unsharded {} is off too. If its class computes another formula by design, such as 1 + "
+        "weight or a fused activation, leave it out with capture(only=...).",
+        odd->layer));
   }
-  if (evidence.layers.empty() && !cut_short)
+  if (is_pass(judgement.verdict))
+    judgement.notes.emplace_back(
+        "Only the captured layers are judged. A fault between them, or in a hook on a gradient, is "
+        "seen only if it is large.");
+  for (auto* name : {&judgement.first_different, &judgement.first_faulty}) {
+    if (*name) *name = module_of(**name);
+  }
+  report.problem = fmt::format("check  {}  {}", counted(std::ssize(evidence.layers), "layer"),
+                               counted(std::max<Index>(std::ssize(evidence.ranks), 1), "rank"));
+  JudgedBody& body = add_judgement(report, judgement, true);
+  body.one_side = evidence.ranks.empty() || evidence.sharded_alone;
+  body.coverage = coverage_of(account, evidence, judgement);
+}
+
+Report check_alone(const Capture& capture, const Json& config) {
+  if (config.contains("mesh"))
+    throw InputError("--mesh needs the unsharded capture too, which gives the full shapes");
+  Environment facts;
+  add_settings(capture, "", facts);
+  Report report = new_report("check", config, facts);
+  CaptureAccount account = account_for(capture);
+  Evidence evidence;
+  if (capture.steps && !ran_alike(*capture.steps, *capture.steps)) {
+    account.missing.push_back({"The ranks ran other data or other modules, so they make no whole",
+                               "Give the unsharded capture too."});
+  } else if (capture.layers.empty() && capture.raised.empty()) {
+    account.missing.push_back({"The capture has no operands of a linear or norm layer",
+                               "Give the other capture too, or capture without compact=True."});
+  } else {
+    evidence = layers_alone(capture, layouts_from(config));
+  }
+  judge_layers_only(std::move(evidence), account, config, report);
+  add_notes(report, capture.notes);
+  return report;
+}
+
+void check_layers(Capture& full, Capture& sharded, const Json& config, Report& report) {
+  CaptureAccount account = account_for(full, sharded);
+  Evidence evidence;
+  const Steps* steps = sharded.steps ? &*sharded.steps : nullptr;
+  if (steps == nullptr || ran_alike(full.steps ? *full.steps : *steps, *steps)) {
+    evidence = paired_layers(full, sharded, layouts_from(config));
+  } else if (account.missing.empty()) {
+    account.missing.push_back({"The unsharded capture is from an older version",
+                               "Capture it again, so that ranks with other data can be matched."});
+  }
+  if (evidence.layers.empty() && full.raised.empty() && sharded.raised.empty() && steps == nullptr)
     throw InputError(
         "the two captures have no layer name in common. Capture the same module of each, or give "
         "capture() a rename function");
-  return evidence;
+  judge_layers_only(std::move(evidence), account, config, report);
+  std::get<JudgedBody>(report.body).one_side = false;
 }
 
 }  // namespace
@@ -88,75 +106,27 @@ Evidence paired(Capture full, Capture sharded) {
 Report check_captures(const Strings& files, const Json& config) {
   const auto split_at = files.begin() + std::clamp(config.at("unsharded-files").get<Index>(),
                                                    Index{1}, std::ssize(files));
-  Capture first = read_capture({files.begin(), split_at});
+  Capture full = read_capture({files.begin(), split_at});
+  if (split_at == files.end()) return check_alone(full, config);
+  Capture sharded = read_capture({split_at, files.end()});
   Environment facts;
-  const auto add_settings = [&](const Capture& capture, std::string_view prefix) {
-    for (const auto& [key, value] : capture.settings.items())
-      facts.emplace_back(std::string(prefix) + key, plain_text(value));
-  };
-  Strings notes = first.notes;
-  Evidence evidence;
-  CaptureAccount account;
-  const bool alone = split_at == files.end();
-  if (alone && config.contains("mesh"))
-    throw InputError("--mesh needs the unsharded capture too, which gives the full shapes");
-  if (alone) {
-    add_settings(first, "");
-    account = account_for(first);
-    for (const auto& [name, layout] : layouts_from(config)) first.layouts[name] = layout;
-    evidence = {.layers = first.layers,
-                .full = joined_alone(first),
-                .layouts = first.layouts,
-                .sharded_alone = first.ranks.size() > 1,
-                .chain = Chain::with_gaps};
-    if (evidence.sharded_alone) evidence.ranks = first.ranks;
-  } else {
-    Capture second = read_capture({split_at, files.end()});
-    add_settings(first, "unsharded.");
-    add_settings(second, "sharded.");
-    for (const auto& [key, value] : first.settings.items()) {
-      if (second.settings.value(key, value) != value)
-        notes.push_back(fmt::format("{} was {} unsharded and {} sharded.", key, plain_text(value),
-                                    plain_text(second.settings[key])));
-    }
-    notes.insert(notes.end(), second.notes.begin(), second.notes.end());
-    account = account_for(first, second);
-    evidence = paired(std::move(first), std::move(second));
-    for (const auto& [pattern, layout] : layouts_from(config)) {
-      std::erase_if(evidence.layouts, [&, wanted = pattern](const auto& entry) {
-        return name_matches(wanted, entry.first);
-      });
-      evidence.layouts[pattern] = layout;
-    }
-  }
-  for (auto& layer : evidence.layers) settle_gradients(evidence, layer);
-  evidence.missing = account.missing;
-  evidence.lost_gradients = account.lost_gradients;
-
-  Judgement judgement = judge(evidence, judge_settings(parse_case(config)));
-  const auto odd = std::ranges::find_if(judgement.tensors, [](const TensorJudgement& tensor) {
-    return tensor.verdict == Verdict::defect && tensor.unsharded_is_wrong();
-  });
-  if (odd != judgement.tensors.end()) {
-    notes.push_back(fmt::format(
-        "The unsharded {} is off too. If its class computes another formula by design, such as 1 + "
-        "weight or a fused activation, leave it out with capture(only=...).",
-        odd->layer));
-  }
-  if (is_pass(judgement.verdict))
-    notes.emplace_back(
-        "Only the captured layers are judged. A fault between them, or in a hook on a gradient, is "
-        "seen only if it is large.");
-  for (auto* name : {&judgement.first_different, &judgement.first_faulty}) {
-    if (*name) *name = module_of(**name);
-  }
+  add_settings(full, "unsharded.", facts);
+  add_settings(sharded, "sharded.", facts);
   Report report = new_report("check", config, facts);
-  report.problem = fmt::format("check  {}  {}", counted(std::ssize(evidence.layers), "layer"),
-                               counted(std::max<Index>(std::ssize(evidence.ranks), 1), "rank"));
-  JudgedBody& body = add_judgement(report, judgement, true);
-  body.one_side = alone;
-  body.coverage = coverage_of(account, evidence, judgement);
-  add_notes(report, notes);
+  if (full.steps && sharded.steps && full.raised.empty() && sharded.raised.empty()) {
+    StepJudgement step = judge_steps(*full.steps, *sharded.steps, [&](const std::string& module) {
+      return full.wanted(shown_name(module)) && sharded.wanted(shown_name(module));
+    });
+    const Judgement whole = judge_with_layers(step, full, sharded, layouts_from(config),
+                                              judge_settings(parse_case(config)));
+    report.problem =
+        fmt::format("check  {}  {}  {}", counted(step.modules.total, "module"),
+                    counted(step.steps, "step"), counted(std::ssize(sharded.ranks), "rank"));
+    add_step(report, whole, step).one_side = false;
+  } else {
+    check_layers(full, sharded, config, report);
+  }
+  add_notes(report, notes_of(full, sharded));
   return report;
 }
 

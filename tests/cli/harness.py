@@ -30,6 +30,20 @@ def needs_torch():
     return unittest.skipIf(found.returncode, reason)
 
 
+def make_captures(test_class, script):
+    """Runs a script of tests/torch on a new folder, with the module that capture-script prints."""
+    folder = tempfile.TemporaryDirectory()
+    test_class.addClassCleanup(folder.cleanup)
+    root = Path(folder.name)
+    (root / "shardiff_capture.py").write_bytes(
+        subprocess.check_output([SHARDIFF, "capture-script"])
+    )
+    path = ROOT / "python" if script == "run_jobs.py" else root
+    env = os.environ | {"PYTHONPATH": str(path)}
+    subprocess.run([TORCH_PYTHON, ROOT / "tests" / "torch" / script, root], check=True, env=env)
+    return root
+
+
 def words(arguments):
     """Strings are split at spaces. Anything else, such as a Path, is one word."""
     return [w for a in arguments for w in (a.split() if isinstance(a, str) else [str(a)])]

@@ -2,21 +2,8 @@
 
 import json
 import os
-import subprocess
-import tempfile
-from pathlib import Path
 
-from harness import ROOT, TORCH_PYTHON, Case, faults, main, needs_torch
-
-
-def make_captures(test_class, script):
-    folder = tempfile.TemporaryDirectory()
-    test_class.addClassCleanup(folder.cleanup)
-    env = os.environ | {"PYTHONPATH": str(ROOT / "python")}
-    subprocess.run(
-        [TORCH_PYTHON, ROOT / "tests" / "torch" / script, folder.name], check=True, env=env
-    )
-    return Path(folder.name)
+from harness import Case, faults, main, make_captures, needs_torch
 
 
 @needs_torch()
@@ -86,15 +73,18 @@ class Captures(Case):
             ["conv"],
         )
 
-    def test_gradients_that_were_freed_or_made_sparse_are_left_alone(self):
-        self.check({"dir": self.root / "odd-layers"}, 0, ("full", "freed"))
+    def test_a_gradient_that_was_freed_is_missing_and_a_sparse_one_is_read(self):
+        report = self.check({"dir": self.root / "odd-layers"}, 4, ("full", "freed"))
+        self.assertIn(
+            "gradient of offloaded.weight could not be read", report["missing"][0]["what"]
+        )
+        self.assertEqual(report["coverage"]["gradients"], {"compared": 8, "total": 9})
 
-    def test_a_hook_that_doubles_a_gradient_is_noted_and_found_before_clipping(self):
+    def test_a_hook_that_doubles_a_gradient_is_found_before_clipping(self):
         report = self.check({"dir": self.root / "odd-layers"}, 1, ("clipped", "hooked"))
         self.assertEqual(
             (report["jump"]["tensor"], report["jump"]["factor"]), ("clip/grad.conv.weight", 2)
         )
-        self.assertIn("The final .grad of conv.weight", " ".join(report["notes"]))
 
 
 @needs_torch()
@@ -110,8 +100,8 @@ class Evidence(Case):
 
     def test_a_pass_counts_what_it_compared(self):
         coverage = self.check("same", 0)["coverage"]
-        self.assertEqual(coverage["modules"], {"compared": 4, "total": 4})
-        self.assertEqual(coverage["gradients"], {"compared": 8, "total": 9})
+        self.assertEqual(coverage["modules"], {"compared": 6, "total": 6})
+        self.assertEqual(coverage["gradients"], {"compared": 9, "total": 9})
         self.assertLess(coverage["sensitivity"], 0.01)
 
     def test_nan_or_a_factor_on_one_side_is_a_defect_before_its_layer(self):
@@ -151,8 +141,8 @@ class Evidence(Case):
         self.assertIn("rename", self.check("renamed", 4)["missing"][0]["remedy"])
         self.assertEqual(self.check("only", 0)["coverage"]["modules"], {"compared": 2, "total": 2})
 
-    def test_gradients_of_a_reentrant_checkpoint_are_missing(self):
-        self.assertIn("use_reentrant=False", self.check("reentrant", 4)["missing"][0]["remedy"])
+    def test_gradients_of_a_reentrant_checkpoint_are_compared(self):
+        self.assertEqual(self.check("reentrant", 0)["coverage"]["gradients"]["compared"], 9)
 
     def test_a_capture_that_raised_keeps_what_it_had_and_nothing_older(self):
         report = self.check("raised", 4)

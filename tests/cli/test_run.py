@@ -1,3 +1,4 @@
+import ast
 import json
 import os
 import pty
@@ -159,9 +160,16 @@ class Run(Case):
         checks = {check["name"]: check["status"] for check in self.report("doctor")["checks"]}
         self.assertEqual((checks["cpu"], checks["sim:h100"]), ("ok", "ok"))
 
-    def test_capture_script_is_the_module(self):
-        module = Path(__file__).parents[2] / "python" / "shardiff_capture.py"
-        self.assertEqual(self.shardiff("capture-script").stdout, module.read_text())
+    def test_capture_script_needs_no_other_file_and_does_no_communication(self):
+        script = self.shardiff("capture-script").stdout
+        names = [getattr(node, "name", None) for node in ast.parse(script).body]
+        self.assertIn("capture", names)
+        self.assertEqual(len(set(filter(None, names))), len(list(filter(None, names))))
+        self.assertNotRegex(script, r"(?m)^\s*(from|import) shardiff\b")
+        self.assertEqual(
+            set(re.findall(r"\bdist\.(\w+)\(", script)),
+            {"is_available", "is_initialized", "get_rank", "get_world_size"},
+        )
 
 
 if __name__ == "__main__":

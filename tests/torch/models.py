@@ -166,7 +166,7 @@ def offload(layer):
     real, empty, forward = layer.weight, nn.Parameter(layer.weight.to("meta")), layer.forward
 
     def load_and_run(x):
-        layer.weight = real
+        layer.weight, real.grad = real, None  # the model's zero_grad() cannot reach it
         result = forward(x)
         layer.weight = empty
         return result

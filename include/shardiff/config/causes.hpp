@@ -46,6 +46,8 @@ enum class Cause : std::uint8_t {
   replicas_disagree,
   inputs_differ,
   token_weights,
+  wrong_update,
+  near_tie,
 };
 template <>
 Strings spellings<Cause>();

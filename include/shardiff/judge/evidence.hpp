@@ -26,7 +26,10 @@ enum class Chain : std::uint8_t {
   none,
   whole,      // a layer's activations come from earlier layers, which answer for them
   with_gaps,  // likewise, but steps that were not captured may lie between them
+  vouched,    // likewise, and other evidence has compared the operands, in any layout
 };
+
+[[nodiscard]] constexpr bool is_captured(Chain chain) { return chain >= Chain::with_gaps; }
 
 // What is known about a side beyond its tensors, mostly from the settings of `run`. Never the
 // planted fault.
@@ -60,6 +63,7 @@ struct Evidence {
   Chain chain = Chain::none;
   std::vector<Missing> missing{};
   std::vector<LostGradient> lost_gradients{};
+  bool skips_misfits = false;  // a layer whose tensors do not fit together is left out
 };
 
 // For terms that are summed across ranks. Gives each rank's `name` a first dimension that counts

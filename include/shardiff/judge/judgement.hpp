@@ -100,6 +100,9 @@ struct Judgement {
 // Records a cause, or adds the tensor or side to the entry that it already has.
 void report_cause(std::vector<Finding>& causes, Finding finding);
 
+// Whether --allow covers a fault.
+[[nodiscard]] bool is_allowed(const JudgeOptions& options, const Finding& finding);
+
 [[nodiscard]] Tolerance tolerance_in_force(const JudgeOptions& options, DType a, DType b);
 
 }  // namespace shardiff

@@ -328,4 +328,64 @@ inline constexpr double kModelSigmas = 3;
 inline constexpr double kCatchMargin = 1.1;
 inline constexpr double kGrossError = 0.25;
 
+// ---- A training step
+
+// The twins of correct programs agree to about 1e-14, after 30 layers too.
+inline constexpr double kTwinLimit = 1e-10;
+
+// Training magnifies even that, so twins may be this many times as far apart as those before them.
+// Beyond kLargestTwinNoise, a difference did not come from fp64's rounding.
+inline constexpr double kTwinGrowth = 1e3;
+inline constexpr double kLargestTwinNoise = 1e-7;
+
+// Where rounding has entered: how many times the noise before it a row may differ by, and a whole
+// gradient, which averages over its rows. No noise excuses more than kLargestStepLimit.
+inline constexpr double kRowGrowth = 8;
+inline constexpr double kEndGrowth = 4;
+inline constexpr double kLargestStepLimit = 0.3;
+
+// First values are copies, so their sums differ only by the order of the additions.
+inline constexpr double kStartLimit = 1e-13;
+
+// A gradient whose terms cancel keeps fp64's rounding of them. This share of the largest gradient
+// is allowed to every other.
+inline constexpr double kZeroGradient = 1e-13;
+
+// With fewer columns, any row is a multiple of some other.
+inline constexpr Index kFewestForDirection = 4;
+
+// Two floating-point inputs are the same data if they agree to bf16's precision.
+inline constexpr double kSameInput = 0.02;
+
+// No activation is this large, and a mask's "minus infinity" in fp16 is.
+inline constexpr double kSmallestMaskValue = 1e4;
+
+// Choices that rounding changes are about as common as the noise is large, and never more than
+// this share of the rows.
+inline constexpr double kMostSpoiltRows = 0.33;
+
+// With less noise than this, neither a changed choice nor a fused attention kernel's query gradient
+// explains a whole gradient's difference.
+inline constexpr double kCoarseNoise = 1e-3;
+
+// How well a clip's factor must fit a norm, given the 1e-6 that clipping adds to it.
+inline constexpr double kClipEpsilon = 1e-4;
+
+// A kernel is wrong if its real values are this many times further from their twins than its
+// inputs' were, or the other side's are. Smaller factors and errors are left to the next limit.
+inline constexpr double kKernelGrowth = 12;
+inline constexpr double kSmallestKernelFactor = 1e-5;
+inline constexpr double kSmallestKernelError = 0.02;
+
+// An end result has lost precision if it is this many times further from its twin than the other
+// side's. Two correct implementations are within about 5, and fp32 and bf16 are 65,536 apart.
+inline constexpr double kLostPrecision = 30;
+
+// A layer's error in sigmas is real if its values are at least this share of it from their twins.
+// Otherwise the layer computes another formula than its class's name says.
+inline constexpr double kConfirmedShare = 0.25;
+
+// A kernel's error grows with the length of its sums, which differs between the two sides.
+inline constexpr double kSameKernelGrowth = 3;
+
 }  // namespace shardiff

@@ -2,6 +2,7 @@
 
 #include "shardiff/config/json.hpp"
 #include "shardiff/report/entries.hpp"
+#include "shardiff/trace/step_judgement.hpp"
 
 // What each kind of report holds besides the fields that all have.
 namespace shardiff {
@@ -40,6 +41,15 @@ struct CoverageEntry {
   double sensitivity = 0;
 };
 
+struct StepEntry {
+  bool twins = false;
+  Index steps = 0;
+  std::optional<FaultPlace> fault{};
+  std::vector<EndResult> results{};
+  std::vector<LostTwin> lost_twins{};
+  Index near_ties = 0;
+};
+
 struct TrialsEntry {
   Index count = 0;
   Index bits_differ = 0;
@@ -76,6 +86,7 @@ struct JudgedBody {
   std::vector<GemmEntry> gemms{};
   Index shared_inaccuracies = 0;
   std::optional<CoverageEntry> coverage{};
+  std::optional<StepEntry> step{};
   std::optional<bool> inject_changed_bits{};
   std::optional<TrialsEntry> trials{};
   std::optional<std::vector<RemedyEntry>> remedies{};

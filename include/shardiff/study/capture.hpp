@@ -4,8 +4,9 @@
 
 #include "shardiff/config/json.hpp"
 #include "shardiff/judge/judgement.hpp"
+#include "shardiff/trace/step.hpp"
 
-// Folders that shardiff_capture.py writes: rankN.safetensors, with tensors named LAYER/ROLE.
+// Folders that capture() writes. docs/capture-format.md describes them.
 namespace shardiff {
 
 struct CapturedParameter {
@@ -22,7 +23,9 @@ struct Capture {
   Json settings;
   Strings notes;
 
-  // The rest is empty, and `has_account` false, in a capture from before they were recorded.
+  std::optional<Steps> steps;  // from format 2 on
+
+  // What format 1 knows beyond its layers, if `has_account`. Format 2 has `only` and `raised` too.
   bool has_account = false;
   Strings only;                                         // the patterns that limited it
   std::map<std::string, CapturedParameter> parameters;  // all that `only` covers, by name

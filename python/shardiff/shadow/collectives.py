@@ -1,0 +1,136 @@
+"""Collectives on twins. Each is started just before the real one, and awaited at its next use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardiff.observer import Sources
+from shardiff.shadow.operands import Operands
+from shardiff.shadow.operators import Operator, tensors_in
+from shardiff.shadow.presence import Channel, Presence
+from shardiff.shadow.twins import NOTHING, byte_range, covers_storage
+from shardiff.tensors import has_values, is_float
+
+READ_ONLY = {"c10d::send", "c10d::check_for_nan", "c10d::barrier", "c10d::monitored_barrier_"}
+IN_PLACE = {"c10d::allreduce_", "c10d::allreduce_coalesced_", "c10d::reduce_"}
+
+
+class TwinWork:
+    """Gloo's send and receive can be waited for only once."""
+
+    def __init__(self, result: Any) -> None:
+        boxed = result[-1] if isinstance(result, tuple) else result
+        self.work = dist.Work.unbox(boxed) if isinstance(boxed, torch.ScriptObject) else None
+
+    def wait(self) -> None:
+        work = self.work
+        if work is not None:
+            work.wait()
+            self.work = None
+
+    def is_done(self) -> bool:
+        return self.work is None or self.work.is_completed()
+
+
+def channel_of(named: dict[str, Any]) -> Channel:
+    group = dist.ProcessGroup.unbox(named["process_group"])
+    ranks = dist.get_process_group_ranks(group)
+    peer = named.get("dst", named.get("src"))
+    if peer is not None:
+        ranks = sorted({dist.get_rank(), ranks[peer]})
+    return group.group_name, tuple(ranks)
+
+
+def sent_and_received(
+    operator: Operator, args: tuple[Any, ...], named: dict[str, Any]
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The first argument of every collective but send is what it writes."""
+    first, rest = tensors_in(args[0]), tensors_in(args[1:])
+    if operator.name in READ_ONLY:
+        return first, []
+    is_root = operator.name == "c10d::broadcast_" and (
+        named["root_rank"] == dist.ProcessGroup.unbox(named["process_group"]).rank()
+    )
+    return (first if is_root or operator.name in IN_PLACE else rest), first
+
+
+def receive_from_anyone(
+    named: dict[str, Any], twins: list[Tensor], all_inside: Callable[[Channel], bool]
+) -> Any:
+    """Waits for the twin's message, since the real one must come from the same rank."""
+    boxed, tag = named["process_group"], named["tag"]
+    work = dist.Work.unbox(torch.ops.c10d.recv_any_source_(twins, boxed, tag))
+    work.wait()
+    source = work._source_rank()
+    all_inside(channel_of(named | {"src": source}))  # keeps the count of messages in step
+    return torch.ops.c10d.recv_(named["tensors"], boxed, source, tag)
+
+
+class Collectives:
+    def __init__(self, operands: Operands) -> None:
+        self.operands, self.twins, self.observer = operands, operands.twins, operands.observer
+        self.presence = Presence()
+        self.works: list[TwinWork] = []
+
+    def communicate(self, func: Any, operator: Operator, args: Any, kwargs: Any) -> Any:
+        named = operator.bind(args, kwargs)
+        if "barrier" in operator.name or "process_group" not in named:
+            return func(*args, **kwargs)
+        sent, received = sent_and_received(operator, args, named)
+        channel = channel_of(named)
+        self.observer.groups.add(channel[1])
+        sources = self.observer.event("collective", operator.name).union(
+            *map(self.operands.read, sent)
+        )
+        for tensor in received:
+            self.operands.read(tensor, overwritten=True)
+        floats = [tensor for tensor in sent + received if is_float(tensor)]
+        work = TwinWork(None)
+        if floats and operator.name == "c10d::recv_any_source_":
+            twins = self.operands.widen(args[0], written=True)
+            result = receive_from_anyone(named, twins, self.presence.all_inside)
+        elif floats and all(map(has_values, floats)) and self.presence.all_inside(channel):
+            # What is sent is copied, since the real buffer may be reused before the twin has gone.
+            first = self.operands.widen(args[0], written=True) if received else self.copies(args[0])
+            work = TwinWork(func(first, *self.copies(args[1:]), **kwargs))
+            self.works = [*(w for w in self.works if not w.is_done()), work]
+            result = func(*args, **kwargs)
+        else:
+            result = func(*args, **kwargs)
+            sources |= self.drop_twins(f"{operator.name} without twins", floats, received)
+        # Gloo ends a reduce-scatter, inside wait(), with a copy from a buffer of its own.
+        awaits_copy = "reduce_scatter" in operator.name and all(t.is_cpu for t in received)
+        for tensor in filter(has_values, received):
+            self.twins.note_transfer(tensor, work.wait, awaits_copy)
+            memory = self.operands.memory_of(tensor)
+            memory.sources = sources if covers_storage(tensor) else memory.sources | sources
+        return result
+
+    def drop_twins(self, what: str, floats: list[Tensor], received: list[Tensor]) -> Sources:
+        sources = self.operands.lose(what, floats[0].dtype) if floats else NOTHING
+        for tensor in filter(has_values, received):
+            memory = self.operands.memory_of(tensor)
+            if memory.twin is not None and memory.dtype is not None:
+                sources |= self.operands.lose(what, memory.dtype)
+                memory.twin = None
+        return sources
+
+    def copies(self, value: Any) -> Any:
+        if isinstance(value, (list, tuple)):
+            return type(value)(self.copies(item) for item in value)
+        return self.operands.widen(value).clone() if isinstance(value, Tensor) else value
+
+    def is_delivery(self, target: Tensor, source: Tensor) -> bool:
+        if not has_values(target) or not has_values(source) or self.twins.find(source) is not None:
+            return False
+        memory, (first, end) = self.twins.find(target), byte_range(target)
+        for transfer in memory.transfers if memory else ():
+            if transfer.awaits_copy and (transfer.first, transfer.end) == (first, end):
+                transfer.awaits_copy = False
+                return True
+        return False

@@ -1,0 +1,79 @@
+"""Operators that are not PyTorch's own, and have no wide form."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch._C import DispatchKey, DispatchKeySet
+
+from shardiff.shadow.operands import Operands
+from shardiff.shadow.operators import Operator, tensors_in
+from shardiff.shadow.repeat import run_wide
+from shardiff.shadow.twins import NOTHING
+from shardiff.tensors import has_values, is_float
+
+
+class CustomOperators:
+    def __init__(self, operands: Operands) -> None:
+        self.operands, self.twins, self.observer = operands, operands.twins, operands.observer
+
+    def enter(self, mode: Any, func: Any, operator: Operator, args: Any, kwargs: Any) -> Any:
+        """Runs a custom operator with the mode on. Given fp64, its kernel might read nonsense."""
+        tensors = tensors_in([*args, *kwargs.values()])
+        if not tensors or not all(has_values(tensor) for tensor in tensors):
+            return func(*args, **kwargs)
+        named = operator.bind(args, kwargs)
+        # An input that a raw kernel reads shows in no operator, so it is noted here.
+        sources = NOTHING.union(*(m.sources for t in tensors if (m := self.twins.find(t))))
+        device = next((t.device.type for t in tensors if not t.is_cpu), "cpu")
+        keys = DispatchKeySet(getattr(DispatchKey, torch._C._dispatch_key_for_device(device)))
+        outer, self.operands.writer = self.operands.writer, operator.name
+        effects = self.count_effects()
+        try:
+            with mode:
+                result = func.redispatch(keys, *args, **kwargs)
+            written = [named.get(name) for name in operator.written]
+            for tensor in tensors_in([result, *written]):
+                memory = self.twins.find(tensor) if has_values(tensor) else None
+                if memory is not None and not memory.transfers and "c10d" not in operator.name:
+                    self.operands.read(tensor)
+                    memory.sources |= sources
+                elif memory is None and has_values(tensor) and is_float(tensor):
+                    self.twins.add(
+                        tensor, sources | self.operands.lose(operator.name, tensor.dtype)
+                    )
+        finally:
+            self.operands.writer = outer
+        if effects == self.count_effects() and not operator.written and "c10d" not in operator.name:
+            self.cross_check(func, operator, len(args), named, result)
+        return result
+
+    def count_effects(self) -> int:
+        kinds = ("lost", "exported", "random", "collective")
+        return sum(event.count for event in self.observer.events if event.kind in kinds)
+
+    def cross_check(
+        self, func: Any, operator: Operator, count: int, named: dict[str, Any], result: Any
+    ) -> None:
+        """A custom operator made of PyTorch's own can safely be given fp64.
+
+        If it then differs in just a few elements, its narrow path mishandles those. They get the
+        fp64 path's values, so that the real ones stand out. Where most differ, its fp64 path does
+        something else, such as computing in fp32.
+        """
+        wide = None
+        with suppress(Exception):  # it may refuse fp64 in any way
+            wide = run_wide(
+                func, operator, count, self.operands.wide_arguments(operator, named, True)
+            )
+        for tensor, other in zip(tensors_in(result), tensors_in(wide), strict=False):
+            if not is_float(tensor) or not has_values(tensor) or other.shape != tensor.shape:
+                continue
+            twin = self.operands.widen(tensor)
+            differing = int(
+                (~twin.isclose(other.to(twin), rtol=1e-12, atol=0, equal_nan=True)).sum()
+            )
+            if 0 < differing < int(twin.count_nonzero()) / 2:
+                self.operands.widen(tensor, written=True).copy_(other)

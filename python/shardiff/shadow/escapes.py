@@ -1,0 +1,83 @@
+"""Patches for the ways in which Python code gets around the dispatcher."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, Protocol
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+
+class Listener(Protocol):
+    def note_literal(self, tensor: Tensor, data: Any) -> None: ...
+    def note_export(self, tensor: Tensor) -> None: ...
+    def note_resize(self, storage: torch.UntypedStorage) -> None: ...
+    def python_values(self, tensor: Tensor) -> Tensor: ...
+
+
+def under(mode: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Modes belong to a thread, so callbacks and new threads would run without this one."""
+
+    def call(*args: Any) -> Any:
+        if mode in _get_current_dispatch_mode_stack():
+            return function(*args)
+        torch._C._push_on_torch_dispatch_stack(mode)
+        try:
+            return function(*args)
+        finally:
+            torch._C._pop_torch_dispatch_stack(None)
+
+    return call
+
+
+def patch_escapes(mode: Any, listener: Listener, cleanup: ExitStack) -> None:
+    def wrap(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            return replacement(original, *args, **kwargs)
+
+        patched.__name__ = name
+        cleanup.enter_context(patch.object(owner, name, patched))
+
+    def with_callback(original: Any, future: Any, callback: Callable[..., Any]) -> Any:
+        return original(future, under(mode, callback))
+
+    def start(original: Any, thread: threading.Thread) -> None:
+        thread.run = under(mode, thread.run)  # type: ignore[method-assign]
+        original(thread)
+
+    def literal(position: int) -> Callable[..., Any]:
+        def make(original: Any, *args: Any, **kwargs: Any) -> Any:
+            tensor = original(*args, **kwargs)
+            listener.note_literal(
+                tensor, args[position] if len(args) > position else kwargs["data"]
+            )
+            return tensor
+
+        return make
+
+    def export(original: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        listener.note_export(tensor)
+        return original(tensor, *args, **kwargs)
+
+    def resize(original: Any, storage: torch.UntypedStorage, size: int) -> Any:
+        if size == 0 or storage.nbytes() == 0:
+            listener.note_resize(storage)
+        return original(storage, size)
+
+    wrap(torch._C.Future, "then", with_callback)
+    wrap(torch._C.Future, "add_done_callback", with_callback)
+    wrap(threading.Thread, "start", start)
+    wrap(torch, "tensor", literal(0))
+    wrap(torch, "as_tensor", literal(0))
+    wrap(Tensor, "new_tensor", literal(1))
+    wrap(Tensor, "tolist", lambda original, tensor: original(listener.python_values(tensor)))
+    for name in ("numpy", "__reduce_ex__", "__dlpack__"):
+        wrap(Tensor, name, export)
+    wrap(torch.UntypedStorage, "resize_", resize)

@@ -1,0 +1,97 @@
+"""Reading a tensor for an operator: its twin, where it came from, and what was lost."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardiff.observer import Observer, Sources
+from shardiff.shadow import operators
+from shardiff.shadow.operators import Operator
+from shardiff.shadow.twins import NOTHING, Memory, Twins, covers_storage
+from shardiff.tensors import dtype_name, has_values, is_float
+
+UNKNOWN_WRITER = "a kernel that writes through a raw pointer"
+
+
+def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+    if dtype.is_complex:
+        return torch.complex128
+    return torch.float64 if dtype.is_floating_point else dtype
+
+
+class Operands:
+    def __init__(self, observer: Observer) -> None:
+        self.observer = observer
+        self.twins = Twins(self.lose)
+        self.writer = UNKNOWN_WRITER
+
+    def lose(self, what: str, dtype: torch.dtype) -> Sources:
+        return self.observer.event("lost", what, dtype_name(dtype.to_real()))
+
+    def memory_of(self, tensor: Tensor) -> Memory:
+        """A storage that is seen for the first time is taken as exact."""
+        memory = self.twins.find(tensor)
+        if memory is not None:
+            return memory
+        # A loss weight such as 1/3 may have been rounded before the capture began.
+        is_number = tensor.is_floating_point() and tensor.numel() == 1 and covers_storage(tensor)
+        if is_number and tensor.dtype != torch.float64 and float(tensor) * 256 % 1 > 0:
+            what, dtype = "a number that was rounded before the capture", dtype_name(tensor.dtype)
+            event = self.observer.event("constant", what, dtype, value=float(tensor))
+            return self.twins.add(tensor, event)
+        return self.twins.add(tensor)
+
+    def read(self, tensor: Tensor, overwritten: bool = False) -> Sources:
+        """Call before an operator uses the tensor. Returns where its values came from."""
+        if not has_values(tensor):
+            is_lost = is_float(tensor) and not tensor.is_meta
+            return self.lose(f"a {tensor.layout} tensor", tensor.dtype) if is_lost else NOTHING
+        memory = self.memory_of(tensor)
+        if is_float(tensor) or memory.twin is not None:
+            self.twins.verify(tensor, memory, self.writer, overwritten)
+        if overwritten and covers_storage(tensor):
+            return NOTHING
+        if memory.twin is not None and memory.dtype is not None and not is_float(tensor):
+            return memory.sources | self.lose("floats that were viewed as integers", memory.dtype)
+        return memory.sources
+
+    def widen(self, value: Any, written: bool = False) -> Any:
+        if isinstance(value, (list, tuple)):
+            return type(value)(self.widen(item, written) for item in value)
+        if isinstance(value, torch.dtype):
+            return wide_dtype(value)
+        if not isinstance(value, Tensor):
+            return value
+        if not is_float(value):  # it has no twin, and must not be written twice
+            return value.clone() if written else value
+        twin = self.twins.view(value, self.memory_of(value), written) if has_values(value) else None
+        return value.to(wide_dtype(value.dtype), copy=written) if twin is None else twin
+
+    def wide_arguments(
+        self, operator: Operator, named: dict[str, Any], has_floats: bool
+    ) -> dict[str, Any]:
+        wide = {}
+        for name, value in named.items():
+            stays = name in operators.NARROW_ARGUMENTS or (
+                name == "lr" and "fused" in operator.name
+            )
+            wide[name] = value if stays else self.widen(value, name in operator.written)
+        if has_floats:
+            return wide
+        # Integers can round too: count / total, count.to(bf16), full((), 0.1).
+        if operator.takes_dtype:
+            return wide | {"dtype": wide.get("dtype") or torch.float64}
+        return {
+            name: value.double() if isinstance(value, Tensor) and name != "condition" else value
+            for name, value in wide.items()
+        }
+
+    def note_import(self, tensor: Tensor) -> None:
+        """It comes from NumPy or a pickle. If it left a tensor before, its twin stayed behind."""
+        is_new = has_values(tensor) and self.twins.find(tensor) is None
+        if is_new and is_float(tensor) and tensor.dim() and tensor.numel():
+            dtype = dtype_name(tensor.dtype.to_real())
+            self.twins.add(tensor, self.observer.event("imported", "NumPy or pickle", dtype))

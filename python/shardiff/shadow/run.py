@@ -1,0 +1,143 @@
+"""The shadow run, as the recorder sees it."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from shardiff.observer import Observer, Sources
+from shardiff.shadow import attention, lstm, products
+from shardiff.shadow.escapes import patch_escapes
+from shardiff.shadow.mode import TwinMode
+from shardiff.shadow.operands import Operands
+from shardiff.shadow.twins import NOTHING, covers_storage
+from shardiff.tensors import has_values, in_backward, is_float, local_part, unobserved
+
+BUILT_IN_FORMS = (attention, lstm, products)  # importing them registers their wide forms
+ACTIVE: list[TwinMode] = []
+NEW_TENSOR = torch.tensor
+
+
+def end_in_child() -> None:
+    """A DataLoader's workers are forked with the mode on, and have no part in the capture."""
+    for mode in ACTIVE:
+        mode.is_over = True
+
+
+os.register_at_fork(after_in_child=end_in_child)
+
+
+class ShadowRun(Observer):
+    has_twins = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.operands = Operands(self)
+        self.twins = self.operands.twins
+        self.mode = TwinMode(self.operands)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        if any(not mode.is_over for mode in ACTIVE):
+            raise RuntimeError(
+                "captures with a shadow run cannot be nested: use one after the other"
+            )
+        with ExitStack() as cleanup:
+            ACTIVE.append(self.mode)
+            cleanup.callback(self.end)
+            self.mode.collectives.presence.enter()
+            patch_escapes(self.mode, self, cleanup)
+            # Dynamo skips frames under a mode anyway, or raises if it was asked for a full graph.
+            if hasattr(torch.compiler, "set_stance"):
+                cleanup.enter_context(torch.compiler.set_stance("force_eager"))
+            cleanup.enter_context(self.mode)
+            yield
+            with unobserved():
+                for work in self.mode.collectives.works:
+                    work.wait()
+
+    def end(self) -> None:
+        ACTIVE.remove(self.mode)
+        self.mode.is_over = True
+        self.twins.memories.clear()
+        self.mode.collectives.presence.leave()
+
+    def twin(self, local: Tensor) -> Tensor | None:
+        self.operands.read(local)
+        return self.twins.view(local, self.operands.memory_of(local)) if is_float(local) else None
+
+    def sources(self, local: Tensor) -> Sources:
+        return self.operands.memory_of(local).sources
+
+    def mark(self, local: Tensor, value: int, alone: bool = True) -> None:
+        memory = self.operands.memory_of(local)
+        kept = NOTHING if alone and covers_storage(local) else memory.sources
+        memory.sources, memory.is_marked = kept | {value}, alone
+        if in_backward():
+            self.mode.repeater.clipping.gradients.add(value)
+
+    def is_unchanged(self, local: Tensor) -> bool:
+        return self.operands.memory_of(local).is_marked
+
+    def mark_start(self, local: Tensor) -> None:
+        if self.twins.find(local) is None:
+            self.twins.add(local)
+        self.operands.read(local)
+
+    def mark_rounded(self, local: Tensor, what: str) -> None:
+        self.operands.memory_of(local).sources |= self.operands.lose(what, local.dtype)
+
+    def clip_factor(self, local: Tensor) -> float:
+        factor = self.mode.repeater.clipping.factor_on(local)
+        return factor if math.isfinite(factor) else 1
+
+    def begin_step(self) -> None:
+        """What the last step left is compared as its end results, so its history can go."""
+        super().begin_step()
+        for memory in list(self.twins.memories.values()):
+            memory.sources = NOTHING
+
+    def is_followed(self, tensor: Any) -> bool:
+        is_plain = isinstance(tensor, Tensor) and has_values(tensor) and is_float(tensor)
+        return is_plain and not self.mode.is_over
+
+    def note_literal(self, tensor: Tensor, data: Any) -> None:
+        """torch.tensor(0.1) has been rounded before any operator sees it."""
+        if not self.is_followed(tensor) or not isinstance(data, (int, float, list, tuple)):
+            return
+        with unobserved():
+            exact = tree_map(
+                lambda x: self.python_values(x).item() if isinstance(x, Tensor) else x, data
+            )
+            dtype = torch.complex128 if tensor.is_complex() else torch.float64
+            wide = NEW_TENSOR(exact, dtype=dtype, device=tensor.device)
+            memory = self.twins.add(tensor)
+            self.twins.adopt(tensor.detach(), memory, wide, is_fresh=True)
+            self.twins.note_written(tensor, memory)
+
+    def note_export(self, tensor: Tensor) -> None:
+        with unobserved():
+            if self.is_followed(tensor) and self.twin(tensor.detach()) is not None:
+                self.event("exported", "NumPy or pickle")
+
+    def note_resize(self, storage: torch.UntypedStorage) -> None:
+        """FSDP frees a gathered weight so, and fills the same storage again later."""
+        memory = self.twins.memories.pop(storage, None)
+        with unobserved():
+            for transfer in memory.transfers if memory else ():
+                transfer.wait()
+
+    def python_values(self, tensor: Tensor) -> Tensor:
+        """What Python is told that a tensor holds: its twin, unless it has overflowed."""
+        if not self.is_followed(tensor):
+            return tensor
+        with unobserved():
+            twin = self.twin(local_part(tensor).detach())
+            return twin.clone() if twin is not None and tensor.double().isfinite().all() else tensor

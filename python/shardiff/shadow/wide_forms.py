@@ -1,0 +1,79 @@
+"""fp64 forms of kernels that take no fp64, and the way to register more."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class NoWideForm(Exception):
+    """This use of a kernel has no fp64 form, so its twin is lost."""
+
+
+@dataclass(frozen=True)
+class WideForm:
+    function: Callable[..., Any]
+    by_name: bool
+
+    def call(self, func: Any, wide: dict[str, Any]) -> Any:
+        """Every argument of the schema is given, with its default where the caller left it out."""
+        arguments = func._schema.arguments
+        named = {a.name: wide.get(a.name, a.default_value) for a in arguments}
+        if self.by_name:
+            return self.function(**named)
+        keywords = {a.name: named[a.name] for a in arguments if a.kwarg_only}
+        return self.function(*(named[a.name] for a in arguments if not a.kwarg_only), **keywords)
+
+
+WIDE_FORMS: dict[str, WideForm] = {}
+
+
+def register(*names: str, by_name: bool = True) -> Callable[[Function], Function]:
+    def add(function: Function) -> Function:
+        WIDE_FORMS.update(dict.fromkeys(names, WideForm(function, by_name)))
+        return function
+
+    return add
+
+
+def wide_form(operator: Any) -> Callable[[Function], Function]:
+    """Registers the decorated function as what an operator computes.
+
+    `operator` is a name such as "mylib::swiglu", an entry of torch.ops, or a custom_op. The
+    function gets the operator's arguments, with fp64 tensors for floating-point ones. It returns
+    the same results, and writes in place what the operator writes.
+    """
+    name = operator
+    for attribute in ("_qualname", "_qualified_op_name"):
+        name = getattr(operator, attribute, name)
+    name = operator._schema.name if hasattr(operator, "_overloadname") else name
+    if not isinstance(name, str) or "::" not in name:
+        raise ValueError(
+            f"wide_form takes an operator, or its name as 'library::name', not {operator!r}"
+        )
+    return register(name, by_name=False)
+
+
+@register("aten::_amp_foreach_non_finite_check_and_unscale_")
+def unscale(self: list[Tensor], inv_scale: Tensor, **_: Any) -> None:
+    for gradient in self:
+        gradient.mul_(inv_scale.reshape(()))
+
+
+@register("aten::_softmax")
+def softmax(self: Tensor, dim: int, out: Tensor | None = None, **_: Any) -> Tensor:
+    """With half_to_float, the kernel takes nothing but fp16."""
+    result = torch.softmax(self, dim)
+    return result if out is None else out.copy_(result)
+
+
+@register("aten::_log_softmax")
+def log_softmax(self: Tensor, dim: int, out: Tensor | None = None, **_: Any) -> Tensor:
+    result = torch.log_softmax(self, dim)
+    return result if out is None else out.copy_(result)

@@ -1,0 +1,97 @@
+#include "capture_layers.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "shardiff/mesh/join.hpp"
+
+namespace shardiff {
+namespace {
+
+// Without an unsharded run, a tensor's full shape follows from its recorded layout.
+TensorMap joined_alone(const Capture& capture) {
+  TensorMap full;
+  for (const auto& rank : capture.ranks) {
+    for (const auto& [name, tensor] : rank) {
+      if (full.contains(name)) continue;
+      auto pieces = chunks_of(capture.ranks, name);
+      const auto layout = layout_for(capture.layouts, name);
+      Shape shape = tensor.shape();
+      const Placement placement = layout.value_or(Layout{}).overall();
+      if (placement.kind == Placement::Kind::shard && !shape.empty()) {
+        const auto dim = static_cast<std::size_t>(placement.dim + std::ssize(shape)) % shape.size();
+        shape[dim] = 0;
+        for (const auto& piece : pieces)
+          shape[dim] +=
+              piece.tensor.dimensions() == std::ssize(shape) ? piece.tensor.shape()[dim] : 0;
+      }
+      full[name] = join(name, shape, std::move(pieces), layout).tensor();
+    }
+  }
+  return full;
+}
+
+// With tokens split, a replicated parameter's gradient is summed after the backward pass. The
+// capture then also has its final value, unless another use of the parameter added to it.
+void settle_gradients(Evidence& evidence, const Layer& layer) {
+  const auto whole = evidence.full.find(layer.prefix + "grad_output");
+  const auto pieces = chunks_of(evidence.ranks, layer.prefix + "grad_output");
+  if (whole == evidence.full.end() || pieces.empty() ||
+      pieces.back().tensor.rows() == whole->second.rows())
+    return;
+  for (const char* parameter : {"weight", "bias"}) {
+    const std::string settled = fmt::format("{}settled_{}", layer.prefix, parameter);
+    const std::string gradient = fmt::format("{}grad_{}", layer.prefix, parameter);
+    if (chunks_of(evidence.ranks, settled).empty()) {
+      const auto own = chunks_of(evidence.ranks, gradient);
+      if (!own.empty() && own.front().tensor.dimensions() == 1 &&
+          !evidence.layouts.contains(gradient))
+        evidence.layouts[gradient] = Layout::of(Placement::Kind::partial);
+      continue;
+    }
+    for (auto& rank : evidence.ranks) {
+      if (rank.contains(settled)) rank[gradient] = rank[settled];
+    }
+    evidence.layouts.erase(gradient);
+    if (evidence.layouts.contains(settled)) evidence.layouts[gradient] = evidence.layouts[settled];
+  }
+}
+
+}  // namespace
+
+Evidence layers_alone(Capture capture, const Layouts& layouts) {
+  for (const auto& [name, layout] : layouts) capture.layouts[name] = layout;
+  Evidence evidence{.layers = capture.layers,
+                    .full = joined_alone(capture),
+                    .layouts = capture.layouts,
+                    .sharded_alone = capture.ranks.size() > 1,
+                    .chain = Chain::with_gaps};
+  if (evidence.sharded_alone) evidence.ranks = capture.ranks;
+  for (const auto& layer : evidence.layers) settle_gradients(evidence, layer);
+  return evidence;
+}
+
+Evidence paired_layers(const Capture& full, const Capture& sharded, const Layouts& layouts) {
+  Evidence evidence{.full = joined_alone(full),
+                    .ranks = sharded.ranks,
+                    .layouts = sharded.layouts,
+                    .chain = Chain::with_gaps};
+  for (const auto& layer : full.layers) {
+    const auto other = std::ranges::find(sharded.layers, layer.name, &Layer::name);
+    if (other == sharded.layers.end()) continue;
+    // Autocast on one side only is a loss of precision, not something to allow for.
+    evidence.layers.push_back(layer);
+    if (other->autocast != layer.autocast) evidence.layers.back().autocast = DType::fp64;
+  }
+  for (const auto& [pattern, layout] : layouts) {
+    std::erase_if(evidence.layouts, [&, wanted = pattern](const auto& entry) {
+      return name_matches(wanted, entry.first);
+    });
+    evidence.layouts[pattern] = layout;
+  }
+  for (const auto& layer : evidence.layers) settle_gradients(evidence, layer);
+  return evidence;
+}
+
+}  // namespace shardiff

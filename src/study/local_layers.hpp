@@ -1,0 +1,12 @@
+#pragma once
+
+#include "shardiff/study/capture.hpp"
+
+namespace shardiff {
+
+// Judges each rank's layers on that rank's own operands, so that no layout need be known. Results
+// that a collective may have added up are left out. The sides are not compared with each other.
+[[nodiscard]] Judgement judge_layers_locally(const Capture& full, const Capture& sharded,
+                                             const JudgeOptions& options);
+
+}  // namespace shardiff

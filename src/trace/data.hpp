@@ -1,0 +1,17 @@
+#pragma once
+
+#include "matching.hpp"
+
+// What the model was given.
+namespace shardiff {
+
+// Whether each side has tokens or inputs that the other lacks. Padding is on one side only, and so
+// is a part of the batch that the ranks left out.
+[[nodiscard]] bool had_other_data(const Matcher& matcher, Index step);
+
+// Whether two calls, on any sides, belong to passes over the same input.
+[[nodiscard]] bool had_same_input(const Steps& a, Index call_in_a, const Steps& b, Index call_in_b);
+
+[[nodiscard]] Index outermost_call(const Steps& steps, Index call);
+
+}  // namespace shardiff

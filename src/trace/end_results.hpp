@@ -1,0 +1,39 @@
+#pragma once
+
+#include "matching.hpp"
+#include "starts.hpp"
+
+// Gradients and updates, step by step.
+namespace shardiff {
+
+class EndJudge {
+ public:
+  EndJudge(const Matcher& matcher, const PieceIndex& in_reference, const PieceIndex& in_candidate,
+           const std::vector<SharedParameter>& parameters);
+
+  // Those that either side has, and that could be read on both.
+  [[nodiscard]] std::vector<EndComparison> gradients(Index step);
+  [[nodiscard]] std::vector<EndComparison> updates(Index step);
+  // How far apart the updates so far have left the parameters.
+  [[nodiscard]] const Noise& parameter_noise() const { return parameter_noise_; }
+
+  // Tells a clip's fault from the factors that it applied and the norms that it could have seen.
+  [[nodiscard]] StepFault clip_fault(Index step) const;
+
+ private:
+  using Pair = std::array<Whole, 2>;
+  [[nodiscard]] std::optional<Pair> wholes(const SharedParameter& parameter, EndPiece::Kind kind,
+                                           Index step, bool unclipped = false) const;
+  [[nodiscard]] Noise noise_before(const Pair& pair) const;
+
+  const Matcher& matcher_;
+  std::array<const PieceIndex*, 2> pieces_;
+  const std::vector<SharedParameter>& parameters_;
+  std::set<std::pair<std::string, Index>> unread_;
+  std::vector<double> gradient_gaps_;  // of the latest step, for each parameter
+  std::vector<double> drift_;          // how far those may have moved it by now
+  std::vector<bool> has_moved_;
+  Noise parameter_noise_;
+};
+
+}  // namespace shardiff

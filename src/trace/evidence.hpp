@@ -1,0 +1,16 @@
+#pragma once
+
+#include "matching.hpp"
+#include "starts.hpp"
+
+// What two captured steps show and what they lack, whatever the verdict.
+namespace shardiff {
+
+void add_unpaired(const Starts& starts, StepJudgement& judgement);
+void add_unread(const Matcher& matcher, StepJudgement& judgement);
+void add_lost_twins(const Matcher& matcher, StepJudgement& judgement);
+void add_near_ties(const Matcher& matcher, StepJudgement& judgement);
+[[nodiscard]] Compared module_coverage(const Matcher& matcher,
+                                       const std::function<bool(const std::string&)>& is_wanted);
+
+}  // namespace shardiff

@@ -1,0 +1,324 @@
+#include "matching.hpp"
+
+#include <algorithm>
+
+#include "shardiff/judge/thresholds.hpp"
+#include "shardiff/numeric/sums.hpp"
+
+namespace shardiff {
+namespace {
+
+double real_error_of(const StepValue& value) {
+  Totals totals;
+  for (const auto& row : value.rows) totals.add(row.totals);
+  return totals.squares > 0 ? std::sqrt(totals.error_squares / totals.squares) : 0;
+}
+
+void add_real_error(const RowSums& whole, const Totals& own, double factor, double typical,
+                    RealError& error) {
+  const double errors = own.error_squares / square(factor);
+  error.squares += whole.totals.squares;
+  error.errors += errors;
+  error.dot += own.error_dot / square(factor);
+  error.overflowed += own.overflowed;
+  error.bits += own.bits;
+  const double size = std::max(std::sqrt(whole.totals.squares), typical);
+  if (size > 0) error.worst_row = std::max(error.worst_row, std::sqrt(errors) / size);
+}
+
+bool is_usable(const Assembly& assembly, double limit) {
+  // Three sums cannot tell noisy rows apart.
+  return assembly.likeness != Likeness::any_order || limit <= kLargestTwinNoise;
+}
+
+// Goes through the rows of one value that have not been found yet.
+class RowSearch {
+ public:
+  RowSearch(const StepValue& value, Match& match)
+      : value_(value), match_(match), typical_(typical_row(value.rows)) {
+    match.factors.assign(value.rows.size(), 0);
+    for (Index row = 0; row < std::ssize(value.rows); ++row) {
+      // A row of zeros, as a padded token's gradient is, needs no counterpart in the backward pass.
+      const bool is_blank =
+          size_of(value.rows[row]) <= tolerance(row) && value.rows[row].totals.non_finite == 0;
+      if (!is_blank || !value.is_backward()) match.missing.push_back(row);
+    }
+  }
+
+  void look_in(const Assembly& assembly, std::optional<double> factor) {
+    std::erase_if(match_.missing, [&](Index number) {
+      const RowSums& row = value_.rows[number];
+      // Nearly any row points in nearly the direction of one that is mostly noise.
+      const double most = factor ? HUGE_VAL : kLargestStepLimit * size_of(row);
+      const auto hit = assembly.index->find(key_of(row, assembly.likeness, value_.width()),
+                                            std::min(tolerance(number), most), factor);
+      if (!hit) return false;
+      const Totals& other = assembly.rows[hit->row].totals;
+      if ((other.non_finite > 0) != (row.totals.non_finite > 0) &&
+          assembly.likeness == Likeness::same_columns)
+        return false;
+      note(number, *hit, assembly);
+      return true;
+    });
+  }
+
+  [[nodiscard]] double worst_row() const { return worst_row_; }
+
+  void finish() const {
+    match_.difference = sizes_ > 0 ? std::sqrt(distances_ / sizes_) : 0;
+    match_.is_partial = match_.found > 0 && 2 * in_sums_ > match_.found;
+  }
+
+ private:
+  [[nodiscard]] double tolerance(Index row) const {
+    return match_.limit * std::max(size_of(value_.rows[row]), typical_);
+  }
+
+  void note(Index number, const RowHit& hit, const Assembly& assembly) {
+    const RowSums& row = value_.rows[number];
+    match_.factors[number] = hit.factor;
+    ++match_.found;
+    // A small row's factor is mostly noise.
+    if (size_of(row) >= typical_ / 2) {
+      match_.least_factor = has_factor_ ? std::min(match_.least_factor, hit.factor) : hit.factor;
+      match_.greatest_factor =
+          has_factor_ ? std::max(match_.greatest_factor, hit.factor) : hit.factor;
+      has_factor_ = true;
+    }
+    distances_ += square(hit.distance);
+    sizes_ += square(size_of(row));
+    if (typical_ > 0)
+      worst_row_ = std::max(worst_row_, hit.distance / std::max(size_of(row), typical_));
+    in_sums_ += assembly.is_sum ? 1 : 0;
+    add_real_error(row, row.totals, 1, typical_, match_.errors[0]);
+    add_real_error(row, assembly.rows[hit.row].totals, hit.factor, typical_, match_.errors[1]);
+  }
+
+  const StepValue& value_;
+  Match& match_;
+  double typical_;
+  double distances_ = 0;
+  double sizes_ = 0;
+  double worst_row_ = 0;
+  Index in_sums_ = 0;
+  bool has_factor_ = false;
+};
+
+}  // namespace
+
+double typical_row(std::span<const RowSums> rows) {
+  std::vector<double> sizes;
+  for (const auto& row : rows) {
+    if (size_of(row) > 0) sizes.push_back(size_of(row));
+  }
+  if (sizes.empty()) return 0;
+  const auto middle = sizes.begin() + (std::ssize(sizes) / 2);
+  std::ranges::nth_element(sizes, middle);
+  return *middle;
+}
+
+Matcher::Matcher(const Steps& reference_steps, const Steps& candidate_steps)
+    : reference(reference_steps),
+      candidate(candidate_steps),
+      reference_sources(reference, candidate),
+      candidate_sources(candidate, reference),
+      groups_(plausible_groups(candidate)),
+      unshared_noise_(candidate.values.size()),
+      matches_(reference.values.size()) {
+  for (const auto& event : reference.events) {
+    if (event.kind == StepEvent::Kind::kink && event.module && !reference.has_twins)
+      with_kinks_.insert(*event.module);
+  }
+  for (Index number = 0; const auto& value : reference.values)
+    in_reference_[place_of(reference, value)].push_back(number++);
+  for (Index number = 0; const auto& value : candidate.values) {
+    const Place place = place_of(candidate, value);
+    in_candidate_[place].push_back(number);
+    if (!in_reference_.contains(place))
+      unshared_noise_[number] = candidate_noise(value.from, value.dtype, value.rank);
+    ++number;
+  }
+}
+
+Matcher::Place Matcher::place_of(const Steps& steps, const StepValue& value) {
+  return {value.step, steps.module_of(value), value.role};
+}
+
+const std::vector<Index>& Matcher::counterparts(Index value) const {
+  static const std::vector<Index> kNone;
+  const auto found = in_candidate_.find(place_of(reference, reference.values[value]));
+  return found == in_candidate_.end() ? kNone : found->second;
+}
+
+bool Matcher::candidate_ran(const StepValue& value, StepValue::Role role) const {
+  return in_candidate_.contains({value.step, reference.module_of(value), role});
+}
+
+Assemblies& Matcher::assemblies_for(Index value) const {
+  const StepValue& own = reference.values[value];
+  return assemblies_
+      .try_emplace({place_of(reference, own), own.width()}, candidate, groups_, counterparts(value),
+                   own.width())
+      .first->second;
+}
+
+Noise Matcher::candidate_noise(const Ancestry& from, const std::string& dtype, Index rank) const {
+  Noise noise = candidate_sources.entering(from, dtype, rank);
+  for (const Index source : from.values) noise.include(unshared_noise_[source]);
+  return noise;
+}
+
+const StepEvent* Matcher::event_before(Index value, StepEvent::Kind kind) const {
+  const StepEvent* event = reference.event_in(reference.values[value].from, kind);
+  for (const Index other : counterparts(value)) {
+    if (event == nullptr) event = candidate.event_in(candidate.values[other].from, kind);
+  }
+  return event;
+}
+
+Noise Matcher::noise_before(Index value, const Noise& parameters) const {
+  const StepValue& own = reference.values[value];
+  Noise noise = reference_sources.entering(own.from, own.dtype, own.rank);
+  noise.include(parameters);
+  for (const Index source : own.from.values) noise.include(matches_[source].noise);
+  for (const Index other : counterparts(value)) {
+    const StepValue& theirs = candidate.values[other];
+    noise.include(candidate_noise(theirs.from, theirs.dtype, theirs.rank));
+  }
+  return noise;
+}
+
+// A rank's loss may be scaled for its share, and every gradient then has that factor.
+double Matcher::usual_factor(const StepValue& value) const {
+  for (const Index source : value.from.values) {
+    const Match& before = matches_[source];
+    if (reference.values[source].is_backward() && before.found > 0 && !before.is_uneven())
+      return (before.least_factor + before.greatest_factor) / 2;
+  }
+  return 1;
+}
+
+// Where rounding has entered, a ReLU's input near zero may have either sign. The gradient of its
+// row is then another.
+bool Matcher::may_have_flipped(Index value) const {
+  const StepValue& own = reference.values[value];
+  const Match& match = matches_[value];
+  const double expected = match.limit * static_cast<double>(own.width() * match.found);
+  if (!own.is_backward() || !match.noise.lost || match.missing.empty() ||
+      static_cast<double>(match.missing.size()) >
+          std::min(2 + expected, static_cast<double>(match.found)))
+    return false;
+  const Index parent = reference.calls[own.call].parent;
+  const bool is_result = own.role == StepValue::Role::grad_input || parent < 0;
+  return event_before(value, StepEvent::Kind::kink) != nullptr ||
+         event_before(value, StepEvent::Kind::flipped) != nullptr ||
+         with_kinks_.contains(reference.calls[is_result ? own.call : parent].module);
+}
+
+void Matcher::match_value(Index number, const Noise& parameters) {
+  const StepValue& value = reference.values[number];
+  Match& match = matches_[number];
+  match.noise = noise_before(number, parameters);
+  match.limit = match.noise.limit(kRowGrowth, real_error_of(value));
+  Assemblies& assemblies = assemblies_for(number);
+  match.comparable = assemblies.at(0) != nullptr;
+  if (!match.comparable) return;
+  match.errors[0].dtype = value.dtype;
+  for (const Index other : counterparts(number)) {
+    const std::string& dtype = candidate.values[other].dtype;
+    if (unit_of(dtype) >= unit_of(match.errors[1].dtype)) match.errors[1].dtype = dtype;
+  }
+
+  RowSearch search(value, match);
+  std::vector<std::optional<double>> factors{value.is_backward() ? usual_factor(value) : 1};
+  if (value.width() >= kFewestForDirection) factors.emplace_back();
+  for (const auto& factor : factors) {
+    for (std::size_t i = 0; !match.missing.empty() && assemblies.at(i) != nullptr; ++i) {
+      if (is_usable(*assemblies.at(i), match.limit)) search.look_in(*assemblies.at(i), factor);
+    }
+  }
+  if (may_have_flipped(number)) {
+    match.limit = kLargestStepLimit;
+    for (std::size_t i = 0; !match.missing.empty() && assemblies.at(i) != nullptr; ++i) {
+      if (is_usable(*assemblies.at(i), match.limit)) search.look_in(*assemblies.at(i), factors[0]);
+    }
+    if (match.missing.empty()) match.noise.include({search.worst_row() / kEndGrowth});
+  }
+  search.finish();
+  // Twins that agree again have shown that nothing was lost.
+  if (match.missing.empty() && match.found > 0 && match.difference <= kTwinLimit &&
+      reference.has_twins && candidate.has_twins)
+    match.noise = {};
+  if (2 * match.found > std::ssize(match.missing)) match.noise.include({match.difference});
+}
+
+void Matcher::match_step(Index step, const Noise& parameters) {
+  std::vector<Index> numbers;
+  for (auto place = in_reference_.lower_bound({step, "", {}});
+       place != in_reference_.end() && std::get<0>(place->first) == step; ++place)
+    numbers.insert(numbers.end(), place->second.begin(), place->second.end());
+  std::ranges::sort(numbers);
+  for (const Index number : numbers) match_value(number, parameters);
+}
+
+std::vector<Strays> Matcher::strays_of(Index value) const {
+  const StepValue& own = reference.values[value];
+  const Match& match = matches_[value];
+  const double typical = typical_row(own.rows);
+  const bool any_factor = own.is_backward() && own.width() >= kFewestForDirection;
+  const double factor = own.is_backward() ? match.greatest_factor : 1;
+  std::map<Index, std::vector<bool>> explained;
+  Assemblies& assemblies = assemblies_for(value);
+  for (std::size_t i = 0; const Assembly* assembly = assemblies.at(i); ++i) {
+    if (!is_usable(*assembly, match.limit)) continue;
+    std::vector<RowKey> keys;
+    for (const Index other : in_reference_.at(place_of(reference, own))) {
+      if (reference.values[other].width() != own.width()) continue;
+      for (const auto& row : reference.values[other].rows)
+        keys.push_back(key_of(row, assembly->likeness, own.width()));
+    }
+    const RowIndex index(std::move(keys));
+    for (Index number = 0; number < std::ssize(assembly->rows); ++number) {
+      const RowSums& row = assembly->rows[number];
+      const double tolerance = match.limit * std::max(size_of(row), typical * std::abs(factor));
+      const bool is_known =
+          (own.is_backward() && size_of(row) <= tolerance && row.totals.non_finite == 0) ||
+          index.find(key_of(row, assembly->likeness, own.width()), tolerance,
+                     any_factor ? std::nullopt : std::optional(1 / factor));
+      const auto& block = assembly->block_of(number);
+      for (const Index member : block.values) {
+        auto& rows = explained[member];
+        rows.resize(candidate.values[member].rows.size());
+        if (is_known) rows[number - block.first_row] = true;
+      }
+    }
+  }
+  // Where the reference has several values here, each answers for its own slot.
+  const bool has_own_slot = std::ranges::any_of(
+      explained, [&](const auto& entry) { return candidate.values[entry.first].slot == own.slot; });
+  std::vector<Strays> strays;
+  for (const auto& [member, rows] : explained) {
+    if (has_own_slot && candidate.values[member].slot != own.slot) continue;
+    Strays found{member, {}};
+    for (Index row = 0; row < std::ssize(rows); ++row) {
+      if (!rows[row]) found.rows.push_back(row);
+    }
+    strays.push_back(std::move(found));
+  }
+  // A pipeline runs once on any memory to learn its shapes. Such a call is wrong throughout, beside
+  // others on its rank that are right.
+  const auto is_all_stray = [&](const Strays& each) {
+    return each.rows.size() == candidate.values[each.value].rows.size();
+  };
+  std::set<Index> right_ranks;
+  for (const auto& each : strays) {
+    if (each.rows.empty()) right_ranks.insert(candidate.values[each.value].rank);
+  }
+  std::erase_if(strays, [&](const Strays& each) {
+    return match.missing.empty() && is_all_stray(each) &&
+           right_ranks.contains(candidate.values[each.value].rank);
+  });
+  return strays;
+}
+
+}  // namespace shardiff

@@ -1,0 +1,97 @@
+#pragma once
+
+#include <cmath>
+#include <map>
+
+#include "assemblies.hpp"
+#include "noise.hpp"
+
+// Looks for each row of the reference's values among the candidate's.
+namespace shardiff {
+
+// How far one side's real values are from their twins, in the rows that were found.
+struct RealError {
+  double squares = 0;
+  double errors = 0;
+  double dot = 0;
+  double worst_row = 0;  // relative to the row's size, or to a typical row's if that is larger
+  double overflowed = 0;
+  double bits = 0;
+  std::string dtype;
+
+  [[nodiscard]] double relative() const { return squares > 0 ? std::sqrt(errors / squares) : 0; }
+};
+
+struct Match {
+  bool comparable = false;      // the candidate has values of this module that could make it up
+  std::vector<Index> missing;   // rows
+  std::vector<double> factors;  // of each row that was found, and 0 for the others
+  Index found = 0;
+  double least_factor = 1;
+  double greatest_factor = 1;
+  bool is_partial = false;  // found only as a sum over ranks
+  double difference = 0;    // of the rows that were found
+  double limit = 0;
+  Noise noise;  // that it hands on
+  std::array<RealError, 2> errors;
+
+  [[nodiscard]] bool has_all_rows() const { return comparable && missing.empty(); }
+  [[nodiscard]] bool is_uneven() const {
+    return greatest_factor - least_factor > 4 * limit * std::abs(greatest_factor);
+  }
+  [[nodiscard]] bool has_factor(double factor) const {
+    return !is_uneven() && std::abs(greatest_factor - factor) <= 2 * limit * std::abs(factor);
+  }
+};
+
+// Rows of one of the candidate's values that are no row of the reference.
+struct Strays {
+  Index value;
+  std::vector<Index> rows;
+};
+
+class Matcher {
+ public:
+  Matcher(const Steps& reference, const Steps& candidate);
+
+  // Steps go in order. `parameters` is how far apart the last one left them.
+  void match_step(Index step, const Noise& parameters);
+
+  [[nodiscard]] const Match& match_of(Index value) const { return matches_[value]; }
+  // The candidate's values of the same module, role and step.
+  [[nodiscard]] const std::vector<Index>& counterparts(Index value) const;
+  [[nodiscard]] Assemblies& assemblies_for(Index value) const;
+  [[nodiscard]] std::vector<Strays> strays_of(Index value) const;
+  // What the candidate's ancestors that have no counterpart lost, as well as what it lost itself.
+  [[nodiscard]] Noise candidate_noise(const Ancestry& from, const std::string& dtype,
+                                      Index rank) const;
+  // The first event of a kind just before a value, on either side, or null.
+  [[nodiscard]] const StepEvent* event_before(Index value, StepEvent::Kind kind) const;
+  [[nodiscard]] bool candidate_ran(const StepValue& value, StepValue::Role role) const;
+
+  const Steps& reference;
+  const Steps& candidate;
+  const NoiseSources reference_sources;
+  const NoiseSources candidate_sources;
+
+ private:
+  using Place = std::tuple<Index, std::string, StepValue::Role>;
+  [[nodiscard]] static Place place_of(const Steps& steps, const StepValue& value);
+  [[nodiscard]] Noise noise_before(Index value, const Noise& parameters) const;
+  [[nodiscard]] double usual_factor(const StepValue& value) const;
+  [[nodiscard]] bool may_have_flipped(Index value) const;
+  void match_value(Index number, const Noise& parameters);
+
+  RankGroups groups_;
+  std::set<std::string> with_kinks_;  // modules, where no graph shows what came before a value
+  std::map<Place, std::vector<Index>> in_reference_;
+  std::map<Place, std::vector<Index>> in_candidate_;
+  std::vector<Noise> unshared_noise_;  // of each of the candidate's values
+  mutable std::map<std::pair<Place, Index>, Assemblies> assemblies_;
+  std::vector<Match> matches_;
+};
+
+// The median size of the rows that are not zero.
+[[nodiscard]] double typical_row(std::span<const RowSums> rows);
+
+}  // namespace shardiff

@@ -1,0 +1,149 @@
+#include "pieces.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "shardiff/numeric/sums.hpp"
+
+namespace shardiff {
+namespace {
+
+void add_sums(EndSums& total, const EndSums& part, double weight) {
+  for (std::size_t i = 0; i < kKeyClasses; ++i) total.by_key[i] += weight * part.by_key[i];
+  for (std::size_t i = 0; i < kPositionClasses; ++i)
+    total.by_position[i] += weight * part.by_position[i];
+  total.totals.add(part.totals, weight);
+}
+
+EndSums times(EndSums sums, double factor) {
+  for (double& sum : sums.by_key) sum *= factor;
+  for (double& sum : sums.by_position) sum *= factor;
+  sums.totals.magnitudes *= std::abs(factor);
+  for (const auto member : {&Totals::squares, &Totals::error_squares, &Totals::error_dot})
+    sums.totals.*member *= square(factor);
+  return sums;
+}
+
+Whole summed_up(std::vector<HeldPiece> held) {
+  Whole whole{.held = std::move(held)};
+  for (const auto& each : whole.held) {
+    add_sums(whole.sums, each.sums, each.weight);
+    whole.count += each.weight * static_cast<double>(each.piece->count);
+  }
+  return whole;
+}
+
+}  // namespace
+
+double Whole::size() const {
+  return std::max(distance(sums.by_key, sums.by_key, 0), std::sqrt(sums.totals.squares));
+}
+
+double distance(std::span<const double> a, std::span<const double> b, double factor_on_a) {
+  double squares = 0;
+  for (std::size_t i = 0; i < a.size(); ++i) squares += square((factor_on_a * a[i]) - b[i]);
+  return std::isnan(squares) ? HUGE_VAL : std::sqrt(squares);
+}
+
+double best_factor(std::span<const double> a, std::span<const double> b) {
+  const double squares = std::inner_product(a.begin(), a.end(), a.begin(), 0.0);
+  return squares > 0 ? std::inner_product(a.begin(), a.end(), b.begin(), 0.0) / squares : 0;
+}
+
+Whole distinct_starts(const Pieces& starts) {
+  // The same values give the same sums, but for the order in which threads add them.
+  using Print = std::pair<Index, double>;
+  std::map<Print, std::vector<std::size_t>> firsts;
+  std::vector<HeldPiece> held;
+  std::map<Index, double> copies;
+  for (const EndPiece* piece : starts) {
+    auto& alike = firsts[{piece->count, piece->sums.totals.bits}];
+    const double tolerance = 1e-12 * piece->sums.totals.magnitudes;
+    const auto same = std::ranges::find_if(alike, [&](std::size_t other) {
+      return distance(held[other].sums.by_position, piece->sums.by_position) <= tolerance;
+    });
+    const auto likeness = static_cast<Index>(same == alike.end() ? held.size() : *same);
+    if (same == alike.end()) alike.push_back(held.size());
+    held.push_back({piece, piece->sums, 1, likeness});
+    ++copies[likeness];
+  }
+  for (auto& each : held) each.weight = 1 / copies[each.likeness];
+  return summed_up(std::move(held));
+}
+
+Whole with_copies(Whole start, Index copies) {
+  for (auto& each : start.held) each.weight = 1 / static_cast<double>(copies);
+  return summed_up(std::move(start.held));
+}
+
+Whole add_up(const Steps& steps, const Whole& start, const Pieces& pieces, bool unclipped) {
+  std::map<Index, const HeldPiece*> start_of;
+  std::map<Index, double> shares;  // how many distinct shards have each likeness
+  for (const auto& each : start.held) {
+    start_of[each.piece->start] = &each;
+    shares[each.likeness] += each.weight;
+  }
+  std::map<std::vector<Index>, EndSums> partial_sums;
+  for (const EndPiece* piece : pieces) {
+    if (!piece->partial.empty()) add_sums(partial_sums[piece->partial], piece->sums, 1);
+  }
+  std::map<std::tuple<Index, Index, Index>, std::pair<Index, double>> runs;
+  std::vector<HeldPiece> held;
+  const auto run_of = [&](const EndPiece* piece) -> auto& {
+    const std::tuple run{start_of.at(piece->start)->likeness, piece->first, piece->count};
+    return runs.try_emplace(run, std::ssize(runs), 0).first->second;
+  };
+  for (const EndPiece* piece : pieces) ++run_of(piece).second;
+  for (const EndPiece* piece : pieces) {
+    const bool is_partial = std::ranges::count(piece->partial, steps.global_ranks[piece->rank]) > 0;
+    const EndSums& sums = is_partial ? partial_sums[piece->partial] : piece->sums;
+    const auto [likeness, copies] = run_of(piece);
+    held.push_back({piece, times(sums, piece->factor / (unclipped ? piece->clip : 1)),
+                    shares[start_of.at(piece->start)->likeness] / copies, likeness});
+  }
+  return summed_up(std::move(held));
+}
+
+std::vector<std::vector<const HeldPiece*>> equal_classes(const Whole& whole, double tolerance) {
+  std::map<Index, std::vector<std::size_t>> by_likeness;
+  std::vector<std::vector<const HeldPiece*>> classes;
+  for (const auto& each : whole.held) {
+    auto& alike = by_likeness[each.likeness];
+    const auto same = std::ranges::find_if(alike, [&](std::size_t number) {
+      const EndSums& other = classes[number].front()->sums;
+      return distance(other.by_position, each.sums.by_position) <= tolerance &&
+             distance(other.by_key, each.sums.by_key) <= tolerance;
+    });
+    if (same == alike.end()) {
+      alike.push_back(classes.size());
+      classes.push_back({&each});
+    } else {
+      classes[*same].push_back(&each);
+    }
+  }
+  return classes;
+}
+
+PieceIndex::PieceIndex(const Steps& steps) {
+  for (const auto& piece : steps.ends) {
+    for (const auto& name : piece.names) starts_[name].push_back(&piece);
+    if (piece.is_start()) continue;
+    later_[{piece.start, piece.kind, piece.step}].push_back(&piece);
+    if (!piece.absent) kinds_.emplace(piece.kind, piece.step);
+  }
+}
+
+Pieces PieceIndex::later(const Whole& start, EndPiece::Kind kind, Index step) const {
+  Pieces pieces;
+  for (const auto& each : start.held) {
+    const auto found = later_.find({each.piece->start, kind, step});
+    if (found != later_.end())
+      pieces.insert(pieces.end(), found->second.begin(), found->second.end());
+  }
+  if (std::ranges::any_of(pieces, &EndPiece::offered))
+    std::erase_if(pieces, [](const EndPiece* piece) { return !piece->offered; });
+  return pieces;
+}
+
+}  // namespace shardiff

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <map>
+
+#include "shardiff/trace/step.hpp"
+
+// Adding the ranks' pieces of a parameter up to the whole. Their sums need no layout for that,
+// only to know which pieces are copies of each other.
+namespace shardiff {
+
+using Pieces = std::vector<const EndPiece*>;
+
+struct HeldPiece {
+  const EndPiece* piece;
+  EndSums sums;    // as the optimizer gets it: partial sums added up, and a loss scale taken out
+  double weight;   // one over the number of its copies
+  Index likeness;  // equal for pieces that must be equal, or are shards with equal first values
+};
+
+struct Whole {
+  EndSums sums;
+  double count = 0;
+  std::vector<HeldPiece> held;
+
+  // As large as the sums' own rounding errors are proportional to.
+  [[nodiscard]] double size() const;
+};
+
+[[nodiscard]] double distance(std::span<const double> a, std::span<const double> b,
+                              double factor_on_a = 1);
+// The factor on `a` that comes nearest to `b`.
+[[nodiscard]] double best_factor(std::span<const double> a, std::span<const double> b);
+
+// Pieces with the same first values are copies.
+[[nodiscard]] Whole distinct_starts(const Pieces& starts);
+// Each piece has that many copies, itself included. Shards of a constant look like copies.
+[[nodiscard]] Whole with_copies(Whole start, Index copies);
+
+// Gradients or updates of the pieces of `start`. `unclipped` takes clipping's factor out again.
+[[nodiscard]] Whole add_up(const Steps& steps, const Whole& start, const Pieces& pieces,
+                           bool unclipped = false);
+
+// The pieces in classes of equal ones, for each likeness.
+[[nodiscard]] std::vector<std::vector<const HeldPiece*>> equal_classes(const Whole& whole,
+                                                                       double tolerance);
+
+// The pieces of each parameter and buffer, by any of its names.
+class PieceIndex {
+ public:
+  explicit PieceIndex(const Steps& steps);
+  [[nodiscard]] const std::map<std::string, Pieces>& starts() const { return starts_; }
+  // Of gradients, only those that an optimizer was given, if there are any.
+  [[nodiscard]] Pieces later(const Whole& start, EndPiece::Kind kind, Index step) const;
+  [[nodiscard]] bool has(EndPiece::Kind kind, Index step) const {
+    return kinds_.contains({kind, step});
+  }
+
+ private:
+  std::map<std::string, Pieces> starts_;
+  std::map<std::tuple<Index, EndPiece::Kind, Index>, Pieces> later_;
+  std::set<std::pair<EndPiece::Kind, Index>> kinds_;
+};
+
+}  // namespace shardiff

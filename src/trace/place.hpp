@@ -1,0 +1,17 @@
+#pragma once
+
+#include "outcome.hpp"
+#include "standing.hpp"
+
+// Says which ranks, tokens and columns of a value are wrong, by how much, and whose fault that is.
+namespace shardiff {
+
+[[nodiscard]] std::string tensor_name(const Steps& steps, const StepValue& value);
+
+// The module whose code made a value: its own for a result, and its caller for an operand.
+[[nodiscard]] std::string maker_of(const Matcher& matcher, const Standings& standings, Index value);
+
+[[nodiscard]] FaultPlace place_of(const Matcher& matcher, const Standings& standings, Index value);
+[[nodiscard]] StepFault fault_at(const Matcher& matcher, const Standings& standings, Index value);
+
+}  // namespace shardiff

@@ -1,0 +1,91 @@
+#include "row_index.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+namespace shardiff {
+namespace {
+
+double key_dot(const RowKey& a, const RowKey& b) {
+  return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
+}
+
+// Rows are sorted along a unit vector that no single column of zeros can blind.
+double along_axis(const RowKey& key) {
+  constexpr RowKey kAxis{0.41,  -0.37, 0.33, 0.31,  -0.29, 0.27,
+                         -0.26, 0.25,  0.24, -0.23, 0.21,  0.19};
+  const double position = key_dot(key, kAxis);
+  return std::isfinite(position) ? position : 0;
+}
+
+double direction_of(const RowKey& key) {
+  const double direction = std::abs(along_axis(key)) / std::sqrt(key_dot(key, key));
+  return std::isfinite(direction) ? direction : 0;
+}
+
+}  // namespace
+
+RowKey key_of(const RowSums& row, Likeness likeness, Index width) {
+  RowKey key{};
+  if (likeness == Likeness::any_order) {
+    key[0] = std::accumulate(row.by_column.begin(), row.by_column.end(), 0.0);
+    key[1] = row.totals.magnitudes / std::sqrt(static_cast<double>(width));
+    key[2] = std::sqrt(row.totals.squares);
+    return key;
+  }
+  std::ranges::copy(row.by_column, key.begin());
+  if (likeness == Likeness::same_columns) key.back() = row.scattered;
+  return key;
+}
+
+double size_of(const RowSums& row) {
+  const RowKey key = key_of(row, Likeness::same_columns, 1);
+  return std::sqrt(std::max(key_dot(key, key), row.totals.squares));
+}
+
+RowIndex::RowIndex(std::vector<RowKey> keys) : keys_(std::move(keys)) {
+  for (Index row = 0; const auto& key : keys_) by_value_.emplace_back(along_axis(key), row++);
+  std::ranges::sort(by_value_);
+}
+
+std::optional<RowHit> RowIndex::find(const RowKey& key, double tolerance,
+                                     std::optional<double> factor) const {
+  if (!factor && by_direction_.empty()) {
+    for (Index row = 0; const auto& each : keys_)
+      by_direction_.emplace_back(direction_of(each), row++);
+    std::ranges::sort(by_direction_);
+  }
+  const Order& order = factor ? by_value_ : by_direction_;
+  const double squares = key_dot(key, key);
+  const double centre = factor ? *factor * along_axis(key) : direction_of(key);
+  // A row at distance d lies within d times this of the centre.
+  const double reach = factor ? std::abs(*factor) : 2 / std::sqrt(squares);
+  std::optional<RowHit> best;
+  const auto is_near = [&](const auto& entry) {
+    const double gap = std::abs(entry.first - centre);
+    return best ? gap < best->distance * reach : gap <= tolerance * reach;
+  };
+  const auto consider = [&](Index row) {
+    const RowKey& other = keys_[row];
+    const double fitted = factor.value_or(key_dot(key, other) / squares);
+    double distance = 0;
+    for (std::size_t i = 0; i < key.size(); ++i)
+      distance += (other[i] - (fitted * key[i])) * (other[i] - (fitted * key[i]));
+    distance = std::sqrt(distance) / std::abs(fitted);
+    if (best ? distance < best->distance : distance <= tolerance) best = {row, distance, fitted};
+  };
+  auto above = std::ranges::lower_bound(order, centre, {}, &Order::value_type::first);
+  auto below = std::reverse_iterator(above);
+  for (bool searching = true; searching;) {
+    searching = above != order.end() && is_near(*above);
+    if (searching) consider((above++)->second);
+    if (below != order.rend() && is_near(*below)) {
+      consider((below++)->second);
+      searching = true;
+    }
+  }
+  return best;
+}
+
+}  // namespace shardiff

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <optional>
+
+#include "shardiff/trace/step.hpp"
+
+// Finds a row among others by its sums.
+namespace shardiff {
+
+// How much two rows' sums have in common.
+enum class Likeness : std::uint8_t {
+  same_columns,
+  joined_in_order,  // feature shards side by side: the scattered sum does not add up
+  any_order,        // interleaved shards: only what ignores the columns' order does
+};
+
+using RowKey = std::array<double, kColumnClasses + 1>;
+[[nodiscard]] RowKey key_of(const RowSums& row, Likeness likeness, Index width);
+[[nodiscard]] double size_of(const RowSums& row);
+
+struct RowHit {
+  Index row = 0;
+  double distance = 0;  // in the units of the row that was looked for
+  double factor = 1;    // the row that was found over the one that was looked for
+};
+
+class RowIndex {
+ public:
+  explicit RowIndex(std::vector<RowKey> keys);
+
+  // The nearest row within `tolerance` that is `factor` times the key, or with none any multiple.
+  [[nodiscard]] std::optional<RowHit> find(const RowKey& key, double tolerance,
+                                           std::optional<double> factor) const;
+
+ private:
+  using Order = std::vector<std::pair<double, Index>>;
+  std::vector<RowKey> keys_;
+  Order by_value_;
+  mutable Order by_direction_;  // made at its first use
+};
+
+}  // namespace shardiff

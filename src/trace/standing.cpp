@@ -1,0 +1,116 @@
+#include "standing.hpp"
+
+#include <algorithm>
+
+#include "data.hpp"
+#include "shardiff/judge/thresholds.hpp"
+
+namespace shardiff {
+namespace {
+
+// Masks hide a key with minus infinity or any huge number, so they say nothing by differing.
+bool is_mask(const StepValue& value) {
+  const bool may_be = value.from.values.empty() || value.slot.find("mask") != std::string::npos;
+  return may_be && std::ranges::any_of(value.rows, [](const RowSums& row) {
+           return row.totals.non_finite > 0 || row.totals.magnitudes > kSmallestMaskValue;
+         });
+}
+
+}  // namespace
+
+Standings::Standings(const Matcher& matcher)
+    : matcher_(matcher), known_(matcher.reference.values.size()) {
+  for (Index number = 0; const auto& value : matcher.reference.values)
+    by_slot_[{value.call, value.role, value.slot}] = number++;
+}
+
+Standing Standings::of(Index value) const {
+  auto& known = known_[value];
+  if (!known) known = work_out(value);
+  return *known;
+}
+
+std::vector<Index> Standings::missing_rows(Index value) const {
+  using enum StepValue::Role;
+  const Steps& steps = matcher_.reference;
+  const StepValue& own = steps.values[value];
+  std::vector<Index> rows = matcher_.match_of(value).missing;
+  if (own.is_backward()) return rows;
+  const auto gradient =
+      by_slot_.find({own.call, own.role == input ? grad_input : grad_output, own.slot});
+  const auto& mask = steps.calls[outermost_call(steps, own.call)].mask;
+  if (gradient != by_slot_.end() && steps.values[gradient->second].rows.size() == own.rows.size()) {
+    const auto gradients = steps.values[gradient->second].rows;
+    std::erase_if(rows, [&](Index row) {
+      return gradients[row].totals.magnitudes == 0 && gradients[row].totals.non_finite == 0;
+    });
+  } else if (mask && own.shape.size() == 3 && mask->shape() == Shape{own.shape[0], own.shape[1]}) {
+    std::erase_if(rows, [&](Index row) { return mask->at(row) == 0; });
+  }
+  return rows;
+}
+
+bool Standings::has_wrong_copy(Index value) const {
+  const Steps& steps = matcher_.candidate;
+  const auto strays = matcher_.strays_of(value);
+  // Padding has no gradient, so in the backward pass every stray row counts.
+  if (matcher_.reference.values[value].is_backward())
+    return std::ranges::any_of(strays, [](const Strays& each) { return !each.rows.empty(); });
+  const auto fewest =
+      std::ranges::min_element(strays, {}, [](const Strays& each) { return each.rows.size(); });
+  return std::ranges::any_of(strays, [&](const Strays& each) {
+    const StepValue& a = steps.values[each.value];
+    const StepValue& b = steps.values[fewest->value];
+    if (each.rows.empty() || a.rank == b.rank || a.shape != b.shape ||
+        each.rows.size() == fewest->rows.size())
+      return false;
+    return had_same_input(steps, a.call, steps, b.call);
+  });
+}
+
+std::vector<Index> Standings::gradients_before(Index value) const {
+  const auto& values = matcher_.reference.values;
+  std::vector<Index> found;
+  std::set<Index> seen;
+  for (std::vector<Index> pending = values[value].from.values; !pending.empty();) {
+    const Index source = pending.back();
+    pending.pop_back();
+    if (!values[source].is_backward() || !seen.insert(source).second) continue;
+    if (matcher_.match_of(source).found > 0 && !values[source].is_scalar()) {
+      found.push_back(source);
+    } else {
+      const auto& earlier = values[source].from.values;
+      pending.insert(pending.end(), earlier.begin(), earlier.end());
+    }
+  }
+  return found;
+}
+
+bool Standings::is_rescaled(Index value) const {
+  const Match& match = matcher_.match_of(value);
+  if (match.found == 0) return false;
+  if (!matcher_.reference.values[value].is_backward()) return !match.has_factor(1);
+  const auto sources = gradients_before(value);
+  if (sources.empty()) return match.is_uneven();
+  return std::ranges::none_of(sources, [&](Index source) {
+    const Match& before = matcher_.match_of(source);
+    const double slack = 4 * match.limit * std::abs(before.greatest_factor);
+    return match.least_factor >= before.least_factor - slack &&
+           match.greatest_factor <= before.greatest_factor + slack;
+  });
+}
+
+Standing Standings::work_out(Index value) const {
+  using enum StepValue::Role;
+  const StepValue& own = matcher_.reference.values[value];
+  const Match& match = matcher_.match_of(value);
+  if (own.is_scalar() || is_mask(own)) return Standing::unknown;
+  if (own.role == grad_output && matcher_.counterparts(value).empty() &&
+      matcher_.candidate_ran(own, output) && typical_row(own.rows) > 0)
+    return Standing::absent;
+  if (!match.comparable) return Standing::unknown;
+  if (!missing_rows(value).empty() || has_wrong_copy(value)) return Standing::differs;
+  return is_rescaled(value) ? Standing::rescaled : Standing::agrees;
+}
+
+}  // namespace shardiff
