@@ -71,10 +71,10 @@ environment.set('PYTHONDONTWRITEBYTECODE', '1')
 foreach suite, names : {
   'cli': [
     'run', 'files', 'bad_input', 'faults', 'inconclusive', 'studies', 'show', 'logs', 'cuda', 'mpi', 'shared',
-    'all_reduce', 'grad_sync', 'scales',
+    'all_reduce', 'grad_sync', 'scales', 'capture_formats',
   ],
   'slow': ['algos', 'docs', 'scenarios', 'gpu_check'],
-  'torch': ['capture', 'verdicts'],
+  'torch': ['capture', 'steps', 'verdicts'],
 }
   foreach name : names
     test(
