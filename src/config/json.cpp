@@ -55,7 +55,15 @@ class JsonBuilder {
     Container& object = open_.back();
     if (!object.keys.insert(name).second)
       throw InputError("{} has the key {} twice: remove one", source_, json_text(name));
-    object.value.get_ref<Json::object_t&>().emplace_back(std::move(name), nullptr);
+    auto& members = object.value.get_ref<Json::object_t&>();
+    // Their keys are const, so growing by itself would copy every value, however deep.
+    if (members.size() == members.capacity()) {
+      Json::object_t grown;
+      grown.reserve((2 * members.size()) + 8);
+      for (auto& [known, value] : members) grown.emplace_back(known, std::move(value));
+      members.swap(grown);
+    }
+    members.emplace_back(std::move(name), nullptr);
     return true;
   }
 
