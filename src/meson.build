@@ -198,6 +198,7 @@ steps = files(
   'trace/outputs.cpp',
   'trace/pieces.cpp',
   'trace/place.cpp',
+  'trace/renumber.cpp',
   'trace/row_index.cpp',
   'trace/standing.cpp',
   'trace/starts.cpp',

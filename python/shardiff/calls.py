@@ -29,6 +29,9 @@ from shardiff.tensors import (
     unobserved,
 )
 
+# Keyword arguments that may come before the data itself.
+NOT_DATA = ("mask", "position", "label", "token_type")
+
 
 @dataclass
 class PartialGradient:
@@ -116,12 +119,13 @@ class CallRecorder:
 
     def keep_data(self, call: int, inputs: list[tuple[str, Tensor]]) -> None:
         """Tokens show whether both sides had the same data, and a mask which rows are padding."""
-        for position, (slot, tensor) in enumerate(inputs):
-            role = "mask" if "attention_mask" in slot else "tokens" if position == 0 else None
-            is_wanted = tensor.dim() == 2 if role == "mask" else not is_float(tensor)
-            if role and is_wanted and has_values(local_part(tensor)):
+        masks = [t for slot, t in inputs if "attention_mask" in slot and t.dim() == 2]
+        data = [t for slot, t in inputs if not any(word in slot for word in NOT_DATA)]
+        tokens = [t for t in data[:1] if not is_float(t)]
+        for role, tensors in (("mask", masks), ("tokens", tokens)):
+            if tensors and has_values(local_part(tensors[0])):
                 with unobserved():
-                    self.tensors[f"/{call}/{role}"] = local_copy(tensor).long()
+                    self.tensors[f"/{call}/{role}"] = local_copy(tensors[0]).long()
 
     def leave(self, _module: nn.Module, _args: Any, result: Any) -> None:
         if not self.stack:  # the capture began inside this call

@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -53,6 +54,11 @@ class Capture:
 
     def watch(self) -> None:
         self.cleanup.enter_context(self.observer.active())
+        # Dynamo cannot trace the hooks. Under a mode it skips frames, or raises for a full graph.
+        if (self.observer.has_twins or self.is_compiled()) and hasattr(
+            torch.compiler, "set_stance"
+        ):
+            self.cleanup.enter_context(torch.compiler.set_stance("force_eager"))
         self.ends.watch()
         if not self.compact:
             self.layers.watch()
@@ -78,7 +84,7 @@ class Capture:
         manifest, tensors = self.layers.contents()
         calls, call_tensors = self.calls.contents()
         ends, end_tensors = self.ends.contents()
-        manifest["notes"] += [COMPILED_NOTE] * (self.observer.has_twins and self.is_compiled())
+        manifest["notes"] += [COMPILED_NOTE] * self.is_compiled()
         step = {
             "twins": self.observer.has_twins,
             "compact": self.compact,

@@ -26,9 +26,10 @@ std::set<Index> outermost_calls(const Steps& steps, Index step) {
 }
 
 // A sequence that several ranks hold counts once.
-std::map<double, Index> token_counts(const Steps& steps, Index step) {
+std::map<double, Index> token_counts(const Steps& steps, Index step, Index last_call) {
   std::set<std::vector<double>> sequences;
   for (const Index call : outermost_calls(steps, step)) {
+    if (call > last_call) break;
     const auto& tokens = steps.calls[call].tokens;
     for (Index row = 0; tokens && tokens->size() > 0 && row < tokens->rows(); ++row) {
       std::vector<double> sequence(tokens->cols());
@@ -56,14 +57,16 @@ Index outermost_call(const Steps& steps, Index call) {
   return call;
 }
 
-bool had_other_data(const Matcher& matcher, Index step) {
-  const auto own = token_counts(matcher.reference, step);
-  const auto theirs = token_counts(matcher.candidate, step);
-  if (!own.empty() && !theirs.empty()) return has_more(own, theirs) && has_more(theirs, own);
+bool had_other_data(const Matcher& matcher, Index step, Index last_call) {
+  const auto own = token_counts(matcher.reference, step, last_call);
+  const auto theirs = token_counts(matcher.candidate, step, kEveryCall);
+  if (!own.empty() && !theirs.empty())
+    return has_more(own, theirs) &&
+           has_more(theirs, token_counts(matcher.reference, step, kEveryCall));
   // With `only`, an outermost call may be that of any module.
   return std::ranges::any_of(outermost_calls(matcher.reference, step), [&](Index call) {
     const StepValue* input = first_input(matcher.reference, call);
-    if (input == nullptr || !input->from.values.empty() ||
+    if (call > last_call || input == nullptr || !input->from.values.empty() ||
         !matcher.reference.calls[call].module.empty())
       return false;
     const Index number = input - matcher.reference.values.data();

@@ -1,13 +1,18 @@
 #pragma once
 
+#include <limits>
+
 #include "matching.hpp"
 
 // What the model was given.
 namespace shardiff {
 
+inline constexpr Index kEveryCall = std::numeric_limits<Index>::max();
+
 // Whether each side has tokens or inputs that the other lacks. Padding is on one side only, and so
-// is a part of the batch that the ranks left out.
-[[nodiscard]] bool had_other_data(const Matcher& matcher, Index step);
+// is a part of the batch that the ranks left out. The reference's calls after `last_call` do not
+// count: in generation, a fault is what makes their tokens differ.
+[[nodiscard]] bool had_other_data(const Matcher& matcher, Index step, Index last_call);
 
 // Whether two calls, on any sides, belong to passes over the same input.
 [[nodiscard]] bool had_same_input(const Steps& a, Index call_in_a, const Steps& b, Index call_in_b);

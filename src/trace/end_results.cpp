@@ -120,10 +120,8 @@ class EndTest {
  private:
   [[nodiscard]] bool is_reordered() const {
     const auto& whole = own_.held.front().piece->whole;
-    const auto is_key = [](double sum) { return sum != 0; };
     if (own_.held.size() != 1 || whole.empty() || has_partial_sums(theirs_) ||
-        own_.held.front().piece->shape.size() != 1 ||
-        std::ranges::count_if(parameter_.reference.sums.by_key, is_key) > 1)
+        own_.held.front().piece->shape.size() != 1 || !is_constant(parameter_.reference.sums))
       return false;
     return !std::ranges::all_of(theirs_.held, [&](const auto& each) {
       return keeps_order(each, own_.held.front(), tolerance_);

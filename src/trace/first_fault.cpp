@@ -59,6 +59,7 @@ class FaultSearch {
     const auto first = std::ranges::find_if(suspects, [&](Index v) { return is_guilty(v); });
     if (first == suspects.end()) return blame_end_result();
     Culprit culprit{fault_at(matcher_, standings_, *first), doubt_about(*first)};
+    if (!values_[*first].is_backward()) culprit.call = values_[*first].call;
     const bool was_reduced = std::ranges::any_of(matcher_.counterparts(*first), [&](Index other) {
       const Steps& steps = matcher_.candidate;
       return steps.event_in(steps.values[other].from, StepEvent::Kind::collective) != nullptr;

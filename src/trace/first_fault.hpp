@@ -9,6 +9,7 @@ namespace shardiff {
 struct Culprit {
   StepFault fault;
   std::optional<Missing> doubt{};  // why it proves no fault after all
+  std::optional<Index> call{};     // the reference's, if it is a forward pass that goes wrong
 };
 
 // `ends` are the gradients or the outputs of one step, and at least one has a fault.

@@ -8,6 +8,7 @@
 #include "evidence.hpp"
 #include "first_fault.hpp"
 #include "outputs.hpp"
+#include "renumber.hpp"
 #include "shardiff/judge/thresholds.hpp"
 
 namespace shardiff {
@@ -111,13 +112,13 @@ class StepJudge {
       report(ends_.clip_fault(step));
       return Verdict::defect;
     }
-    if (had_other_data(matcher_, step)) {
+    const Culprit culprit = find_first_fault(matcher_, standings_, ends, step);
+    if (had_other_data(matcher_, step, culprit.call.value_or(kEveryCall))) {
       judgement_.missing.push_back(
           {fmt::format("The two runs were given other data in step {}", step + 1),
            "Give the ranks together exactly the reference's batch: check the sampler and seeds."});
       return Verdict::inconclusive;
     }
-    const Culprit culprit = find_first_fault(matcher_, standings_, ends, step);
     if (culprit.doubt) {
       judgement_.missing.push_back(*culprit.doubt);
       return Verdict::inconclusive;

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "shardiff/judge/thresholds.hpp"
 #include "shardiff/numeric/sums.hpp"
 
 namespace shardiff {
@@ -51,6 +52,17 @@ double best_factor(std::span<const double> a, std::span<const double> b) {
   return squares > 0 ? std::inner_product(a.begin(), a.end(), b.begin(), 0.0) / squares : 0;
 }
 
+bool same_start(const EndSums& a, const EndSums& b) {
+  const double tolerance = kStartLimit * std::max(a.totals.magnitudes, b.totals.magnitudes);
+  return distance(a.by_key, b.by_key) <= tolerance &&
+         std::abs(a.totals.magnitudes - b.totals.magnitudes) <= tolerance &&
+         (a.totals.non_finite > 0) == (b.totals.non_finite > 0);
+}
+
+bool is_constant(const EndSums& sums) {
+  return std::ranges::count_if(sums.by_key, [](double sum) { return sum != 0; }) <= 1;
+}
+
 Whole distinct_starts(const Pieces& starts) {
   // The same values give the same sums, but for the order in which threads add them.
   using Print = std::pair<Index, double>;
@@ -59,7 +71,7 @@ Whole distinct_starts(const Pieces& starts) {
   std::map<Index, double> copies;
   for (const EndPiece* piece : starts) {
     auto& alike = firsts[{piece->count, piece->sums.totals.bits}];
-    const double tolerance = 1e-12 * piece->sums.totals.magnitudes;
+    const double tolerance = kStartLimit * piece->sums.totals.magnitudes;
     const auto same = std::ranges::find_if(alike, [&](std::size_t other) {
       return distance(held[other].sums.by_position, piece->sums.by_position) <= tolerance;
     });

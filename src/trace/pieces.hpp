@@ -31,6 +31,10 @@ struct Whole {
 // The factor on `a` that comes nearest to `b`.
 [[nodiscard]] double best_factor(std::span<const double> a, std::span<const double> b);
 
+// Whether two have the same first values, in any order.
+[[nodiscard]] bool same_start(const EndSums& a, const EndSums& b);
+[[nodiscard]] bool is_constant(const EndSums& sums);
+
 // Pieces with the same first values are copies.
 [[nodiscard]] Whole distinct_starts(const Pieces& starts);
 // Each piece has that many copies, itself included. Shards of a constant look like copies.

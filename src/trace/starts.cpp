@@ -10,17 +10,6 @@
 namespace shardiff {
 namespace {
 
-bool same_start(const EndSums& a, const EndSums& b) {
-  const double tolerance = kStartLimit * std::max(a.totals.magnitudes, b.totals.magnitudes);
-  return distance(a.by_key, b.by_key) <= tolerance &&
-         std::abs(a.totals.magnitudes - b.totals.magnitudes) <= tolerance &&
-         (a.totals.non_finite > 0) == (b.totals.non_finite > 0);
-}
-
-bool is_constant(const EndSums& sums) {
-  return std::ranges::count_if(sums.by_key, [](double sum) { return sum != 0; }) <= 1;
-}
-
 // With no whole to compare with, equal pieces of a constant are shards if their gradients differ.
 Whole reference_start(const Steps& steps, const PieceIndex& index, const Pieces& pieces) {
   Whole start = distinct_starts(pieces);
@@ -140,16 +129,6 @@ SharedParameter compare_start(const std::string& name, const Steps& reference,
   return parameter;
 }
 
-// Of two names with the same pattern: as much of each as holds all that differs.
-std::pair<std::string, std::string> differing_prefixes(std::string a, std::string b) {
-  while (!owner_of(a).empty() && !owner_of(b).empty() &&
-         a.substr(a.rfind('.')) == b.substr(b.rfind('.'))) {
-    a = owner_of(a);
-    b = owner_of(b);
-  }
-  return {a, b};
-}
-
 }  // namespace
 
 Starts compare_starts(const Steps& reference, const PieceIndex& in_reference,
@@ -190,42 +169,6 @@ Starts compare_starts(const Steps& reference, const PieceIndex& in_reference,
     }
   }
   return starts;
-}
-
-void renumber_modules(const Steps& reference, Steps& candidate) {
-  std::set<std::string> held;
-  for (const auto& piece : candidate.ends) held.insert(piece.names.begin(), piece.names.end());
-  std::set<std::string> patterns;
-  std::multimap<std::pair<std::string, double>, const EndPiece*> by_content;
-  for (const auto& piece : reference.ends) {
-    if (piece.kind != EndPiece::Kind::parameter) continue;
-    const std::string pattern = without_numbers(piece.names.front());
-    if (!held.contains(piece.names.front())) patterns.insert(pattern);
-    if (!is_constant(piece.sums))
-      by_content.emplace(std::pair(pattern, piece.sums.totals.bits), &piece);
-  }
-  std::vector<std::map<std::string, std::string>> prefixes(candidate.rank_count());
-  for (const auto& piece : candidate.ends) {
-    if (piece.kind != EndPiece::Kind::parameter) continue;
-    const std::pair key(without_numbers(piece.names.front()), piece.sums.totals.bits);
-    if (!patterns.contains(key.first) || by_content.count(key) != 1) continue;
-    const EndPiece& original = *by_content.find(key)->second;
-    if (original.names.front() != piece.names.front() && same_start(original.sums, piece.sums))
-      prefixes[piece.rank].insert(differing_prefixes(piece.names.front(), original.names.front()));
-  }
-  const auto renumber = [&](Index rank, std::string& name) {
-    for (std::string prefix = name; !prefix.empty(); prefix = owner_of(prefix)) {
-      const auto found = prefixes[rank].find(prefix);
-      if (found == prefixes[rank].end()) continue;
-      name = found->second + name.substr(prefix.size());
-      return;
-    }
-  };
-  for (auto& call : candidate.calls) renumber(call.rank, call.module);
-  for (auto& unread : candidate.unread) renumber(unread.rank, unread.name);
-  for (auto& piece : candidate.ends) {
-    for (auto& name : piece.names) renumber(piece.rank, name);
-  }
 }
 
 }  // namespace shardiff

@@ -27,8 +27,4 @@ struct Starts {
                                     const PieceIndex& in_candidate,
                                     const std::function<bool(const std::string&)>& is_wanted);
 
-// A pipeline stage may number its layers from zero, and a rank its experts. Where the reference
-// has names that no rank has, this gives each such module the number of the one with its weights.
-void renumber_modules(const Steps& reference, Steps& candidate);
-
 }  // namespace shardiff

@@ -125,6 +125,7 @@ def main():
     pair(root / "zero-gradients", chain, loss_scale=0)
     pair(root / "stale-grad", chain, detach_embedding)
     pair(root / "renamed", chain, rename=lambda name: name.replace("layers.3", "head"))
+    pair(root / "compiled", chain, lambda model: model.layers[1].compile())
     pair(root / "only", chain, only="layers.[01]")
     reentrant = setting("call", lambda layer, x: checkpoint(layer, x, use_reentrant=True))
     pair(root / "reentrant", chain, reentrant)

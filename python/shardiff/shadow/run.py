@@ -54,9 +54,6 @@ class ShadowRun(Observer):
             cleanup.callback(self.end)
             self.mode.collectives.presence.enter()
             patch_escapes(self.mode, self, cleanup)
-            # Dynamo skips frames under a mode anyway, or raises if it was asked for a full graph.
-            if hasattr(torch.compiler, "set_stance"):
-                cleanup.enter_context(torch.compiler.set_stance("force_eager"))
             cleanup.enter_context(self.mode)
             yield
             with unobserved():

@@ -82,7 +82,7 @@ def scheduled_pipeline(run):
         with run.capture(model):
             loss(model(x), x).backward()
         return
-    model = model[2:] if run.rank else model[:2]
+    model = nn.Sequential(*(layers[2:] if run.rank else layers[:2]))
     if run.has("tiny_change_in_transit") and run.rank:
         model.register_forward_pre_hook(lambda _module, args: args[0] + 1e-6)
     stage = PipelineStage(model, run.rank, 2, torch.device("cpu"))

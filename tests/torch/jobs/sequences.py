@@ -154,3 +154,16 @@ def graph(run):
     with run.capture(model):
         model(run.share(x)).float().square().sum().backward()
         sum_gradients(run, model.parameters())
+
+
+@job(1, ok=CORRECT, other_rotation=defect("layers.0"))
+def generation(run):
+    """After a fault the runs draw other tokens, which is no excuse for it."""
+    model, ids = Decoder().to(run.dtype), torch.randint(30, (3, 4))
+    model.head.weight = nn.Parameter(run.randn(30, 24))
+    model.embedding.weight.data /= 20
+    with run.capture(model), torch.no_grad():
+        for length in range(4, 10):
+            positions = torch.arange(length) * (3 if run.has("other_rotation") else 1)
+            logits = model(positions=positions, ids=ids, visible=causal(length))
+            ids = torch.cat([ids, logits[:, -1:].argmax(-1)], 1)
