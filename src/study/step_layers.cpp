@@ -16,6 +16,13 @@ namespace {
 // Twins have covered every element, so the sigmas need only enough to tell the arithmetic.
 constexpr Index kSampleBesideTwins = 16384;
 
+bool has_only_narrow_sums(const Judgement& layers) {
+  return layers.verdict == Verdict::precision_loss &&
+         std::ranges::all_of(layers.causes, [](const Finding& cause) {
+           return !cause.is_fault() || cause.cause == Cause::low_precision_accumulation;
+         });
+}
+
 Judgement judge_layers(const StepJudgement& step, Capture& full, Capture& sharded,
                        const Layouts& layouts, const JudgeOptions& options) {
   if (full.layers.empty() || sharded.layers.empty()) return {};
@@ -26,7 +33,11 @@ Judgement judge_layers(const StepJudgement& step, Capture& full, Capture& sharde
       // Operands that differ are looked into only where the twins have not cleared them.
       if (step.is_in_doubt || (step.has_twins && !step.place)) evidence.chain = Chain::vouched;
       evidence.skips_misfits = layouts.empty();
-      return judge(evidence, options);
+      Judgement paired = judge(evidence, options);
+      if (!has_only_narrow_sums(paired)) return paired;
+      // Ranks that share the tokens have shorter sums, so one kernel is off by other amounts.
+      Judgement local = judge_layers_locally(full, sharded, options);
+      return is_fault(local.verdict) || local.tensors.empty() ? paired : local;
     } catch (const InputError&) {
       if (!layouts.empty()) throw;
     }

@@ -167,3 +167,21 @@ def generation(run):
             positions = torch.arange(length) * (3 if run.has("other_rotation") else 1)
             logits = model(positions=positions, ids=ids, visible=causal(length))
             ids = torch.cat([ids, logits[:, -1:].argmax(-1)], 1)
+
+
+class SharedNorms(nn.Module):
+    def __init__(self, run):
+        super().__init__()
+        self.run, self.norms = run, nn.Sequential(*(nn.LayerNorm(32) for _ in range(6)))
+
+    def forward(self, x):
+        return self.norms(self.run.share(x, 1))
+
+
+@job(4, ok=CORRECT)
+def shared_norms(run):
+    """The CPU's kernel adds a gain's gradient up in bf16, on a rank over far fewer tokens."""
+    model, x, dy = SharedNorms(run).to(run.dtype), run.randn(1, 64, 32), run.randn(1, 64, 32)
+    with run.capture(model):
+        model(x).backward(run.share(dy, 1))
+        sum_gradients(run, model.parameters())
