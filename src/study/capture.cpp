@@ -106,9 +106,10 @@ void add_manifest(const Json& manifest, const std::string& path, std::size_t wor
 
 // Moves the summaries out of the tensors, and gives the rest the names that they share.
 void add_step(const Json& manifest, const std::string& path, TensorMap& tensors, Capture& capture) {
-  if (!capture.ranks.empty() && capture.steps.has_value() != manifest.contains("step"))
+  const bool has_step = manifest.at("format") > 1;
+  if (!capture.ranks.empty() && capture.steps.has_value() != has_step)
     throw InputError("{} is in another capture format than rank 0. Capture again", path);
-  if (!manifest.contains("step")) return;
+  if (!has_step) return;
   try {
     add_rank(capture.steps ? *capture.steps : capture.steps.emplace(), manifest, tensors);
     std::erase_if(tensors, [](const auto& entry) { return entry.first.starts_with(kStepPrefix); });

@@ -97,6 +97,7 @@ class BadInput(Case):
             {"layers": [{}]},
             {"world": 2},
             {"format": 2},
+            {"format": 3},
             {"layouts": [1]},
         ):
             save_capture(self.dir / "capture", changes)
