@@ -116,7 +116,7 @@ void Assemblies::add_next() {
   std::vector<RowKey> keys;
   keys.reserve(assembly.rows.size());
   for (const auto& row : assembly.rows) keys.push_back(key_of(row, assembly.likeness, width_));
-  assembly.index.emplace(std::move(keys));
+  assembly.index = RowIndex(std::move(keys));
   made_.push_back(std::move(assembly));
 }
 

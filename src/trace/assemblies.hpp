@@ -22,7 +22,7 @@ struct Assembly {
   bool is_sum = false;
   std::vector<Block> blocks{};
   std::vector<RowSums> rows{};
-  std::optional<RowIndex> index{};
+  RowIndex index{};
 
   [[nodiscard]] const Block& block_of(Index row) const;
 };

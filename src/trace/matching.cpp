@@ -50,8 +50,8 @@ class RowSearch {
       const RowSums& row = value_.rows[number];
       // Nearly any row points in nearly the direction of one that is mostly noise.
       const double most = factor ? HUGE_VAL : kLargestStepLimit * size_of(row);
-      const auto hit = assembly.index->find(key_of(row, assembly.likeness, value_.width()),
-                                            std::min(tolerance(number), most), factor);
+      const auto hit = assembly.index.find(key_of(row, assembly.likeness, value_.width()),
+                                           std::min(tolerance(number), most), factor);
       if (!hit) return false;
       const Totals& other = assembly.rows[hit->row].totals;
       if ((other.non_finite > 0) != (row.totals.non_finite > 0) &&

@@ -57,7 +57,7 @@ std::optional<double> size_of_fault(const Matcher& matcher, Index value,
     double sizes = 0;
     for (std::size_t at = 0; at < rows.size(); at += (rows.size() / kSampledRows) + 1) {
       const RowKey key = key_of(own.rows[rows[at]], assembly->likeness, own.width());
-      const auto hit = assembly->index->find(
+      const auto hit = assembly->index.find(
           key, HUGE_VAL, any_factor ? std::nullopt : std::optional(match.greatest_factor));
       distances += hit ? square(hit->distance) : 0;
       for (const double sum : key) sizes += square(sum);

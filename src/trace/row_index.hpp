@@ -26,6 +26,7 @@ struct RowHit {
 
 class RowIndex {
  public:
+  RowIndex() = default;
   explicit RowIndex(std::vector<RowKey> keys);
 
   // The nearest row within `tolerance` that is `factor` times the key, or with none any multiple.
