@@ -51,7 +51,7 @@ class FaultSearch {
   }
 
   [[nodiscard]] Culprit run() const {
-    // A right gradient has a wrong one's factor only if that arose before it, so those are passed.
+    // A gradient that agrees may carry on a wrong factor from before it, so the search goes on.
     const auto suspects =
         is_noisy_ ? in_step_ : ancestors_of(matcher_.reference, wrong_sources_, [&](Index v) {
           return values_[v].is_backward() || standings_.of(v) != Standing::agrees;
