@@ -218,14 +218,15 @@ class FaultSearch {
       return event.kind == StepEvent::Kind::fused_attention && event.module &&
              (fault.place.module + '.').starts_with(shown_name(*event.module) + '.');
     };
-    if (!is_coarse_ || fault.cause || fault.place.pass != "backward" || graph_shows_events() ||
+    const bool is_small = is_coarse_ || fault.place.difference.value_or(1) < kCoarseNoise;
+    if (!is_small || fault.cause || fault.place.pass != "backward" || graph_shows_events() ||
         (std::ranges::none_of(matcher_.reference.events, is_there) &&
          std::ranges::none_of(matcher_.candidate.events, is_there)))
       return std::nullopt;
-    return Missing{fmt::format("The runs part at {}, where a fused attention kernel in 16 bits can "
+    return Missing{fmt::format("The runs part at {}, where a fused attention kernel can "
                                "be that far off and still correct",
                                fault.place.tensor),
-                   "Capture with twins, or in fp32."};
+                   "Capture with twins."};
   }
 
   [[nodiscard]] std::optional<Missing> doubt_about(Index value) const {

@@ -305,17 +305,17 @@ std::vector<Strays> Matcher::strays_of(Index value) const {
     }
     strays.push_back(std::move(found));
   }
-  // A pipeline runs once on any memory to learn its shapes. Such a call is wrong throughout, beside
-  // others on its rank that are right.
-  const auto is_all_stray = [&](const Strays& each) {
-    return each.rows.size() == candidate.values[each.value].rows.size();
-  };
+  // A pipeline runs once on any memory to learn its shapes. Such a call comes on top of others on
+  // its rank, which are right and already have as many rows as the reference.
   std::set<Index> right_ranks;
+  std::size_t right_rows = 0;
   for (const auto& each : strays) {
-    if (each.rows.empty()) right_ranks.insert(candidate.values[each.value].rank);
+    if (!each.rows.empty()) continue;
+    right_ranks.insert(candidate.values[each.value].rank);
+    right_rows += candidate.values[each.value].rows.size();
   }
   std::erase_if(strays, [&](const Strays& each) {
-    return match.missing.empty() && is_all_stray(each) &&
+    return match.missing.empty() && !each.rows.empty() && right_rows >= own.rows.size() &&
            right_ranks.contains(candidate.values[each.value].rank);
   });
   return strays;

@@ -109,6 +109,15 @@ Standing Standings::work_out(Index value) const {
       matcher_.candidate_ran(own, output) && typical_row(own.rows) > 0)
     return Standing::absent;
   if (!match.comparable) return Standing::unknown;
+  // Such as attention weights that one side returns, and that are as wide as its other output.
+  const auto has_strays = [](const Strays& each) { return !each.rows.empty(); };
+  const auto is_own_slot = [&](Index other) {
+    return matcher_.candidate.values[other].slot == own.slot;
+  };
+  if (match.found < std::ssize(match.missing) &&
+      std::ranges::none_of(matcher_.counterparts(value), is_own_slot) &&
+      std::ranges::none_of(matcher_.strays_of(value), has_strays))
+    return Standing::unknown;
   if (!missing_rows(value).empty() || has_wrong_copy(value)) return Standing::differs;
   return is_rescaled(value) ? Standing::rescaled : Standing::agrees;
 }

@@ -87,8 +87,8 @@ class Jobs(Case):
             "check", folder / "full", folder / "sharded", "--json r.json", status=1
         ).stdout
         self.assertIn(
-            "layers.0, forward, step 1: layers.0.out/input, tokens 0 to 5 of sequences 1 to 2",
-            text,
+            "forward, step 1: layers.0.out/input, rank 0, tokens 0 to 5 of sequences 1 to 2",
+            " ".join(text.split()),
         )
         self.assertEqual(self.shardiff("show r.json", status=None).stdout, text)
         self.assertEqual(

@@ -364,8 +364,8 @@ inline constexpr double kSmallestMaskValue = 1e4;
 // this share of the rows.
 inline constexpr double kMostSpoiltRows = 0.33;
 
-// With less noise than this, neither a changed choice nor a fused attention kernel's query gradient
-// explains a whole gradient's difference.
+// The noise of 16 bits is above this. With less, a changed choice does not explain a whole
+// gradient's difference, and a fused attention kernel explains none that is larger.
 inline constexpr double kCoarseNoise = 1e-3;
 
 // How well a clip's factor must fit a norm, given the 1e-6 that clipping adds to it.

@@ -69,14 +69,19 @@ def uneven_fsdp(run):
             model.zero_grad()
 
 
-@job(2, ok=CORRECT, tiny_change_in_transit=defect("model"))
+@job(
+    2,
+    ok=CORRECT,
+    tiny_change_in_transit=defect("model"),
+    doubled_gradient=defect("2", "wrong-scale"),
+)
 def scheduled_pipeline(run):
     """PyTorch's own schedule, whose first step also runs on memory that was never written."""
     layers = [nn.Linear(12, 12), nn.Tanh(), nn.Linear(12, 12), nn.LayerNorm(12), nn.Linear(12, 12)]
     model, x = nn.Sequential(*layers).to(run.dtype), run.randn(8, 12)
 
     def loss(y, target):
-        return F.mse_loss(y.float(), target.float(), reduction="sum")
+        return F.mse_loss(y.float()[1::2], target.float()[1::2], reduction="sum")
 
     if not run.sharded:
         with run.capture(model):
@@ -85,6 +90,8 @@ def scheduled_pipeline(run):
     model = nn.Sequential(*(layers[2:] if run.rank else layers[:2]))
     if run.has("tiny_change_in_transit") and run.rank:
         model.register_forward_pre_hook(lambda _module, args: args[0] + 1e-6)
+    if run.has("doubled_gradient"):
+        layers[2].weight.register_hook(lambda gradient: 2 * gradient)
     stage = PipelineStage(model, run.rank, 2, torch.device("cpu"))
     schedule = Schedule1F1B(stage, 4, loss_fn=loss, scale_grads=False)
     with run.capture(model):
