@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from shardiff.names import Names
 from shardiff.observer import Observer, Sources
+from shardiff.settings import module_settings
 from shardiff.summaries import line_sums
 from shardiff.taps import Edge, edge_of, next_node_number, tap_operands, tap_output
 from shardiff.tensors import (
@@ -65,6 +66,7 @@ class CallRecorder:
         self.calls: list[dict[str, Any]] = []
         self.values: list[dict[str, Any]] = []
         self.rows: list[Tensor] = []
+        self.errors: list[Tensor] = []
         self.columns: list[Tensor] = []
         self.tensors: dict[str, Tensor] = {}
         self.stack: list[RunningCall] = []
@@ -85,6 +87,10 @@ class CallRecorder:
             hook = wrapper.register_forward_pre_hook(self.enter_wrapper, prepend=True)
             self.cleanup.callback(hook.remove)
 
+    def innermost(self) -> int | None:
+        """Of the recorded calls that have begun and not ended."""
+        return next((c.number for c in reversed(self.stack) if c.number is not None), None)
+
     def enter_wrapper(self, _module: nn.Module, _args: Any) -> None:
         if not self.stack and not in_backward():
             self.finish_gradients()
@@ -95,7 +101,7 @@ class CallRecorder:
         if starts_pass:
             self.finish_gradients()
             self.before_pass()
-        parent = next((c.number for c in reversed(self.stack) if c.number is not None), None)
+        parent = self.innermost()
         running = RunningCall(len(self.calls) if self.names.wants(name) else None)
         self.stack.append(running)
         self.observer.running.append(name)
@@ -108,11 +114,15 @@ class CallRecorder:
             call["recomputed"] = True
         if isinstance(head_dim := getattr(module, "head_dim", None), int):
             call["head_dim"] = head_dim
+        if settings := module_settings(module):
+            call["settings"] = settings
         self.calls.append(call)
         running.first_node = next_node_number()
         inputs = [*named_tensors(args), *named_tensors(kwargs)]
         if starts_pass:
             self.keep_data(running.number, inputs)
+        elif not module._modules and not in_backward():
+            self.keep_indices(running.number, inputs)
         for slot, tensor in inputs:
             if is_float(tensor) and self.record(running.number, "input", slot, tensor):
                 running.inputs |= {edge_of(tensor): slot} if tensor.requires_grad else {}
@@ -126,6 +136,15 @@ class CallRecorder:
             if tensors and has_values(local_part(tensors[0])):
                 with unobserved():
                     self.tensors[f"/{call}/{role}"] = local_copy(tensors[0]).long()
+
+    def keep_indices(self, call: int, inputs: list[tuple[str, Tensor]]) -> None:
+        """Those of a rotary or a learned embedding are the tokens' positions."""
+        for _, tensor in inputs:
+            is_index = tensor.dtype in (torch.int32, torch.int64) and tensor.dim() in (1, 2)
+            if is_index and has_values(local_part(tensor)):
+                with unobserved():
+                    self.tensors[f"/{call}/indices"] = local_copy(tensor).long()
+                return
 
     def leave(self, _module: nn.Module, _args: Any, result: Any) -> None:
         if not self.stack:  # the capture began inside this call
@@ -170,9 +189,10 @@ class CallRecorder:
         return len(self.values) - 1
 
     def summarise(self, value: int, real: Tensor, twin: Tensor | None) -> None:
-        rows, columns = line_sums(real, twin)
+        rows, errors, columns = line_sums(real, twin)
         self.values[value]["sums"] = len(self.rows)
         self.rows.append(rows)
+        self.errors.append(errors)
         self.columns.append(columns)
 
     def record(
@@ -254,5 +274,7 @@ class CallRecorder:
         tensors = dict(self.tensors)
         if self.rows:
             tensors |= {"/rows": torch.cat(self.rows), "/columns": torch.cat(self.columns)}
+        if self.rows and self.observer.has_twins:
+            tensors["/errors"] = torch.cat(self.errors)
         sizes = [[len(r), len(c)] for r, c in zip(self.rows, self.columns, strict=True)]
         return {"calls": self.calls, "values": self.values, "sums": sizes}, tensors

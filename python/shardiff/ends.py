@@ -18,11 +18,12 @@ from shardiff.flat_buffers import find_runs
 from shardiff.holdings import Holding, holdings_of, own_part, partial_sum_of
 from shardiff.names import Names, dotted
 from shardiff.observer import Observer
-from shardiff.summaries import keyed_sums, keys_of
+from shardiff.optimizers import describe_optimizer
+from shardiff.summaries import LARGEST_KEPT_WHOLE, keyed_sums, keys_of, margins_of
 from shardiff.tensors import as_real, dtype_name, has_values, in_backward, local_part, unobserved
+from shardiff.terms import TermRecorder
 
 SAMPLE = 4096
-LARGEST_KEPT_WHOLE = 8192  # biases and gains, whose equal first values give no keys
 
 
 @dataclass
@@ -57,17 +58,6 @@ def narrowest_dtype(local: Tensor) -> torch.dtype:
     return sample.dtype
 
 
-def step_sizes(optimizer: torch.optim.Optimizer) -> tuple[float, float]:
-    """The largest learning rate, and how far an error in a gradient can move its parameter."""
-    rate, gain = 0.0, 0.0
-    for group in optimizer.param_groups:
-        eps = group.get("eps")
-        own = float(group.get("lr") or 1)
-        rate = max(rate, own)
-        gain = max(gain, own / eps if isinstance(eps, float) and eps > 0 else own)
-    return rate, gain
-
-
 class EndRecorder:
     """A step ends where a forward pass follows an update, or with the capture."""
 
@@ -76,6 +66,8 @@ class EndRecorder:
         self.before_update: Callable[[], None] = lambda: None
         self.entries: list[dict[str, Any]] = []
         self.sums: list[Tensor] = []
+        self.margins: list[Tensor] = []
+        self.terms = TermRecorder()
         self.tensors: dict[str, Tensor] = {}
         self.starts: dict[str, Start] = {}
         self.unread: list[dict[str, Any]] = []
@@ -139,6 +131,10 @@ class EndRecorder:
             self.tensors[f"/end/{len(self.entries)}"] = whole.to("cpu", torch.float64, copy=True)
         self.sums.append(keyed_sums(real, twin, start.keys[first : first + count]))
         entry = {"kind": kind, "start": start.number, "step": self.observer.step, "first": first}
+        margins = margins_of(real if twin is None else twin) if real.dim() > 1 else None
+        if margins is not None:
+            entry["margins"] = True
+            self.margins.append(margins)
         self.entries.append(
             entry | {"shape": list(real.shape), "dtype": dtype_name(real.dtype.to_real())} | facts
         )
@@ -179,7 +175,10 @@ class EndRecorder:
         sources = self.arrived[name]
         with unobserved():
             if gradient is not None and has_values(local := local_part(gradient)):
+                twin = self.observer.twin(local)
                 sources |= self.observer.sources(local)
+                if name in self.starts:
+                    self.terms.add(name, self.observer.step, local if twin is None else twin)
 
     def note_unread(self, name: str, why: str) -> None:
         self.unread.append({"name": name, "step": self.observer.step, "why": why})
@@ -237,7 +236,8 @@ class EndRecorder:
         with unobserved():
             # A fused optimizer is given gradients that still carry GradScaler's factor.
             scale = float(getattr(optimizer, "grad_scale", None) or 1)
-            for holding in self.holdings():
+            holdings = self.holdings()
+            for holding in holdings:
                 if id(holding.tensor) in stepped and holding.names[0] not in self.offered:
                     self.offered.add(holding.names[0])
                     self.record_gradient(holding, True, scale)
@@ -247,8 +247,8 @@ class EndRecorder:
                     self.keep_nameless(parameter, parameter.grad, scale)
             if not self.nameless:
                 self.pass_over_others()
-            rate, gain = step_sizes(optimizer)
-        self.updates.append({"step": self.observer.step, "rate": rate, "gain": gain})
+            names = {id(h.tensor): h.names[0] for h in holdings if h.run is None}
+            self.updates.append({"step": self.observer.step} | describe_optimizer(optimizer, names))
         self.has_updated = True
 
     def pass_over_others(self) -> None:
@@ -360,5 +360,7 @@ class EndRecorder:
 
     def contents(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         sums = {"/ends": torch.stack(self.sums)} if self.sums else {}
+        sums |= {"/margins": torch.cat(self.margins)} if self.margins else {}
+        terms, term_tensors = self.terms.contents()
         manifest = {"ends": self.entries, "unread": self.unread, "updates": self.updates}
-        return manifest, self.tensors | sums
+        return manifest | terms, self.tensors | sums | term_tensors

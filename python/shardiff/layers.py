@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from shardiff.attentions import sdpa_arguments
 from shardiff.layer_kinds import declared_layout, layer_kind, layout_of
 from shardiff.names import ROOT, Names, dotted
 from shardiff.norm_forms import norm_form
@@ -178,6 +179,10 @@ class LayerRecorder(TorchFunctionMode):
         name, call = self.running[-1] if self.running else ("", None)
         if not self.observer.has_twins and getattr(func, "__name__", "") in EVENTS:
             self.observer.event(EVENTS[func.__name__], func.__name__)
+            if func is nn.functional.scaled_dot_product_attention:
+                result = func(*args, **kwargs)  # which refuses bad arguments in its own words
+                self.observer.note_attention(lambda: sdpa_arguments(*args, **kwargs))
+                return result
         if call is not None:
             self.note_operands(call, named if func in SIGNATURES else {}, args)
         elif func is nn.functional.linear and name and name not in self.layer_names:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
+from shardiff.attention_math import Attention
 from shardiff.tensors import in_backward
 
 # The nearest recorded values that a tensor came from, by their numbers, and the events on the way,
@@ -42,6 +43,7 @@ class Observer:
         self.running: list[str] = []  # the modules whose forward has begun, outermost first
         self.last_module: str | None = None  # the one whose gradient was recorded last
         self.before_write: Callable[[int], None] = lambda _storage: None
+        self.note_attention: Callable[[Callable[[], Iterable[Attention]]], None] = lambda _: None
         self.event_numbers: dict[tuple[Any, ...], int] = {}
         self.since_last: Sources = frozenset()
 

@@ -15,10 +15,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from shardiff.attentions import AttentionRecorder
+from shardiff.axes import named_axes
 from shardiff.calls import CallRecorder
 from shardiff.ends import EndRecorder
 from shardiff.folder import remove_earlier_files, write_rank
 from shardiff.layers import LayerRecorder
+from shardiff.losses import LossRecorder
 from shardiff.names import Names
 from shardiff.observer import Observer
 from shardiff.settings import torch_settings
@@ -48,6 +51,9 @@ class Capture:
         self.calls = CallRecorder(names, observer, self.cleanup)
         self.ends = EndRecorder(names, observer, self.cleanup)
         self.layers = LayerRecorder(names, observer, self.cleanup)
+        self.attentions = AttentionRecorder(self.calls)
+        self.losses = LossRecorder(observer, self.cleanup)
+        observer.note_attention = self.attentions.note
         self.calls.before_pass = self.ends.before_pass
         self.layers.note_in_use = self.ends.note_in_use
         self.ends.before_update = self.layers.settle_gradients
@@ -60,6 +66,8 @@ class Capture:
         ):
             self.cleanup.enter_context(torch.compiler.set_stance("force_eager"))
         self.ends.watch()
+        if self.observer.has_twins:
+            self.losses.watch()
         if not self.compact:
             self.layers.watch()
         # Last, so that its hook runs first and a new step has begun before the others ask.
@@ -82,18 +90,21 @@ class Capture:
 
     def save(self, path: Path, facts: dict[str, Any]) -> None:
         manifest, tensors = self.layers.contents()
-        calls, call_tensors = self.calls.contents()
-        ends, end_tensors = self.ends.contents()
         manifest["notes"] += [COMPILED_NOTE] * self.is_compiled()
         step = {
             "twins": self.observer.has_twins,
             "compact": self.compact,
             "events": [vars(event) for event in self.observer.events],
             "groups": sorted(self.observer.groups),
+            "axes": named_axes(self.names),
+            "losses": self.losses.entries,
         }
+        for recorder in (self.calls, self.ends, self.attentions):
+            entries, summaries = recorder.contents()
+            step, tensors = step | entries, tensors | summaries
         manifest |= {"format": FORMAT, "settings": torch_settings(), "only": self.names.only}
-        manifest |= facts | {"step": step | calls | ends}
-        write_rank(path, tensors | call_tensors | end_tensors, manifest)
+        manifest |= facts | {"step": step}
+        write_rank(path, tensors, manifest)
 
 
 @contextmanager

@@ -1,11 +1,13 @@
-"""PyTorch's settings, for the report."""
+"""The settings of PyTorch and of each module, for the report."""
 
 from __future__ import annotations
 
+import math
 import os
 from typing import Any
 
 import torch
+from torch import nn
 
 
 def torch_settings() -> dict[str, str]:
@@ -27,3 +29,16 @@ def torch_settings() -> dict[str, str]:
     for name in ("CUBLAS_WORKSPACE_CONFIG", "NVIDIA_TF32_OVERRIDE", "NCCL_ALGO", "NCCL_PROTO"):
         settings[name] = os.environ.get(name)
     return {name: str(value) for name, value in settings.items() if value is not None}
+
+
+def module_settings(module: nn.Module) -> dict[str, float]:
+    """Such as eps. Integers and flags are left out: most of them differ with the layout."""
+    settings = {
+        name: value
+        for name, value in vars(module).items()
+        if (type(value) is float and math.isfinite(value))
+        or (type(value) is int and "window" in name)
+    }
+    if "running_mean" in module._buffers:
+        settings["training"] = float(module.training)
+    return settings

@@ -17,12 +17,13 @@ COLUMN_CLASSES = 11  # primes, so that exchanged heads or shards fall into other
 POSITION_CLASSES = 251
 KEY_CLASSES = 256
 TOTALS = 7
+LARGEST_KEPT_WHOLE = 8192  # biases and gains, whose equal first values give no keys
 RUN = POSITION_CLASSES * 512  # elements that are summed at once, to stay in the cache
 BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
 
 
-def finite_pair(real: Tensor, twin: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The rows of the twin, or of the real values if they are exact, and each row's totals.
+def finite_pair(real: Tensor, twin: Tensor | None) -> tuple[Tensor, Tensor | None, Tensor]:
+    """The rows of the twin, or of the real values if they are exact; their errors; their totals.
 
     NaN and infinity are counted, and then taken as zero.
     """
@@ -45,10 +46,10 @@ def finite_pair(real: Tensor, twin: Tensor | None) -> tuple[Tensor, Tensor]:
     else:
         totals[:, 1] = torch.linalg.vector_norm(values, dim=1).square()
         totals[:, 2] = norms.square()
-        totals[:, 3] = error.mul_(values).sum(1)
+        totals[:, 3] = torch.linalg.vecdot(error, values)
     totals[:, 0] = values.abs().sum(1)
     totals[:, 6] = real.contiguous().view(BITS[real.element_size()]).sum(1)
-    return values, totals
+    return values, error, totals
 
 
 @lru_cache(maxsize=16)
@@ -59,20 +60,42 @@ def column_weights(width: int, device: torch.device) -> Tensor:
     return torch.cat([classes.double(), scattered[:, None]], 1)
 
 
-def line_sums(real: Tensor, twin: Tensor | None) -> tuple[Tensor, Tensor]:
-    """For an activation as a matrix: the sums of each row, and of each column."""
+def line_sums(real: Tensor, twin: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """For an activation as a matrix: the sums of each row, of its errors, and of each column."""
     real = as_real(real)
     width = real.shape[-1] if real.dim() else 1
     real = real.reshape(-1, width)
     twin = None if twin is None else as_real(twin).reshape(-1, width)
+    weights = column_weights(width, real.device)
     rows, columns = [], torch.zeros(width, dtype=torch.float64, device=real.device)
+    errors = torch.zeros(len(real), weights.shape[1], dtype=torch.float32, device=real.device)
     step = max(1, RUN // width)
     for first in range(0, len(real), step):
         run = slice(first, first + step)
-        values, totals = finite_pair(real[run], None if twin is None else twin[run])
-        rows.append(torch.cat([values @ column_weights(width, real.device), totals], 1))
+        values, error, totals = finite_pair(real[run], None if twin is None else twin[run])
+        rows.append(torch.cat([values @ weights, totals], 1))
         columns += values.sum(0)
-    return torch.cat(rows).cpu(), columns.cpu()
+        if error is not None:
+            errors[run] = error @ weights
+    return torch.cat(rows).cpu(), errors.cpu(), columns.cpu()
+
+
+def margins_of(values: Tensor) -> Tensor | None:
+    """For each dimension in turn, the sums over all others. None if that saves little room."""
+    shape = values.shape
+    if values.is_complex() or not values.numel() or not shape:
+        return None
+    if sum(shape) > max(LARGEST_KEPT_WHOLE, values.numel() // 8):
+        return None
+    first = torch.zeros(len(values), dtype=torch.float64, device=values.device)
+    rest = first.new_zeros(shape[1:])
+    step = max(1, (RUN if values.is_cpu else RUN * 128) // rest.numel())
+    for start in range(0, len(values), step):
+        run = values[start : start + step].double()
+        first[start : start + step] = run.reshape(len(run), -1).sum(1)
+        rest += run.sum(0)
+    others = (rest.movedim(dim, 0).reshape(size, -1).sum(1) for dim, size in enumerate(rest.shape))
+    return torch.cat([first, *others]).nan_to_num(0, 0, 0).cpu()
 
 
 def keys_of(start: Tensor) -> Tensor:
@@ -101,7 +124,7 @@ def keyed_sums(real: Tensor, twin: Tensor | None, keys: Tensor) -> Tensor:
     run_length = RUN if real.is_cpu else RUN * 128
     for first in range(0, real.numel(), run_length):
         run = slice(first, first + run_length)
-        row, totals = finite_pair(real[:, run], None if twin is None else twin[:, run])
+        row, _, totals = finite_pair(real[:, run], None if twin is None else twin[:, run])
         values = row[0].contiguous()
         rest = len(values) % POSITION_CLASSES
         by_key += sums_by_key(keys[run].to(values.device), values)

@@ -67,8 +67,10 @@ void Assemblies::add_block(const std::vector<Index>& values, Assembly& assembly)
     const StepValue& value = steps_.values[number];
     for (std::size_t row = 0; row < value.rows.size(); ++row) {
       RowSums& sum = assembly.rows[first + row];
-      for (std::size_t i = 0; i < kColumnClasses; ++i)
+      for (std::size_t i = 0; i < kColumnClasses; ++i) {
         sum.by_column[(i + offset) % kColumnClasses] += value.rows[row].by_column[i];
+        sum.errors[(i + offset) % kColumnClasses] += value.rows[row].errors[i];
+      }
       sum.scattered += value.rows[row].scattered;
       sum.totals.add(value.rows[row].totals);
     }

@@ -57,6 +57,37 @@ Index outermost_call(const Steps& steps, Index call) {
   return call;
 }
 
+bool takes_positions(const ModuleCall& call) {
+  if (!call.indices) return false;
+  Index rising = 0;
+  for (Index i = 1; i < call.indices->size(); ++i)
+    rising += call.indices->at(i) == call.indices->at(i - 1) + 1 ? 1 : 0;
+  return 2 * rising >= call.indices->size() - 1;
+}
+
+std::set<Index> vocabulary_sizes(const Steps& steps) {
+  std::set<std::string> embeddings;
+  for (const auto& call : steps.calls) {
+    const bool has_ids = call.indices && (call.indices->size() == 1 || !takes_positions(call));
+    if (call.tokens || has_ids) embeddings.insert(call.module);
+  }
+  std::set<Index> sizes;
+  for (const auto& piece : steps.ends) {
+    if (piece.kind == EndPiece::Kind::parameter && piece.shape.size() == 2 &&
+        std::ranges::any_of(piece.names,
+                            [&](const auto& name) { return embeddings.contains(owner_of(name)); }))
+      sizes.insert(piece.shape.front());
+  }
+  // The logits may be wider than the embedding, or the model may have none.
+  for (const auto& value : steps.values) {
+    const bool enters = std::ranges::none_of(value.from.values, [&](Index source) {
+      return steps.values[source].is_backward() && !steps.values[source].is_scalar();
+    });
+    if (value.role == StepValue::Role::grad_output && enters) sizes.insert(value.width());
+  }
+  return sizes;
+}
+
 bool had_other_data(const Matcher& matcher, Index step, Index last_call) {
   const auto own = token_counts(matcher.reference, step, last_call);
   const auto theirs = token_counts(matcher.candidate, step, kEveryCall);

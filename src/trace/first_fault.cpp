@@ -59,13 +59,14 @@ class FaultSearch {
     const auto first = std::ranges::find_if(suspects, [&](Index v) { return is_guilty(v); });
     if (first == suspects.end()) return blame_end_result();
     Culprit culprit{fault_at(matcher_, standings_, *first), doubt_about(*first)};
+    culprit.value = *first;
     if (!values_[*first].is_backward()) culprit.call = values_[*first].call;
     const bool was_reduced = std::ranges::any_of(matcher_.counterparts(*first), [&](Index other) {
       const Steps& steps = matcher_.candidate;
       return steps.event_in(steps.values[other].from, StepEvent::Kind::collective) != nullptr;
     });
     if (!was_reduced && standings_.of(*first) == Standing::differs)
-      blame_partial_sums(values_[*first].from, values_[*first].is_backward(), culprit.fault);
+      blame_partial_sums(values_[*first].from, values_[*first].is_backward(), culprit);
     if (!culprit.doubt) culprit.doubt = attention_doubt(culprit.fault);
     return culprit;
   }
@@ -128,7 +129,8 @@ class FaultSearch {
   }
 
   // A partial sum passes for right, until something uses it as if it were the whole.
-  void blame_partial_sums(const Ancestry& from, bool backward, StepFault& fault) const {
+  void blame_partial_sums(const Ancestry& from, bool backward, Culprit& culprit) const {
+    StepFault& fault = culprit.fault;
     const auto is_partial = [&](Index v) {
       return values_[v].is_backward() == backward && matcher_.match_of(v).is_partial &&
              matcher_.match_of(v).has_all_rows();
@@ -139,6 +141,7 @@ class FaultSearch {
         origins.push_back(value);
     }
     if (origins.empty()) return;
+    culprit.partial_sum = origins.front();
     fault = {place_of(matcher_, standings_, origins.front()),
              Finding{Cause::missing_reduction,
                      fmt::format("the ranks' values add up to the reference's, but each rank's is "
@@ -157,6 +160,7 @@ class FaultSearch {
       return sources.empty() ? std::numeric_limits<Index>::max() : std::ranges::max(sources);
     });
     Culprit culprit{first.fault.value_or(StepFault{})};
+    culprit.end = &first;
     FaultPlace& place = culprit.fault.place;
     const bool all_alike =
         place.factor && std::ssize(wrong_) == telling_ && telling_ > 1 &&
@@ -171,7 +175,7 @@ class FaultSearch {
           "Every gradient has this factor, so it is in the loss, or in how the ranks' gradients "
           "are averaged.";
     } else if (!first.had_collective && first.result.kind == "gradient" && !place.factor) {
-      blame_partial_sums(first.from, true, culprit.fault);
+      blame_partial_sums(first.from, true, culprit);
     }
     if (first.is_random || !graph_shows_events())
       culprit.doubt = random_doubt(first_event(StepEvent::Kind::random));

@@ -8,8 +8,11 @@ namespace shardiff {
 
 struct Culprit {
   StepFault fault;
-  std::optional<Missing> doubt{};  // why it proves no fault after all
-  std::optional<Index> call{};     // the reference's, if it is a forward pass that goes wrong
+  std::optional<Missing> doubt{};      // why it proves no fault after all
+  std::optional<Index> call{};         // the reference's, if it is a forward pass that goes wrong
+  std::optional<Index> value{};        // the reference's first wrong one
+  const EndComparison* end = nullptr;  // or, with no such value, the first wrong end result
+  std::optional<Index> partial_sum{};  // a value that was used as if it were the whole
 };
 
 // `ends` are the gradients or the outputs of one step, and at least one has a fault.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "accuracy.hpp"
+#include "causes/causes.hpp"
 #include "data.hpp"
 #include "end_results.hpp"
 #include "evidence.hpp"
@@ -47,6 +48,10 @@ class StepJudge {
   }
 
  private:
+  [[nodiscard]] Scene scene(Index step) const {
+    return {matcher_, standings_, pieces_, starts_.shared, step};
+  }
+
   void report(const StepFault& fault) {
     if (judgement_.place && fault.verdict() <= judgement_.verdict) return;
     judgement_.verdict = std::max(judgement_.verdict, fault.verdict());
@@ -112,7 +117,7 @@ class StepJudge {
       report(ends_.clip_fault(step));
       return Verdict::defect;
     }
-    const Culprit culprit = find_first_fault(matcher_, standings_, ends, step);
+    Culprit culprit = find_first_fault(matcher_, standings_, ends, step);
     if (had_other_data(matcher_, step, culprit.call.value_or(kEveryCall))) {
       judgement_.missing.push_back(
           {fmt::format("The two runs were given other data in step {}", step + 1),
@@ -123,6 +128,7 @@ class StepJudge {
       judgement_.missing.push_back(*culprit.doubt);
       return Verdict::inconclusive;
     }
+    name_cause(scene(step), ends, culprit);
     report(culprit.fault);
     return Verdict::defect;
   }
@@ -150,7 +156,7 @@ class StepJudge {
       has_ended_ = true;
     }
     const auto updates = ends_.updates(step);
-    judge_updates(updates);
+    judge_updates(updates, step);
     count(update, step, updates, judgement_.updates);
     ends.insert(ends.end(), updates.begin(), updates.end());
     if (is_wrong || judgement_.place) return;
@@ -182,17 +188,17 @@ class StepJudge {
     }
   }
 
-  void judge_updates(const std::vector<EndComparison>& updates) {
-    const auto wrong = std::ranges::find_if(updates, has_fault);
-    if (wrong == updates.end() || has_ended_)
-      return add_results(updates, std::max(judgement_.verdict, Verdict::inconclusive));
-    StepFault fault = wrong->fault.value_or(StepFault{});
-    fault.place.module = "optimizer";
-    fault.place.factor.reset();
-    const auto count = std::ranges::count_if(updates, has_fault);
-    fault.cause = {Cause::wrong_update,
-                   fmt::format("from equal gradients, {} of {} got other values", count,
-                               counted(std::ssize(updates), "parameter"))};
+  void judge_updates(const std::vector<EndComparison>& updates, Index step) {
+    if (has_ended_ || std::ranges::none_of(updates, has_fault)) {
+      add_results(updates, std::max(judgement_.verdict, Verdict::inconclusive));
+      // Noise hides a small effect, but not the setting that has it.
+      if (has_ended_ || judgement_.sensitivity <= kLargestTwinNoise) return;
+      const auto fault = fault_in_settings(scene(step), updates);
+      if (fault) report(*fault);
+      has_ended_ = fault.has_value();
+      return;
+    }
+    StepFault fault = update_fault(scene(step), updates);
     // With gradients that were not read, the fault may lie in those.
     if (judgement_.gradients.compared < judgement_.gradients.total) fault.cause.reset();
     report(fault);

@@ -37,6 +37,7 @@ class RowSearch {
   RowSearch(const StepValue& value, Match& match)
       : value_(value), match_(match), typical_(typical_row(value.rows)) {
     match.factors.assign(value.rows.size(), 0);
+    match.holders.assign(value.rows.size(), -1);
     for (Index row = 0; row < std::ssize(value.rows); ++row) {
       // A row of zeros, as a padded token's gradient is, needs no counterpart in the backward pass.
       const bool is_blank =
@@ -77,6 +78,9 @@ class RowSearch {
   void note(Index number, const RowHit& hit, const Assembly& assembly) {
     const RowSums& row = value_.rows[number];
     match_.factors[number] = hit.factor;
+    const auto& holders = assembly.block_of(hit.row).values;
+    match_.holders[number] = holders.front();
+    if (assembly.is_sum && match_.summands.empty()) match_.summands = holders;
     ++match_.found;
     // A small row's factor is mostly noise.
     if (size_of(row) >= typical_ / 2) {

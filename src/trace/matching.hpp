@@ -26,18 +26,22 @@ struct Match {
   bool comparable = false;      // the candidate has values of this module that could make it up
   std::vector<Index> missing;   // rows
   std::vector<double> factors;  // of each row that was found, and 0 for the others
+  std::vector<Index> holders;   // a value of the candidate's that has each row, or -1
   Index found = 0;
   double least_factor = 1;
   double greatest_factor = 1;
-  bool is_partial = false;  // found only as a sum over ranks
-  double difference = 0;    // of the rows that were found
+  bool is_partial = false;      // found only as a sum over ranks
+  std::vector<Index> summands;  // the values in the first such sum
+  double difference = 0;        // of the rows that were found
   double limit = 0;
   Noise noise;  // that it hands on
   std::array<RealError, 2> errors;
 
   [[nodiscard]] bool has_all_rows() const { return comparable && missing.empty(); }
+  // How far apart, relative to their size, the factors of rows that have the same one may be.
+  [[nodiscard]] double factor_slack() const { return 4 * limit; }
   [[nodiscard]] bool is_uneven() const {
-    return greatest_factor - least_factor > 4 * limit * std::abs(greatest_factor);
+    return greatest_factor - least_factor > factor_slack() * std::abs(greatest_factor);
   }
   [[nodiscard]] bool has_factor(double factor) const {
     return !is_uneven() && std::abs(greatest_factor - factor) <= 2 * limit * std::abs(factor);

@@ -33,6 +33,9 @@ struct EndComparison {
 
 inline constexpr std::array kSideNames{"unsharded", "sharded"};
 
+// "tokens 3, 16 to 31", or "every token" if there are `extent` of them.
+[[nodiscard]] std::string runs_text(const std::string& noun, const std::set<Index>& numbers,
+                                    Index extent);
 [[nodiscard]] std::string ranks_text(const std::vector<Index>& ranks);
 
 }  // namespace shardiff

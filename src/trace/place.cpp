@@ -10,19 +10,6 @@
 namespace shardiff {
 namespace {
 
-// "tokens 3, 16 to 31", or "every token".
-std::string runs_text(const std::string& noun, const std::set<Index>& numbers, Index extent) {
-  if (std::ssize(numbers) == extent && extent > 1) return "every " + noun;
-  Strings runs;
-  for (auto first = numbers.begin(); first != numbers.end();) {
-    auto last = first;
-    while (std::next(last) != numbers.end() && *std::next(last) == *last + 1) ++last;
-    runs.push_back(first == last ? std::to_string(*first) : fmt::format("{} to {}", *first, *last));
-    first = ++last;
-  }
-  return fmt::format("{}{} {}", noun, numbers.size() > 1 ? "s" : "", listed(runs, 4));
-}
-
 std::string rows_text(const Steps& steps, const StepValue& value, const std::vector<Index>& rows) {
   if (rows.empty()) return "";
   const auto& tokens = steps.calls[outermost_call(steps, value.call)].tokens;
@@ -163,6 +150,19 @@ Index call_with_known_inputs(const Steps& steps, const Standings& standings, Ind
 
 }  // namespace
 
+std::string runs_text(const std::string& noun, const std::set<Index>& numbers, Index extent) {
+  if (std::ssize(numbers) == extent && extent > 1) return "every " + noun;
+  Strings runs;
+  for (auto first = numbers.begin(); first != numbers.end();) {
+    auto last = first;
+    while (std::next(last) != numbers.end() && *std::next(last) == *last + 1) ++last;
+    runs.push_back(first == last ? std::to_string(*first) : fmt::format("{} to {}", *first, *last));
+    first = ++last;
+  }
+  const char* plural = noun.ends_with("ch") ? "es" : "s";
+  return fmt::format("{}{} {}", noun, numbers.size() > 1 ? plural : "", listed(runs, 4));
+}
+
 std::string ranks_text(const std::vector<Index>& ranks) {
   return runs_text("rank", {ranks.begin(), ranks.end()}, 0);
 }
@@ -232,7 +232,9 @@ StepFault fault_at(const Matcher& matcher, const Standings& standings, Index val
   place.rows = rows_text(matcher.reference, own, rows);
   place.difference = size_of_fault(matcher, value, rows);
   if (const auto wrong = rows.empty() ? std::nullopt : wrong_columns(matcher, value)) {
-    place.columns = columns_text(matcher.reference, own, wrong->columns);
+    // The gradient of the logits is largest in the target's column.
+    if (!own.is_backward() || !vocabulary_sizes(matcher.reference).contains(own.width()))
+      place.columns = columns_text(matcher.reference, own, wrong->columns);
     if (!wrong->ranks.empty()) place.ranks = wrong->ranks;
   }
   if (non_finite > 0) {

@@ -1,5 +1,7 @@
 #include "renumber.hpp"
 
+#include <utility>
+
 #include "pieces.hpp"
 
 namespace shardiff {
@@ -42,6 +44,19 @@ class Renumbering {
     if (has_changed) name = joined(parts, ".");
   }
 
+  void apply(OptimizerStep& update) const {
+    const auto renamed = [&](std::string name) {
+      apply(name);
+      return name;
+    };
+    for (auto& group : update.groups) {
+      for (const auto& name : std::exchange(group.parameters, {}))
+        group.parameters.insert(renamed(name));
+    }
+    for (const auto& [name, state] : std::exchange(update.states, {}))
+      update.states[renamed(name)] = state;
+  }
+
  private:
   std::map<std::string, std::string> parts_;        // by the name up to that part
   std::map<std::string, std::set<Index>> offsets_;  // by the name of the list
@@ -73,6 +88,8 @@ void renumber_modules(const Steps& reference, Steps& candidate) {
   }
   for (auto& call : candidate.calls) ranks[call.rank].apply(call.module);
   for (auto& unread : candidate.unread) ranks[unread.rank].apply(unread.name);
+  for (auto& term : candidate.terms) ranks[term.rank].apply(term.name);
+  for (auto& update : candidate.optimizer_steps) ranks[update.rank].apply(update);
   for (auto& event : candidate.events) {
     if (event.module) ranks[event.rank].apply(*event.module);
   }

@@ -2,191 +2,38 @@
 
 #include <algorithm>
 #include <cctype>
-#include <cmath>
-
-#include "shardiff/numeric/error.hpp"
+#include <numeric>
 
 namespace shardiff {
-namespace {
-
-constexpr Index kMostSteps = 1'000'000;
-
-template <class Enum>
-Enum position_in(std::initializer_list<std::string_view> words, const std::string& word) {
-  const auto* found = std::ranges::find(words, word);
-  if (found == words.end()) throw InputError("'{}' is unknown here", word);
-  return static_cast<Enum>(found - words.begin());
-}
-
-Index within(Index index, Index count, std::string_view what) {
-  if (index < 0 || index >= count) throw InputError("there is no {} {}", what, index);
-  return index;
-}
-
-// A tensor of fp64 numbers, as the structs that they are.
-template <class Sums>
-std::span<const Sums> sums_in(const TensorMap& tensors, const std::string& name, Steps& steps) {
-  const auto found = tensors.find(name);
-  if (found == tensors.end()) return {};
-  const Tensor& tensor = found->second;
-  if (tensor.dtype() != DType::fp64 || tensor.byte_count() % sizeof(Sums) != 0)
-    throw InputError("{} has the wrong dtype or size", name);
-  const auto sums = std::make_shared<std::vector<Sums>>(tensor.byte_count() / sizeof(Sums));
-  if (!sums->empty()) tensor.copy(0, tensor.size(), reinterpret_cast<std::byte*>(sums->data()));
-  steps.memory.push_back(sums);
-  return *sums;
-}
-
-// A rank numbers its own records from 0. These are where they begin among those of all ranks.
-class RankReader {
- public:
-  RankReader(Steps& steps, const Json& step, const TensorMap& tensors)
-      : steps_(steps),
-        step_(step),
-        tensors_(tensors),
-        rank_(steps.rank_count()),
-        calls_(std::ssize(steps.calls)),
-        values_(std::ssize(steps.values)),
-        events_(std::ssize(steps.events)),
-        ends_(std::ssize(steps.ends)) {}
-
-  void read() {
-    read_events();
-    read_calls();
-    read_values();
-    read_ends();
-    for (const auto& entry : step_.at("unread"))
-      steps_.unread.push_back({rank_, entry.at("name"), step_of(entry), entry.at("why")});
-    for (const auto& entry : step_.at("updates"))
-      steps_.optimizer_steps.push_back({step_of(entry), entry.at("rate"), entry.at("gain")});
-    for (const auto& group : step_.at("groups"))
-      steps_.groups.insert(group.get<std::vector<Index>>());
-  }
-
- private:
-  static Index step_of(const Json& entry) { return within(entry.at("step"), kMostSteps, "step"); }
-
-  [[nodiscard]] std::optional<Tensor> tensor_named(const std::string& name) const {
-    const auto found = tensors_.find(name);
-    return found == tensors_.end() ? std::nullopt : std::optional(found->second);
-  }
-
-  [[nodiscard]] Ancestry ancestry_of(const Json& entry) const {
-    Ancestry from;
-    for (const char* key : {"sources", "events"}) {
-      for (const Index source : entry.value(key, std::vector<Index>{})) {
-        if (source < 0) {
-          from.events.push_back(events_ + within(~source, std::ssize(step_["events"]), "event"));
-        } else {
-          from.values.push_back(values_ + within(source, std::ssize(step_["values"]), "value"));
-        }
-      }
-    }
-    return from;
-  }
-
-  void read_events() {
-    for (const auto& entry : step_.at("events")) {
-      const Json& module = entry.at("module");
-      steps_.events.push_back(
-          {rank_,
-           position_in<StepEvent::Kind>(
-               {"lost", "imported", "exported", "constant", "random", "choice", "near-tie", "kink",
-                "flipped", "fused-attention", "cast", "collective"},
-               entry.at("kind")),
-           entry.at("what"),
-           module.is_null() ? std::nullopt : std::optional(module.get<std::string>()),
-           step_of(entry), entry.at("backward"), entry.at("dtype"), entry.at("count"),
-           entry.value("value", 0.0)});
-    }
-  }
-
-  void read_calls() {
-    for (Index number = 0; const auto& entry : step_.at("calls")) {
-      const Index parent = entry.at("parent");
-      steps_.calls.push_back({rank_, entry.at("module"),
-                              parent < 0 ? -1 : calls_ + within(parent, number, "call"),
-                              entry.value("head_dim", Index{0}), entry.value("recomputed", false),
-                              tensor_named(fmt::format("/{}/tokens", number)),
-                              tensor_named(fmt::format("/{}/mask", number))});
-      ++number;
-    }
-  }
-
-  void read_values() {
-    auto rows = sums_in<RowSums>(tensors_, "/rows", steps_);
-    auto columns = sums_in<double>(tensors_, "/columns", steps_);
-    std::vector<std::pair<decltype(rows), decltype(columns)>> sums;
-    for (const auto& size : step_.at("sums")) {
-      const Index height = 1 + within(size.at(0).get<Index>() - 1, std::ssize(rows), "row");
-      const Index width = 1 + within(size.at(1).get<Index>() - 1, std::ssize(columns), "column");
-      sums.emplace_back(rows.first(height), columns.first(width));
-      rows = rows.subspan(height);
-      columns = columns.subspan(width);
-    }
-    for (const auto& entry : step_.at("values")) {
-      const auto& own = sums[within(entry.at("sums"), std::ssize(sums), "summary")];
-      const StepValue& value = steps_.values.emplace_back(
-          StepValue{rank_, calls_ + within(entry.at("call"), std::ssize(step_["calls"]), "call"),
-                    position_in<StepValue::Role>({"input", "output", "grad_output", "grad_input"},
-                                                 entry.at("role")),
-                    entry.at("slot"), step_of(entry), entry.at("shape"), entry.at("dtype"),
-                    ancestry_of(entry), own.first, own.second});
-      if (element_count(value.shape) != std::ssize(value.rows) * value.width())
-        throw InputError("a summary does not fit the shape {}", shape_text(value.shape));
-    }
-  }
-
-  void read_ends() {
-    const auto sums = sums_in<EndSums>(tensors_, "/ends", steps_);
-    for (Index number = 0; const auto& entry : step_.at("ends")) {
-      EndPiece piece{.rank = rank_,
-                     .kind = position_in<EndPiece::Kind>(
-                         {"parameter", "buffer", "gradient", "update"}, entry.at("kind")),
-                     .start = ends_ + within(entry.at("start"), number + 1, "parameter"),
-                     .step = step_of(entry),
-                     .first = entry.at("first"),
-                     .count = element_count(entry.at("shape")),
-                     .shape = entry.at("shape"),
-                     .dtype = entry.at("dtype"),
-                     .sums = sums[within(number, std::ssize(sums), "summary")],
-                     .names = entry.value("names", Strings{}),
-                     .holds = entry.value("holds", ""),
-                     .offered = entry.value("offered", false),
-                     .absent = entry.value("absent", false),
-                     .partial = entry.value("partial", std::vector<Index>{}),
-                     .factor = entry.value("factor", 1.0),
-                     .clip = entry.value("clip", 1.0),
-                     .from = ancestry_of(entry)};
-      if (const auto whole = tensor_named(fmt::format("/end/{}", number++))) {
-        piece.whole.resize(whole->size());
-        if (whole->size() > 0) whole->read(0, whole->size(), piece.whole.data());
-      }
-      steps_.ends.push_back(std::move(piece));
-      const EndPiece& start = steps_.ends[steps_.ends.back().start];
-      if (!start.is_start() || start.names.empty() ||
-          (steps_.ends.back().is_start() && &start != &steps_.ends.back()))
-        throw InputError("an end result belongs to no parameter");
-    }
-  }
-
-  Steps& steps_;
-  const Json& step_;
-  const TensorMap& tensors_;
-  Index rank_;
-  Index calls_;
-  Index values_;
-  Index events_;
-  Index ends_;
-};
-
-}  // namespace
 
 void Totals::add(const Totals& other, double weight) {
   for (const auto member :
        {&Totals::magnitudes, &Totals::squares, &Totals::error_squares, &Totals::error_dot,
         &Totals::non_finite, &Totals::overflowed, &Totals::bits})
     this->*member += weight * (other.*member);
+}
+
+std::span<const double> Margins::along(std::size_t dim) const {
+  if (sums.empty()) return {};
+  const auto before = std::span(shape).first(dim);
+  return sums.subspan(std::reduce(before.begin(), before.end()), shape[dim]);
+}
+
+std::vector<Index> AttentionCall::visible_to(Index sequence, Index head, Index query) const {
+  const auto count = static_cast<double>(keys.extent(2));
+  std::vector<double> runs(visible_runs.size());
+  if (!runs.empty()) visible_runs.read(0, visible_runs.size(), runs.data());
+  const auto is = [](double stored, Index wanted) { return stored == static_cast<double>(wanted); };
+  std::vector<Index> visible;
+  for (auto run = runs.begin(); run != runs.end(); run += visible_runs.cols()) {
+    if (!is(run[2], query) || (run[0] >= 0 && !is(run[0], sequence)) ||
+        (run[1] >= 0 && !is(run[1], head)))
+      continue;
+    const auto end = static_cast<Index>(std::clamp(run[4], 0.0, count));
+    for (auto key = static_cast<Index>(std::clamp(run[3], 0.0, count)); key < end; ++key)
+      visible.push_back(key);
+  }
+  return visible;
 }
 
 Index Steps::step_count() const {
@@ -200,14 +47,6 @@ const StepEvent* Steps::event_in(const Ancestry& from, StepEvent::Kind kind) con
   const auto found =
       std::ranges::find(from.events, kind, [&](Index event) { return events[event].kind; });
   return found == from.events.end() ? nullptr : &events[*found];
-}
-
-void add_rank(Steps& steps, const Json& manifest, const TensorMap& tensors) {
-  const Json& step = manifest.at("step");
-  RankReader(steps, step, tensors).read();
-  steps.has_twins = steps.has_twins && step.at("twins").get<bool>();
-  steps.compact = steps.compact || step.at("compact").get<bool>();
-  steps.global_ranks.push_back(manifest.at("global_rank"));
 }
 
 double unit_of(const std::string& dtype) {

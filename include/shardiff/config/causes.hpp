@@ -48,6 +48,9 @@ enum class Cause : std::uint8_t {
   token_weights,
   wrong_update,
   near_tie,
+  wrong_positions,
+  wrong_mask,
+  head_mapping,
 };
 template <>
 Strings spellings<Cause>();

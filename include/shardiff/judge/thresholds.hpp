@@ -385,6 +385,21 @@ inline constexpr double kLostPrecision = 30;
 // Otherwise the layer computes another formula than its class's name says.
 inline constexpr double kConfirmedShare = 0.25;
 
+// A setting may have passed through fp32.
+inline constexpr double kSameSetting = 1e-6;
+
+// A fit proves something only with more equations than unknowns. Its weights are then good to this.
+inline constexpr Index kSpareEquations = 3;
+inline constexpr double kSameWeight = 1e-3;
+
+// Queries, keys and values are stored in fp32. With more noise than the second figure, unrelated
+// ones would pass for equal.
+inline constexpr double kStoredHeadNoise = 2e-6;
+inline constexpr double kLargestHeadNoise = 0.05;
+
+// A table of sines and cosines in bf16 changes a rotated vector's length by up to this.
+inline constexpr double kRoundedRotation = 0.005;
+
 // A kernel's error grows with the length of its sums, which differs between the two sides.
 inline constexpr double kSameKernelGrowth = 3;
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <map>
 #include <set>
 #include <span>
 
@@ -30,7 +31,19 @@ struct RowSums {
   std::array<double, kColumnClasses> by_column{};
   double scattered = 0;
   Totals totals;
+  // The same sums of the real values minus their twins: by column, and then the scattered one.
+  std::array<float, kColumnClasses + 1> errors{};
 };
+
+// For each dimension of a tensor in turn, its sums over all other dimensions.
+struct Margins {
+  Shape shape;
+  std::span<const double> sums;  // empty if they were not kept
+
+  [[nodiscard]] std::span<const double> along(std::size_t dim) const;
+};
+
+using NamedNumbers = std::map<std::string, double>;
 
 inline constexpr std::size_t kKeyClasses = 256;
 inline constexpr std::size_t kPositionClasses = 251;
@@ -48,6 +61,24 @@ struct ModuleCall {
   bool recomputed = false;
   std::optional<Tensor> tokens{};  // of an outermost call
   std::optional<Tensor> mask{};
+  std::optional<Tensor> indices{};  // the integers that a module without children was given
+  NamedNumbers settings{};
+};
+
+// One use of an attention kernel. The tensors are [sequences, heads, tokens, features].
+struct AttentionCall {
+  Index call = 0;
+  Index step = 0;
+  Index after = 0;  // the first value that was recorded after it
+  Index first_sequence = 0;
+  double scale = 0;  // 0 if it is not known
+  Tensor queries;
+  Tensor keys;
+  Tensor values;
+  Tensor visible_runs;
+
+  // The keys that one query sees, in order.
+  [[nodiscard]] std::vector<Index> visible_to(Index sequence, Index head, Index query) const;
 };
 
 struct StepEvent {
@@ -114,6 +145,7 @@ struct EndPiece {
   std::string dtype;
   EndSums sums;
   std::vector<double> whole;  // of a small one
+  std::span<const double> margin_sums;
 
   // Of a start.
   Strings names;
@@ -128,6 +160,17 @@ struct EndPiece {
   Ancestry from;
 
   [[nodiscard]] bool is_start() const { return kind <= Kind::buffer; }
+  [[nodiscard]] Margins margins() const {
+    return {shape, shape.size() == 1 ? std::span<const double>(whole) : margin_sums};
+  }
+};
+
+// What one backward pass on one rank added to a parameter's gradient.
+struct GradientTerm {
+  Index rank = 0;
+  std::string name;
+  Index step = 0;
+  Margins margins;
 };
 
 struct UnreadEnd {
@@ -138,9 +181,26 @@ struct UnreadEnd {
 };
 
 struct OptimizerStep {
+  struct Group {
+    NamedNumbers settings;
+    std::set<std::string> parameters;  // none, if the optimizer has other tensors in their place
+  };
   Index step = 0;
   double rate = 0;
   double gain = 0;  // the most by which it multiplies an error in a gradient
+  Index rank = 0;
+  std::string optimizer{};  // its class
+  std::vector<Group> groups{};
+  // Before the step, by parameter: the count of steps, and each tensor's sum of magnitudes.
+  std::map<std::string, NamedNumbers> states{};
+};
+
+// A number that backward() was called on.
+struct StepLoss {
+  Index step = 0;
+  double real = 0;
+  double twin = 0;
+  std::string dtype;
 };
 
 struct Steps {
@@ -153,7 +213,12 @@ struct Steps {
   std::vector<EndPiece> ends;
   std::vector<UnreadEnd> unread;
   std::vector<OptimizerStep> optimizer_steps;
+  std::vector<AttentionCall> attentions;
+  std::vector<GradientTerm> terms;
+  std::vector<StepLoss> losses;
+  bool has_errors = true;               // whether RowSums::errors were kept, or are truly zero
   std::set<std::vector<Index>> groups;  // of global ranks that communicated
+  std::map<std::vector<Index>, std::set<std::string>> axes;  // the names of groups of global ranks
   std::vector<std::shared_ptr<const void>> memory;
 
   [[nodiscard]] Index rank_count() const { return std::ssize(global_ranks); }

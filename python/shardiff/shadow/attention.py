@@ -9,7 +9,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardiff.shadow.attention_math import Attention
+from shardiff.attention_math import Attention
 from shardiff.shadow.wide_forms import NoWideForm, register
 
 SDPA = "aten::_scaled_dot_product_"

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from shardiff.observer import Sources
 from shardiff.shadow import choices, operators
+from shardiff.shadow.attention_watch import AttentionWatch
 from shardiff.shadow.clipping import ClipWatch
 from shardiff.shadow.operands import Operands, wide_dtype
 from shardiff.shadow.operators import Operator, Route, Use, tensors_in
@@ -46,6 +47,7 @@ class Repeater:
     def __init__(self, operands: Operands) -> None:
         self.operands, self.twins, self.observer = operands, operands.twins, operands.observer
         self.clipping = ClipWatch(self.observer)
+        self.attention = AttentionWatch(self.observer)
 
     def read_operands(self, operator: Operator, named: dict[str, Any]) -> Use:
         use = Use(operator, named)
@@ -93,6 +95,7 @@ class Repeater:
                 return wide if math.isfinite(result) else result
             else:
                 use.sources |= self.steer(use, as_list(wide)) | self.note_rounding(use)
+                self.attention.note(operator.name, use.wide_named)
         self.note_targets(use, wide is not NotImplemented)
         self.note_new_tensors(use, [] if wide is NotImplemented else as_list(wide))
         self.clipping.note(use)

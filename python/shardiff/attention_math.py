@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 SCORES_AT_ONCE = 1 << 24  # a fused kernel is often used because all of them would not fit
+HIDING_BIAS = -5e3  # masks add -1e4 or less
 
 
 @dataclass
@@ -34,6 +35,26 @@ class Attention:
         step = max(1, SCORES_AT_ONCE // max(1, math.prod(self.k.shape[:3])))
         return (slice(first, first + step) for first in range(0, self.q.shape[2], step))
 
+    def ahead(self, run: slice) -> Tensor:
+        """For some queries: how many tokens after them each key lies."""
+        queries, keys = (torch.arange(t.shape[2], device=t.device) for t in (self.q, self.k))
+        return keys - queries[run, None] - (len(keys) - len(queries)) * self.bottom_right
+
+    def outside_window(self, run: slice) -> Tensor:
+        ahead = self.ahead(run)
+        left, right = self.window[0], 0 if self.causal else self.window[1]
+        return (ahead > right) & (right >= 0) | (ahead < -left) & (left >= 0)
+
+    def visible(self, run: slice) -> Tensor:
+        """Which keys some queries see. The batch and the heads have extent 1 if all see alike."""
+        visible = ~self.outside_window(run)[None, None]
+        if self.bias is None:
+            return visible
+        bias = self.bias[(None,) * (4 - self.bias.dim())]
+        bias = bias.expand(-1, -1, self.q.shape[2], -1)[:, :, run]
+        visible = visible & (bias if bias.dtype == torch.bool else bias > HIDING_BIAS)
+        return visible[:, :1] if (visible == visible[:, :1]).all() else visible
+
     def scores(self, run: slice) -> tuple[Tensor, Tensor | float]:
         """For some queries: the scores, and their slope on the scaled products."""
         scores = self.q[:, :, run] @ self.k.mT * self.factor
@@ -41,17 +62,11 @@ class Attention:
         if self.softcap > 0:
             capped = (scores / self.softcap).tanh()
             scores, slope = capped * self.softcap, 1 - capped.square()
-        queries, keys = (torch.arange(t.shape[2], device=t.device) for t in (self.q, self.k))
-        ahead = keys - queries[run, None] - (len(keys) - len(queries)) * self.bottom_right
         if self.bias is not None:
-            scores = (
-                scores + self.bias.expand(*scores.shape[:2], len(queries), len(keys))[:, :, run]
-            )
+            scores = scores + self.bias.expand(*self.q.shape[:3], self.k.shape[2])[:, :, run]
         if self.alibi is not None:
-            scores = scores - self.alibi[..., None, None] * ahead.abs()
-        left, right = self.window[0], 0 if self.causal else self.window[1]
-        hidden = (ahead > right) & (right >= 0) | (ahead < -left) & (left >= 0)
-        return scores.masked_fill(hidden, -math.inf), slope
+            scores = scores - self.alibi[..., None, None] * self.ahead(run).abs()
+        return scores.masked_fill(self.outside_window(run), -math.inf), slope
 
     def forward(self) -> tuple[Tensor, Tensor]:
         """The output, which is zero for a query that sees no key, and the log-sum-exp."""

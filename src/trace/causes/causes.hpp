@@ -1,0 +1,19 @@
+#pragma once
+
+#include "../first_fault.hpp"
+#include "scene.hpp"
+
+// Tries the hypotheses on a fault that has been placed, the most particular first.
+namespace shardiff {
+
+// `ends` are the gradients or the outputs of the step.
+void name_cause(const Scene& scene, const std::vector<EndComparison>& ends, Culprit& culprit);
+
+// For updates that are wrong although the gradients were right.
+[[nodiscard]] StepFault update_fault(const Scene& scene, const std::vector<EndComparison>& updates);
+
+// A setting that makes the two sides compute different functions, however small its effect is.
+[[nodiscard]] std::optional<StepFault> fault_in_settings(const Scene& scene,
+                                                         const std::vector<EndComparison>& updates);
+
+}  // namespace shardiff

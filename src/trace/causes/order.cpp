@@ -1,0 +1,102 @@
+// A layout may put a parameter's values in any order, if the code around it knows. So another
+// order is no fault in itself, but it explains a module whose result is wrong.
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "hypotheses.hpp"
+#include "shardiff/judge/thresholds.hpp"
+#include "slices.hpp"
+
+namespace shardiff {
+namespace {
+
+struct Arrangement {
+  std::string disorder;           // inside a rank's piece, in words
+  std::vector<Index> rank_order;  // of the shards, from the first slice to the last
+  Index extent = 0;               // of the dimension that is cut
+};
+
+// In a dimension that no rank cuts.
+std::string moved_slices(const Steps& reference, const SharedParameter& parameter) {
+  const Margins whole = parameter.reference.held.front().piece->margins();
+  const double tolerance = kStartLimit * parameter.reference.sums.totals.magnitudes;
+  for (std::size_t dim = 0; dim < whole.shape.size() && !whole.sums.empty(); ++dim) {
+    const auto joined = joined_margin(parameter.candidate, whole.shape, dim);
+    std::set<Index> moved;
+    for (Index i = 0; i < std::ssize(joined); ++i) {
+      if (std::abs(joined[i] - whole.along(dim)[i]) > tolerance) moved.insert(i);
+    }
+    if (moved.empty()) continue;
+    if (whole.shape == Shape{whole.shape[0], whole.shape[0]} &&
+        distance(joined, whole.along(1 - dim)) <= tolerance)
+      return "is transposed";
+    return "has the right values, in another order in " +
+           slices_text(reference, whole.shape, dim, moved);
+  }
+  return "";
+}
+
+Arrangement arrangement_of(const Steps& reference, const SharedParameter& parameter) {
+  if (!parameter.adds_up || parameter.reference.held.size() != 1) return {};
+  const Margins whole = parameter.reference.held.front().piece->margins();
+  Arrangement arrangement{moved_slices(reference, parameter), {}};
+  std::map<Index, Index> first_holders;
+  for (const auto& each : parameter.candidate.held) {
+    auto map = locate_shard(whole, each.piece->margins());
+    if (map) std::erase(map->indices, -1);
+    if (!map || map->indices.empty()) continue;
+    arrangement.extent = whole.shape[map->dim];
+    first_holders.emplace(std::ranges::min(map->indices), each.piece->rank);
+    const auto late = std::ranges::adjacent_find(map->indices, std::greater{});
+    if (late != map->indices.end() && arrangement.disorder.empty())
+      arrangement.disorder =
+          fmt::format("has the right values, but rank {} holds {} before {}", each.piece->rank,
+                      slices_text(reference, whole.shape, map->dim, {late[0]}),
+                      slices_text(reference, whole.shape, map->dim, {late[1]}));
+  }
+  for (const auto& [first, rank] : first_holders) arrangement.rank_order.push_back(rank);
+  return arrangement;
+}
+
+}  // namespace
+
+std::optional<Finding> order_cause(const Scene& scene, const std::string& module) {
+  std::vector<Arrangement> all;
+  all.reserve(scene.parameters.size());
+  for (const auto& parameter : scene.parameters)
+    all.push_back(arrangement_of(scene.matcher.reference, parameter));
+  for (std::size_t i = 0; i < all.size(); ++i) {
+    const std::string& name = scene.parameters[i].name;
+    const Arrangement& own = all[i];
+    const bool is_swapped = !std::ranges::is_sorted(own.rank_order);
+    const bool is_near = owner_of(name) == module || owner_of(owner_of(name)) == module ||
+                         (module == shown_name("") && owner_of(owner_of(name)).empty());
+    if (!is_near || (own.disorder.empty() && !is_swapped)) continue;
+    bool worked_before = false;
+    bool another_is_in_order = false;
+    for (std::size_t j = 0; j < all.size(); ++j) {
+      const std::string& other = scene.parameters[j].name;
+      const bool is_same_kind = without_numbers(other) == without_numbers(name);
+      worked_before = worked_before || (is_same_kind && j < i && all[j].disorder == own.disorder &&
+                                        all[j].rank_order == own.rank_order);
+      another_is_in_order =
+          another_is_in_order ||
+          ((is_same_kind || is_inside(other, module)) && all[j].extent == own.extent &&
+           all[j].rank_order.size() == own.rank_order.size() &&
+           std::ranges::is_sorted(all[j].rank_order));
+    }
+    if (worked_before) continue;
+    if (!own.disorder.empty())
+      return Finding{Cause::shard_order,
+                     fmt::format("{} {}", name, own.disorder),
+                     {},
+                     "Load or convert this parameter in the order in which the module uses it."};
+    if (another_is_in_order)
+      return Finding{Cause::shard_order,
+                     fmt::format("the shards of {} lie on ranks {}, in that order", name,
+                                 fmt::join(own.rank_order, ", "))};
+  }
+  return std::nullopt;
+}
+
+}  // namespace shardiff

@@ -1,0 +1,153 @@
+// Hypotheses that fit any activation or its gradient, from the sums of its rows.
+#include <fmt/format.h>
+
+#include "../place.hpp"
+#include "hypotheses.hpp"
+#include "shardiff/judge/thresholds.hpp"
+
+namespace shardiff {
+namespace {
+
+constexpr std::size_t kSampledRows = 8;
+
+RowKey minus(RowKey a, const RowKey& b) {
+  for (std::size_t i = 0; i < a.size(); ++i) a[i] -= b[i];
+  return a;
+}
+
+class RowTests {
+ public:
+  RowTests(const Scene& scene, Index value)
+      : matcher_(scene.matcher),
+        own_(matcher_.reference.values[value]),
+        match_(matcher_.match_of(value)),
+        missing_(scene.standings.missing_rows(value)),
+        sample_(spread_over(missing_, kSampledRows)) {
+    for (const auto& strays : matcher_.strays_of(value)) {
+      for (const Index row : strays.rows)
+        strays_.push_back(&matcher_.candidate.values[strays.value].rows[row]);
+    }
+  }
+
+  [[nodiscard]] std::optional<Finding> cause() const {
+    if (missing_.empty()) return std::nullopt;
+    const bool all_zero = std::ranges::all_of(strays_, [](const RowSums* row) {
+      return row->totals.magnitudes == 0 && row->totals.non_finite == 0;
+    });
+    if (all_zero) return lost_rows();
+    // With more noise, a few sums fit too much by chance.
+    if (match_.limit > kCoarseNoise) return std::nullopt;
+    auto finding = wrong_sum();
+    return finding || match_.limit > kLargestTwinNoise ? finding : other_columns();
+  }
+
+ private:
+  [[nodiscard]] double tolerance(Index row) const {
+    return match_.limit * std::max(size_of(own_.rows[row]), typical_row(own_.rows));
+  }
+  [[nodiscard]] RowKey key(const RowSums& row, Likeness likeness = Likeness::same_columns) const {
+    return key_of(row, likeness, own_.width());
+  }
+
+  [[nodiscard]] Finding lost_rows() const {
+    const std::string share = fmt::format("{} of its {} rows", missing_.size(), own_.rows.size());
+    if (strays_.empty() && !own_.is_backward() && own_.from.values.empty())
+      return {Cause::inputs_differ,
+              fmt::format("no rank was given the data for {}", share),
+              {},
+              "Give the ranks together exactly the reference's batch: check the sampler, and the "
+              "rank that it is told."};
+    return {Cause::dropped_terms,
+            fmt::format("{} are {}", share, strays_.empty() ? "zero or on no rank" : "zero"),
+            {},
+            "Look for a mask, a capacity limit or the bounds of a shard that leaves these tokens "
+            "out."};
+  }
+
+  [[nodiscard]] std::optional<Finding> other_columns() const {
+    std::vector<RowKey> keys;
+    keys.reserve(strays_.size());
+    for (const RowSums* row : strays_) keys.push_back(key(*row, Likeness::any_order));
+    const RowIndex index(std::move(keys));
+    const bool all_found = std::ranges::all_of(sample_, [&](Index row) {
+      return index
+          .find(key(own_.rows[row], Likeness::any_order), tolerance(row),
+                own_.is_backward() ? match_.greatest_factor : 1)
+          .has_value();
+    });
+    if (!all_found) return std::nullopt;
+    return Finding{Cause::shard_order, "its rows have the right values, in other columns"};
+  }
+
+  // Where two values add up to this one, as at a residual connection, their rows' sums do too.
+  [[nodiscard]] std::optional<Finding> wrong_sum() const {
+    const auto& values = matcher_.reference.values;
+    for (const Index a : own_.is_backward() ? std::vector<Index>{} : own_.from.values) {
+      for (const Index b : own_.from.values) {
+        if (a == b || values[a].shape != own_.shape || values[b].shape != own_.shape) continue;
+        const bool adds_up = std::ranges::all_of(sample_, [&](Index row) {
+          return distance(minus(key(own_.rows[row]), key(values[a].rows[row])),
+                          key(values[b].rows[row])) <= tolerance(row);
+        });
+        if (!adds_up) continue;
+        if (auto finding = wrong_summand(values[a], values[b])) return finding;
+      }
+    }
+    return std::nullopt;
+  }
+
+  // Takes the `right` summand off the stray rows, and looks at what is left.
+  [[nodiscard]] std::optional<Finding> wrong_summand(const StepValue& right,
+                                                     const StepValue& other) const {
+    std::vector<RowKey> keys;
+    keys.reserve(other.rows.size());
+    for (const auto& row : other.rows) keys.push_back(key(row));
+    const RowIndex index(keys);
+    std::vector<double> factors;
+    std::size_t moved = 0;
+    for (const Index row : sample_) {
+      for (const RowSums* stray : strays_) {
+        const RowKey rest = minus(key(*stray), key(right.rows[row]));
+        const double factor = best_factor(keys[row], rest);
+        if (distance(keys[row], rest, factor) <= tolerance(row)) {
+          factors.push_back(factor);
+          break;
+        }
+        if (index.find(rest, tolerance(row), 1)) {
+          ++moved;
+          break;
+        }
+      }
+    }
+    const std::string name = tensor_name(matcher_.reference, other);
+    if (moved == sample_.size())
+      return Finding{Cause::shard_order,
+                     fmt::format("it adds the right rows of {}, each to another token", name)};
+    if (factors.size() < sample_.size()) return std::nullopt;
+    const auto [least, greatest] = std::ranges::minmax(factors);
+    if (greatest - least > kSameWeight * std::max(std::abs(greatest), 1.0)) return std::nullopt;
+    if (std::abs(greatest) <= kSameWeight)
+      return Finding{Cause::dropped_terms,
+                     fmt::format("{} is not added to it", name),
+                     {},
+                     "Add it on every rank, and wait for the collective that brings it."};
+    return Finding{Cause::wrong_scale,
+                   fmt::format("{} is added to it {:.7g} times", name, greatest),
+                   {{"factor", greatest}}};
+  }
+
+  const Matcher& matcher_;
+  const StepValue& own_;
+  const Match& match_;
+  std::vector<Index> missing_;
+  std::vector<Index> sample_;
+  std::vector<const RowSums*> strays_;
+};
+
+}  // namespace
+
+std::optional<Finding> rows_cause(const Scene& scene, Index value) {
+  return RowTests(scene, value).cause();
+}
+
+}  // namespace shardiff

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <deque>
+
+#include "rotation.hpp"
+#include "shardiff/trace/step.hpp"
+
+// What one query of an attention kernel sees, and how that compares with the other side's. A key
+// is known by the value that goes with it, which no position changes.
+namespace shardiff {
+
+struct AttentionOperands {
+  explicit AttentionOperands(const AttentionCall& attention);
+
+  const AttentionCall& call;
+  std::vector<float> queries;
+  std::vector<float> keys;
+  std::vector<float> values;
+};
+
+// One head of one token, among the queries or among the keys.
+struct HeadSlot {
+  const AttentionOperands* in = nullptr;
+  Index sequence = 0;
+  Index head = 0;
+  Index token = 0;
+
+  [[nodiscard]] HeadVector query() const;
+  [[nodiscard]] HeadVector key() const;
+  [[nodiscard]] HeadVector value() const;
+  // Of a query: the head whose keys it reads.
+  [[nodiscard]] Index key_head() const;
+};
+
+using HeadSlots = std::vector<HeadSlot>;
+
+// The reference's query beside the candidate's.
+struct Sights {
+  HeadSlot own;
+  HeadSlot theirs;
+  Rotation rotation;                                // from the one to the other
+  std::vector<std::array<HeadSlot, 2>> agreeing{};  // keys that both see, with the same score
+  std::vector<std::array<HeadSlot, 2>> differing{};
+  HeadSlots missing{};
+  HeadSlots extra{};
+
+  [[nodiscard]] bool sees_the_same() const { return missing.empty() && extra.empty(); }
+};
+
+class SightFinder {
+ public:
+  using Calls = std::vector<const AttentionCall*>;
+  SightFinder(const Calls& own, const Calls& theirs, double noise);
+
+  [[nodiscard]] const std::deque<AttentionOperands>& own() const { return own_; }
+  // Nothing if no rank has that query, in any rotation.
+  [[nodiscard]] std::optional<Sights> sights_of(const HeadSlot& query) const;
+  // The reference's keys that have the same value, or the same key in any rotation.
+  [[nodiscard]] HeadSlots with_value(HeadVector value) const;
+  [[nodiscard]] HeadSlots with_key(HeadVector key) const;
+
+ private:
+  [[nodiscard]] bool are_equal(HeadVector a, HeadVector b) const;
+  [[nodiscard]] HeadSlots seen_by(const HeadSlot& query,
+                                  const std::deque<AttentionOperands>& side) const;
+  void pair_up(HeadSlots seen, Sights& sights) const;
+
+  std::deque<AttentionOperands> own_;
+  std::deque<AttentionOperands> theirs_;
+  HeadSlots own_keys_;
+  HeadSlots their_queries_;
+  double noise_;
+};
+
+}  // namespace shardiff

@@ -1,0 +1,167 @@
+#include "slices.hpp"
+
+#include <fmt/format.h>
+
+#include <numeric>
+
+#include "../data.hpp"
+#include "shardiff/judge/thresholds.hpp"
+
+namespace shardiff {
+namespace {
+
+double factor_on(const EndPiece& piece) { return piece.factor / piece.clip; }
+
+// A piece's sums along one dimension. Those of an update are of its change.
+std::vector<double> sums_of(const EndPiece& piece, const Whole* before, std::size_t dim) {
+  const auto own = piece.margins().along(dim);
+  std::vector<double> sums(own.begin(), own.end());
+  for (double& sum : sums) sum *= factor_on(piece);
+  if (before == nullptr) return sums;
+  const auto earlier = std::ranges::find(before->held, piece.start,
+                                         [](const HeldPiece& each) { return each.piece->start; });
+  if (earlier == before->held.end() || earlier->piece->shape != piece.shape) return {};
+  const auto first = earlier->piece->margins().along(dim);
+  if (first.size() != sums.size()) return {};
+  for (std::size_t i = 0; i < sums.size(); ++i) sums[i] -= first[i];
+  return sums;
+}
+
+// How a rank's slices lie in the whole: in its cut dimension, or if it has all, in the outer ones.
+std::vector<SliceMap> maps_of(const SharedParameter& parameter, const EndPiece& start) {
+  const EndPiece& whole = *parameter.reference.held.front().piece;
+  if (start.shape != whole.shape) {
+    const auto map = locate_shard(whole.margins(), start.margins());
+    return map ? std::vector{*map} : std::vector<SliceMap>{};
+  }
+  std::vector<SliceMap> maps;
+  for (std::size_t dim = 0; parameter.same_order && dim < whole.shape.size(); ++dim) {
+    if (dim != 0 && dim + 1 != whole.shape.size()) continue;
+    SliceMap& map = maps.emplace_back(SliceMap{dim, std::vector<Index>(whole.shape[dim])});
+    std::iota(map.indices.begin(), map.indices.end(), 0);
+  }
+  return maps;
+}
+
+struct WrongSlices {
+  std::set<Index> indices;
+  std::vector<double> own;
+  std::vector<double> theirs;
+
+  [[nodiscard]] std::optional<double> one_factor(double tolerance) const {
+    const double factor = best_factor(own, theirs);
+    const bool fits = distance(own, theirs, factor) <= tolerance * std::max(std::abs(factor), 1.0);
+    const bool is_telling =
+        std::ssize(own) > kSpareEquations && distance(own, own, 0) > 8 * tolerance;
+    return fits && is_telling ? std::optional(factor) : std::nullopt;
+  }
+};
+
+}  // namespace
+
+std::optional<SliceMap> locate_shard(const Margins& whole, const Margins& piece) {
+  if (whole.sums.empty() || piece.sums.empty() || whole.shape.size() != piece.shape.size())
+    return std::nullopt;
+  std::vector<std::size_t> cuts;
+  for (std::size_t dim = 0; dim < whole.shape.size(); ++dim) {
+    if (whole.shape[dim] != piece.shape[dim]) cuts.push_back(dim);
+  }
+  if (cuts.size() != 1) return std::nullopt;
+  const auto all = whole.along(cuts.front());
+  const auto own = piece.along(cuts.front());
+  const double tolerance = kStartLimit * distance(all, all, 0);
+  std::multimap<double, Index> by_sum;
+  for (Index index = 0; const double sum : all) by_sum.emplace(sum, index++);
+  if (by_sum.rbegin()->first - by_sum.begin()->first <= tolerance) return std::nullopt;
+  const auto is_at = [&](std::size_t position, Index index) {
+    return position < own.size() && index < std::ssize(all) &&
+           std::abs(own[position] - all[index]) <= tolerance;
+  };
+  SliceMap map{cuts.front(), {}};
+  for (std::size_t position = 0; position < own.size(); ++position) {
+    Index found = map.indices.empty() ? -1 : map.indices.back() + 1;
+    if (found > 0 && is_at(position, found)) {
+      map.indices.push_back(found);
+      continue;
+    }
+    // Narrow values make equal sums. The next slice tells them apart.
+    found = -1;
+    for (auto near = by_sum.lower_bound(own[position] - tolerance);
+         near != by_sum.end() && is_at(position, near->second); ++near) {
+      if (found < 0 || is_at(position + 1, near->second + 1)) found = near->second;
+    }
+    if (found < 0 && own[position] != 0) return std::nullopt;
+    map.indices.push_back(own[position] == 0 ? -1 : found);
+  }
+  return map;
+}
+
+std::vector<double> joined_margin(const Whole& whole, const Shape& shape, std::size_t dim) {
+  std::vector<double> total(shape[dim]);
+  for (const auto& each : whole.held) {
+    const EndPiece& piece = *each.piece;
+    if (piece.absent || piece.count == 0) continue;
+    if (piece.shape.size() != shape.size() || piece.shape[dim] != shape[dim]) return {};
+    const auto sums = sums_of(piece, nullptr, dim);
+    if (sums.empty()) return {};
+    const double weight =
+        each.weight * static_cast<double>(std::max<std::size_t>(piece.partial.size(), 1));
+    for (std::size_t i = 0; i < total.size(); ++i) total[i] += weight * sums[i];
+  }
+  return total;
+}
+
+std::string slices_text(const Steps& reference, const Shape& shape, std::size_t dim,
+                        const std::set<Index>& indices) {
+  std::string noun = dim + 1 == shape.size() ? "column" : "row";
+  if (shape.size() == 1) noun = "element";
+  if (dim + 2 < shape.size()) noun = "slice";
+  if (vocabulary_sizes(reference).contains(shape[dim]) && std::ssize(indices) < shape[dim])
+    return fmt::format("{} of {} {}s", indices.size(), shape[dim], noun);
+  return runs_text(noun, indices, shape[dim]);
+}
+
+std::optional<double> narrow_down(const Scene& scene, const EndResult& result, FaultPlace& place) {
+  const SharedParameter& parameter = scene.parameter(result.name);
+  const bool is_update = result.kind == "update";
+  const auto kind = is_update ? EndPiece::Kind::update : EndPiece::Kind::gradient;
+  const auto pair = scene.wholes(parameter, kind, scene.step);
+  const auto before = is_update ? scene.wholes(parameter, kind, scene.step - 1) : pair;
+  if (pair[0].held.size() != 1 || parameter.reference.held.size() != 1) return std::nullopt;
+  const EndPiece& whole = *pair[0].held.front().piece;
+  if (whole.shape != parameter.reference.held.front().piece->shape) return std::nullopt;
+  const double tolerance = result.limit * pair[0].size();
+
+  std::map<std::size_t, WrongSlices> by_dim;
+  std::set<Index> ranks;
+  for (const auto& each : pair[1].held) {
+    const EndPiece& piece = *each.piece;
+    const EndPiece& start = scene.matcher.candidate.ends[piece.start];
+    if (piece.count == 0) continue;
+    const auto maps = maps_of(parameter, start);
+    if (maps.empty() || piece.shape != start.shape || !piece.partial.empty()) return std::nullopt;
+    for (const auto& [dim, indices] : maps) {
+      const auto own = sums_of(whole, is_update ? &before.front() : nullptr, dim);
+      const auto theirs = sums_of(piece, is_update ? &before.back() : nullptr, dim);
+      for (std::size_t i = 0; i < theirs.size() && !own.empty(); ++i) {
+        if (indices[i] < 0 || std::abs(own[indices[i]] - theirs[i]) <= tolerance) continue;
+        ranks.insert(piece.rank);
+        by_dim[dim].indices.insert(indices[i]);
+        by_dim[dim].own.push_back(own[indices[i]]);
+        by_dim[dim].theirs.push_back(theirs[i]);
+      }
+    }
+  }
+  if (ranks.empty()) return std::nullopt;
+  place.ranks = {ranks.begin(), ranks.end()};
+  std::optional<double> factor;
+  for (const auto& [dim, wrong] : by_dim) {
+    if (std::ssize(wrong.indices) < whole.shape[dim] && (!is_update || by_dim.size() == 1))
+      (dim == 0 ? place.rows : place.columns) =
+          slices_text(scene.matcher.reference, whole.shape, dim, wrong.indices);
+    if (!factor) factor = wrong.one_factor(tolerance);
+  }
+  return factor;
+}
+
+}  // namespace shardiff
