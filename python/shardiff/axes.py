@@ -6,6 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from shardiff.frameworks.megatron import axis_name
 from shardiff.names import Names
 
 NAMELESS_GROUPS = ("default_pg", "undefined", "mesh_default")
@@ -24,9 +25,9 @@ def named_axes(names: Names) -> list[dict[str, Any]]:
         for name in mesh.mesh_dim_names or ()
     ]
     groups += [
-        (group.group_desc.removeprefix("mesh_"), group)
+        (axis_name(group.group_desc.removeprefix("mesh_")), group)
         for group in dist.distributed_c10d._world.pg_map
         if group.group_desc not in NAMELESS_GROUPS
     ]
     axes = dict.fromkeys((name, tuple(dist.get_process_group_ranks(g))) for name, g in groups)
-    return [{"name": name, "ranks": ranks} for name, ranks in axes if len(ranks) > 1]
+    return [{"name": name, "ranks": ranks} for name, ranks in axes if name and len(ranks) > 1]

@@ -14,11 +14,15 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from shardiff.flat_buffers import find_runs
-from shardiff.holdings import Holding, holdings_of, own_part, partial_sum_of
+from shardiff.flat_buffers import Run, find_runs
+from shardiff.frameworks.accelerate import call_when_loaded
+from shardiff.frameworks.fsdp1 import is_flat_parameter
+from shardiff.frameworks.megatron import gathers_late, has_scattered_gradient
+from shardiff.holding import Holding
+from shardiff.holdings import gradient_of, holdings_of, own_part, partial_sum_of
 from shardiff.names import Names, dotted
 from shardiff.observer import Observer
-from shardiff.optimizers import describe_optimizer
+from shardiff.optimizers import NONE_PENDING, Pending, describe_optimizer, pending_factors
 from shardiff.summaries import LARGEST_KEPT_WHOLE, keyed_sums, keys_of, margins_of
 from shardiff.tensors import as_real, dtype_name, has_values, in_backward, local_part, unobserved
 from shardiff.terms import TermRecorder
@@ -79,6 +83,7 @@ class EndRecorder:
         self.arrived: dict[str, set[int]] = defaultdict(set)  # what fed each gradient
         self.offered: set[str] = set()
         self.passed_over: set[str] = set()
+        self.own_runs: dict[str, list[Run]] = defaultdict(list)  # that this rank updates
         self.nameless: list[NamelessGradient] = []
         self.has_updated = False
 
@@ -88,6 +93,7 @@ class EndRecorder:
             hook = module.register_forward_pre_hook(partial(self.before_forward, name))
             self.cleanup.callback(hook.remove)
             self.hook_parameters(name, module)
+            call_when_loaded(module, partial(self.before_forward, name, module), self.cleanup)
         self.cleanup.callback(register_optimizer_step_pre_hook(self.before_step).remove)
         self.observer.before_write = self.before_write
 
@@ -112,7 +118,7 @@ class EndRecorder:
             facts = {"names": holding.names, "module": holding.module}
             facts["holds"] = dtype_name(narrowest_dtype(values))
             self.add(kind, start, values, None, facts)
-            gradient = holding.gradient
+            gradient = gradient_of(holding)
             if gradient is not None and has_values(local := local_part(gradient)) and local.any():
                 self.observer.mark_rounded(local, "a .grad from before the capture")
 
@@ -139,12 +145,13 @@ class EndRecorder:
             entry | {"shape": list(real.shape), "dtype": dtype_name(real.dtype.to_real())} | facts
         )
 
-    def before_forward(self, path: str, module: nn.Module, _args: Any) -> None:
+    def before_forward(self, path: str, module: nn.Module, *_: Any) -> None:
         """FSDP, offloading and lazy layers have other parameters while they run."""
-        self.hook_parameters(path, module)
+        if torch.is_grad_enabled():  # a hook would keep an offloaded weight in memory
+            self.hook_parameters(path, module)
         for kind, tensors in (("parameter", module._parameters), ("buffer", module._buffers)):
             for name, tensor in tensors.items():
-                if tensor is not None and not hasattr(tensor, "_shard_param_infos"):
+                if tensor is not None and not is_flat_parameter(tensor):
                     self.note_in_use(path, name, tensor, kind)
 
     def note_in_use(self, path: str, name: str, tensor: Tensor, kind: str = "parameter") -> None:
@@ -153,6 +160,8 @@ class EndRecorder:
         if is_new and self.names.wants(path):
             self.record_start(Holding([dotted(path, name)], path, tensor), kind)
             self.loaded[dotted(path, name)] = tensor
+        elif not tensor.is_meta and self.loaded.get(dotted(path, name), tensor) is not tensor:
+            del self.loaded[dotted(path, name)]  # each copy gets only a part of the gradient
 
     def holdings(self) -> list[Holding]:
         """An offloaded parameter is a placeholder between calls. What was used may still exist."""
@@ -183,9 +192,11 @@ class EndRecorder:
     def note_unread(self, name: str, why: str) -> None:
         self.unread.append({"name": name, "step": self.observer.step, "why": why})
 
-    def record_gradient(self, holding: Holding, offered: bool, scale: float = 1) -> None:
-        """`offered` is whether it is the gradient of an update. `scale` is a loss scale on it."""
-        name, gradient = holding.names[0], holding.gradient
+    def record_gradient(
+        self, holding: Holding, offered: bool, pending: Pending = NONE_PENDING
+    ) -> None:
+        """`offered` is whether it is the gradient of an update."""
+        name, gradient = holding.names[0], gradient_of(holding)
         if name not in self.starts:
             return
         start = self.starts[name]
@@ -193,14 +204,14 @@ class EndRecorder:
         facts: dict[str, Any] = {"offered": offered, "sources": sorted(sources)}
         if gradient is None:
             has_arrived = any(each in self.arrived for each in holding.names)
-            if len(start.keys) and (
-                has_arrived or (holding.tensor.is_meta and holding.tensor.requires_grad)
-            ):
+            if len(start.keys) and (has_arrived or (holding.tensor.is_meta and holding.is_trained)):
                 self.note_unread(name, "freed")
             else:
                 zeros = torch.zeros(1, device=start.keys.device).expand(len(start.keys))
                 self.add("gradient", start, zeros, None, facts | {"absent": True})
             return
+        if has_scattered_gradient(holding.tensor):
+            return self.note_unread(name, "scattered")
         local = local_part(gradient).detach()
         if local.is_sparse:
             local = local.to_dense()
@@ -212,39 +223,44 @@ class EndRecorder:
         if as_real(real).numel() != len(start.keys):
             return self.note_unread(name, "shape")
         ranks, factor = partial_sum_of(gradient)
-        facts |= {"partial": ranks, "factor": factor / scale}
-        facts["clip"] = self.observer.clip_factor(local)
-        facts["events"] = sorted(s for s in self.observer.sources(local) if s < 0)
+        facts |= self.gradient_facts(local, pending)
+        facts |= {"partial": ranks, "factor": factor * facts["factor"]}
         self.add("gradient", start, real, None if twin is None else holding.cut(twin), facts)
+
+    def gradient_facts(self, local: Tensor, pending: Pending) -> dict[str, Any]:
+        return {
+            "factor": pending.clip / pending.loss_scale,
+            "clip": self.observer.clip_factor(local) * (pending.clip or 1),
+            "events": sorted(s for s in self.observer.sources(local) if s < 0),
+        }
 
     def before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if closure is None:
-            return self.offer_gradients(optimizer)
+            return self.offer_gradients(optimizer, kwargs)
 
         def closure_then_offer() -> Any:
             loss = closure()
-            self.offer_gradients(optimizer)
+            self.offer_gradients(optimizer, kwargs)
             return loss
 
         return args[:1], kwargs | {"closure": closure_then_offer}
 
-    def offer_gradients(self, optimizer: torch.optim.Optimizer) -> None:
+    def offer_gradients(self, optimizer: torch.optim.Optimizer, options: dict[str, Any]) -> None:
         self.before_update()
         stepped = {id(p): p for group in optimizer.param_groups for p in group["params"]}
         held = {id(p) for _, module in self.names.modules for p in module._parameters.values()}
         with unobserved():
-            # A fused optimizer is given gradients that still carry GradScaler's factor.
-            scale = float(getattr(optimizer, "grad_scale", None) or 1)
+            pending = pending_factors(optimizer, options)
             holdings = self.holdings()
             for holding in holdings:
                 if id(holding.tensor) in stepped and holding.names[0] not in self.offered:
                     self.offered.add(holding.names[0])
-                    self.record_gradient(holding, True, scale)
+                    self.record_gradient(holding, True, pending)
             known = held | {id(each.parameter) for each in self.nameless}
             for parameter in stepped.values():
                 if id(parameter) not in known and parameter.grad is not None:
-                    self.keep_nameless(parameter, parameter.grad, scale)
+                    self.keep_nameless(parameter, parameter.grad, pending)
             if not self.nameless:
                 self.pass_over_others()
             names = {id(h.tensor): h.names[0] for h in holdings if h.run is None}
@@ -257,14 +273,14 @@ class EndRecorder:
             name = holding.names[0]
             if name not in self.offered and name not in self.passed_over:
                 self.passed_over.add(name)
-                if holding.gradient is not None:
+                if gradient_of(holding) is not None:
                     self.record_gradient(holding, False)
 
-    def keep_nameless(self, parameter: Tensor, gradient: Tensor, scale: float) -> None:
+    def keep_nameless(self, parameter: Tensor, gradient: Tensor, pending: Pending) -> None:
         local = local_part(gradient).detach()
         if has_values(local):
             twin = self.observer.twin(local)
-            facts = {"offered": True, "factor": 1 / scale, "clip": self.observer.clip_factor(local)}
+            facts = {"offered": True} | self.gradient_facts(local, pending)
             real, twin = local.flatten().clone(), None if twin is None else twin.flatten().clone()
             self.nameless.append(NamelessGradient(parameter, real, twin, facts))
 
@@ -288,7 +304,7 @@ class EndRecorder:
             values = local.detach() if twin is None else twin
             return (holding.cut(values) if holding else values).reshape(-1)
 
-        holdings = [h for h in holdings if h.names[0] in self.starts and h.tensor.requires_grad]
+        holdings = [h for h in holdings if h.names[0] in self.starts and h.is_trained]
         holdings = [h for h in holdings if h.names[0] not in self.offered]
         holdings = [h for h in holdings if has_values(local_part(h.tensor))]
         values = [flat_values(local_part(h.tensor), h) for h in holdings]
@@ -303,6 +319,7 @@ class EndRecorder:
                 facts = nameless.facts | {"sources": sorted(self.arrived.get(name, ()))}
                 self.add("gradient", self.starts[name], real, twin, facts, run.first)
                 self.offered.add(name)
+                self.own_runs[name].append(run)
         return True
 
     def current_values(self, holding: Holding) -> tuple[Tensor, Tensor | None] | None:
@@ -315,10 +332,16 @@ class EndRecorder:
             return None
         return real, None if twin is None else holding.cut(twin)
 
-    def record_update(self, holding: Holding) -> None:
+    def record_update(self, holding: Holding, own_runs_only: bool) -> None:
         start, values = self.starts.get(holding.names[0]), self.current_values(holding)
         if start is not None and values is not None:
-            self.add("update", start, *values, {})
+            for run in self.own_runs[holding.names[0]] if own_runs_only else ():
+                part = slice(run.first, run.first + run.count)
+                real, twin = (None if t is None else t.reshape(-1)[part] for t in values)
+                assert real is not None
+                self.add("update", start, real, twin, {}, run.first)
+            if not own_runs_only:
+                self.add("update", start, *values, {})
             start.sample = sample_of(values[0] if values[1] is None else values[1])
         elif start is not None:
             self.note_unread(holding.names[0], "update")
@@ -331,6 +354,7 @@ class EndRecorder:
 
     def end_step(self) -> None:
         holdings = self.holdings()
+        is_gathered_late = any(gathers_late(module) for _, module in self.names.modules)
         with unobserved():
             placed = self.name_gradients(holdings) if self.nameless else True
             has_updated = self.has_updated or (
@@ -343,10 +367,11 @@ class EndRecorder:
                     elif not self.nameless and holding.names[0] not in self.passed_over:
                         self.record_gradient(holding, False)
                 if has_updated:
-                    self.record_update(holding)
+                    self.record_update(holding, is_gathered_late and holding.is_trained)
         self.arrived.clear()
         self.offered.clear()
         self.passed_over.clear()
+        self.own_runs.clear()
         self.nameless.clear()
         self.has_updated = False
 

@@ -2,51 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
-from shardiff.names import WRAPPER_ATTRIBUTES, Names, dotted
+from shardiff.frameworks.deepspeed import zero3_holding
+from shardiff.frameworks.fsdp1 import flat_holdings, is_flat_parameter
+from shardiff.frameworks.megatron import main_gradient
+from shardiff.holding import Holding
+from shardiff.names import Names, dotted
 
 
-@dataclass
-class Holding:
-    """A parameter or buffer, or the run of a flat parameter that stands for one."""
-
-    names: list[str]  # more than one if it is tied
-    module: str
-    tensor: Tensor
-    run: slice | None = None
-
-    def cut(self, local: Tensor) -> Tensor:
-        return local if self.run is None else local.reshape(-1)[self.run]
-
-    @property
-    def gradient(self) -> Tensor | None:
-        # Megatron's DDP adds gradients up in a buffer of its own.
-        gradient: Tensor | None = getattr(self.tensor, "main_grad", None)
-        if gradient is None and self.tensor.is_leaf:
-            return self.tensor.grad
-        return gradient
-
-
-def flat_holdings(path: str, flat: Any, names: Names) -> list[Holding]:
-    """FSDP1 joins a module's parameters into one, and gives each rank a run of that."""
-    holdings = {}
-    for fqn, info, shard in zip(
-        flat._fqns, flat._param_infos, flat._shard_param_infos, strict=True
-    ):
-        name = dotted(path, ".".join(p for p in fqn.split(".") if p not in WRAPPER_ATTRIBUTES))
-        first, count = (shard.offset_in_shard, shard.numel_in_shard) if shard.in_shard else (0, 0)
-        holding = Holding([name], name.rpartition(".")[0], flat, slice(first, first + count))
-        holdings[id(info.module), info.param_name] = holding
-    paths = {id(module): name for name, module in names.modules}
-    for tied in flat._shared_param_infos:
-        name = dotted(paths[id(tied.module)], tied.param_name)
-        holdings[id(tied.prim_module), tied.prim_param_name].names.append(name)
-    return list(holdings.values())
+def gradient_of(holding: Holding) -> Tensor | None:
+    gradient = main_gradient(holding.tensor)
+    return holding.tensor.grad if gradient is None and holding.tensor.is_leaf else gradient
 
 
 def own_part(gradient: Tensor, parameter: Tensor) -> tuple[slice, ...]:
@@ -76,12 +44,12 @@ def holdings_of(names: Names, buffers: bool = False) -> list[Holding]:
         for name, tensor in (module._buffers if buffers else module._parameters).items():
             if tensor is None or nn.parameter.is_lazy(tensor):
                 continue
-            if hasattr(tensor, "_shard_param_infos"):
+            if is_flat_parameter(tensor):
                 flat += flat_holdings(path, tensor, names)
-            else:
-                found.setdefault(id(tensor), Holding([], path, tensor)).names.append(
-                    dotted(path, name)
-                )
+                continue
+            if id(tensor) not in found:
+                found[id(tensor)] = zero3_holding(path, tensor) or Holding([], path, tensor)
+            found[id(tensor)].names.append(dotted(path, name))
     return [
         holding
         for holding in (*found.values(), *flat)

@@ -5,16 +5,35 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from shardiff.frameworks.deepspeed import factor_in_kernel, is_cpu_adam
 from shardiff.tensors import has_values, local_part
 
 # These choose a kernel, or belong to a scheduler or a framework's own bookkeeping.
 NOT_SETTINGS = {"params", "foreach", "fused", "capturable", "differentiable", "initial_lr", "step"}
+
+
+@dataclass(frozen=True)
+class Pending:
+    """Factors that a fused optimizer applies to the gradients as it reads them."""
+
+    loss_scale: float = 1  # GradScaler's, which it divides by
+    clip: float = 1
+
+
+NONE_PENDING = Pending()
+
+
+def pending_factors(optimizer: torch.optim.Optimizer, options: dict[str, Any]) -> Pending:
+    """`options` are the keyword arguments of step()."""
+    loss_scale = float(getattr(optimizer, "grad_scale", None) or 1)
+    return Pending(loss_scale, factor_in_kernel(optimizer, options))
 
 
 def step_sizes(optimizer: torch.optim.Optimizer) -> tuple[float, float]:
@@ -61,6 +80,8 @@ def describe_optimizer(optimizer: torch.optim.Optimizer, names: dict[int, str]) 
             if key not in NOT_SETTINGS
             for name, number in numbers_in(str(key), value)
         }
+        if is_cpu_adam(optimizer):
+            settings["decoupled_weight_decay"] = float(optimizer.adam_w_mode)  # type: ignore[attr-defined]
         known = [names[id(p)] for p in group["params"] if id(p) in names]
         groups.append({"settings": settings, "parameters": known})
         for parameter in group["params"]:

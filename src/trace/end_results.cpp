@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "clipped.hpp"
 #include "shardiff/judge/thresholds.hpp"
 #include "shardiff/numeric/sums.hpp"
 
@@ -278,6 +279,7 @@ std::vector<EndComparison> EndJudge::gradients(Index step) {
   std::vector<std::optional<Pair>> pairs;
   double largest_rms = 0;
   std::map<std::string, double> largest_in_module;
+  const bool is_clipped = was_clipped(matcher_.reference, step);
   Noise clipped;  // clipping spreads every gradient's noise over all of them
   for (const auto& parameter : parameters_) {
     const auto& pair = pairs.emplace_back(wholes(parameter, EndPiece::Kind::gradient, step));
@@ -285,8 +287,14 @@ std::vector<EndComparison> EndJudge::gradients(Index step) {
     largest_rms = std::max(largest_rms, rms_of((*pair)[0]));
     double& in_module = largest_in_module[owner_of(parameter.name)];
     in_module = std::max(in_module, rms_of((*pair)[0]));
-    if ((*pair)[0].held.front().piece->clip != 1) clipped.include(noise_before(*pair));
+    if (is_clipped && matcher_.reference.has_twins) clipped.include(noise_before(*pair));
   }
+  // The norm may pass through Python, where nothing follows it.
+  for (const auto* sources : {&matcher_.reference_sources, &matcher_.candidate_sources}) {
+    if (is_clipped) clipped.include(sources->in_numbers(step));
+  }
+  const bool clips_are_known = !is_clipped || (has_known_clip(matcher_.reference, step) &&
+                                               has_known_clip(matcher_.candidate, step));
   std::vector<EndComparison> comparisons;
   for (std::size_t i = 0; i < pairs.size(); ++i) {
     gradient_gaps_[i] = 0;
@@ -322,10 +330,43 @@ std::vector<EndComparison> EndJudge::gradients(Index step) {
     const double unclipping = own.size() > 0 ? before[0].size() / own.size() : 1;
     const EndTest unclipped(parameter, before, tolerance * unclipping);
     comparison.is_right_unclipped = unclipped.passes();
-    comparison.fault =
-        (unclipped.passes() ? test : unclipped).fault(parameter.name + ".grad", "backward", step);
+    comparison.fault = (unclipped.passes() || !clips_are_known ? test : unclipped)
+                           .fault(parameter.name + ".grad", "backward", step);
   }
+  if (!clips_are_known) look_past_clip(comparisons, step);
   return comparisons;
+}
+
+// One wrong gradient changes the norm, and so gives all others one factor. Those are not at fault.
+void EndJudge::look_past_clip(std::vector<EndComparison>& gradients, Index step) const {
+  std::vector<double> factors;
+  for (const auto& each : gradients) {
+    if (each.fault && each.fault->place.factor) factors.push_back(*each.fault->place.factor);
+  }
+  if (factors.empty()) return;
+  std::ranges::sort(factors);
+  const double usual = factors[factors.size() / 2];
+  std::vector<EndComparison> revised = gradients;
+  Index right = 0;
+  Index wrong = 0;
+  for (auto& each : revised) {
+    const auto& parameter =
+        *std::ranges::find(parameters_, each.result.name, &SharedParameter::name);
+    auto pair = wholes(parameter, EndPiece::Kind::gradient, step);
+    if (!pair || each.is_zero) continue;
+    (*pair)[1] = times((*pair)[1], 1 / usual);
+    const EndTest test(parameter, *pair, 2 * each.result.limit * (*pair)[0].size());
+    each.is_right_unclipped = test.passes();
+    ++(test.passes() ? right : wrong);
+    if (test.passes()) continue;
+    each.fault = test.fault(parameter.name + ".grad", "backward", step);
+    each.fault->place.observation = fmt::format(
+        "That changes the norm, so clipping leaves the others {:.4g} times the reference's.",
+        usual);
+  }
+  const bool some_passed = std::ranges::any_of(
+      gradients, [](const EndComparison& each) { return !each.fault && !each.is_zero; });
+  if (wrong > 0 && right > wrong && !some_passed) gradients = std::move(revised);
 }
 
 std::vector<EndComparison> EndJudge::updates(Index step) {
@@ -372,54 +413,6 @@ std::vector<EndComparison> EndJudge::updates(Index step) {
   }
   if (sizes > 0) parameter_noise_.include({std::sqrt(gaps / sizes)});
   return comparisons;
-}
-
-StepFault EndJudge::clip_fault(Index step) const {
-  double whole = 0;
-  double own_factor = 1;
-  std::map<Index, double> local;
-  std::map<Index, double> factors;
-  for (const auto& parameter : parameters_) {
-    const auto pair = wholes(parameter, EndPiece::Kind::gradient, step, true);
-    if (!pair) continue;
-    whole += (*pair)[0].sums.totals.squares;
-    own_factor = std::min(own_factor, (*pair)[0].held.front().piece->clip);
-    for (const auto& each : (*pair)[1].held) {
-      local[each.piece->rank] += each.sums.totals.squares;
-      if (!each.piece->absent) factors[each.piece->rank] = each.piece->clip;
-    }
-  }
-  StepFault fault{{"clip", "every gradient", "backward", step + 1}};
-  double all = 0;
-  for (const auto& [rank, squares] : local) all += squares;
-  // If the reference was clipped, its factor times its norm is the limit.
-  const auto clips_by = [&](auto squares_on) {
-    return own_factor < 1 &&
-           std::ranges::all_of(
-               factors,
-               [&](const auto& entry) {
-                 const double factor = own_factor * std::sqrt(whole / squares_on(entry.first));
-                 return std::abs((std::min(factor, 1.0) / entry.second) - 1) < kClipEpsilon;
-               });
-  };
-  Strings texts;
-  for (const auto& [rank, factor] : factors) {
-    if (std::abs((factor / own_factor) - 1) > kTwinLimit) fault.place.ranks.push_back(rank);
-    fault.place.difference =
-        std::max(fault.place.difference.value_or(0), std::abs((factor / own_factor) - 1));
-    texts.push_back(fmt::format("{:.6g}", factor));
-  }
-  fault.place.observation = fmt::format(
-      "The gradients agree until they are scaled: the reference's by {:.6g}, and the "
-      "ranks' by {}.",
-      own_factor, listed(texts, 4));
-  if (clips_by([&](Index /*rank*/) { return whole; })) return fault;
-  if (clips_by([&](Index rank) { return local[rank]; })) {
-    fault.cause = {Cause::missing_reduction, "each rank clips by the norm of its own gradients"};
-  } else if (clips_by([&](Index /*rank*/) { return all; })) {
-    fault.cause = {Cause::double_count, "the norm counts every rank's copy of a shared gradient"};
-  }
-  return fault;
 }
 
 }  // namespace shardiff

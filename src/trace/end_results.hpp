@@ -17,14 +17,12 @@ class EndJudge {
   // How far apart the updates so far have left the parameters.
   [[nodiscard]] const Noise& parameter_noise() const { return parameter_noise_; }
 
-  // Tells a clip's fault from the factors that it applied and the norms that it could have seen.
-  [[nodiscard]] StepFault clip_fault(Index step) const;
-
  private:
   using Pair = std::array<Whole, 2>;
   [[nodiscard]] std::optional<Pair> wholes(const SharedParameter& parameter, EndPiece::Kind kind,
                                            Index step, bool unclipped = false) const;
   [[nodiscard]] Noise noise_before(const Pair& pair) const;
+  void look_past_clip(std::vector<EndComparison>& gradients, Index step) const;
 
   const Matcher& matcher_;
   std::array<const PieceIndex*, 2> pieces_;

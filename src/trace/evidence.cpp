@@ -26,9 +26,12 @@ const char* remedy_for_unread(const std::string& why) {
   if (why == "flat")
     return "The optimizer has tensors in which the parameters were not found. Use a learning rate "
            "above zero, and copy the result back inside the with.";
+  if (why == "scattered")
+    return "Megatron's distributed optimizer reduces only each rank's part of it. Call "
+           "optimizer.step() inside the with.";
   if (why == "freed")
     return "It was cleared or moved before an optimizer got it. End the with before zero_grad(), "
-           "or turn offloading off.";
+           "or turn offloading off. With DeepSpeed, call engine.step() inside the with.";
   return "It has another shape or placement than its parameter had at the start, or is offloaded. "
          "Begin and end the capture while the parameters are sharded.";
 }
@@ -105,7 +108,7 @@ void add_lost_twins(const Matcher& matcher, StepJudgement& judgement) {
         "On the {} side, rounding entered the twins through {} ({}). From there on, only "
         "differences above {:.1g} are sure to be found. {}",
         lost.side, lost.what, listed(lost.modules, 2), judgement.sensitivity,
-        lost.what.starts_with("a number") ? "Compute it inside the with."
+        lost.what.starts_with("a number") ? "Compute it inside the with, with torch.tensor()."
                                           : remedy_for_loss(lost.what)));
   }
 }

@@ -114,7 +114,7 @@ class StepJudge {
     if (has_ended_) return judgement_.verdict;
     has_ended_ = true;
     if (std::ranges::all_of(ends, &EndComparison::is_right_unclipped)) {
-      report(ends_.clip_fault(step));
+      report(clip_fault(scene(step)));
       return Verdict::defect;
     }
     Culprit culprit = find_first_fault(matcher_, standings_, ends, step);

@@ -52,6 +52,16 @@ Noise NoiseSources::entering(const Ancestry& from, const std::string& dtype, Ind
   return noise;
 }
 
+Noise NoiseSources::in_numbers(Index step) const {
+  Noise noise;
+  for (const auto& event : steps_.events) {
+    if (event.step == step && !event.module && event.kind == StepEvent::Kind::constant &&
+        brings_rounding(event))
+      noise.include({unit_of(event.dtype)});
+  }
+  return noise;
+}
+
 Noise NoiseSources::in_update(Index step, const std::string& dtype) const {
   const bool lost = !steps_.has_twins || std::ranges::any_of(steps_.events, [&](const auto& event) {
     return loses_twin(event) && event.step == step && !event.module && !event.backward;

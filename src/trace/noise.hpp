@@ -21,6 +21,8 @@ class NoiseSources {
   [[nodiscard]] Noise entering(const Ancestry& from, const std::string& dtype, Index rank) const;
   // What enters outside the forward and backward passes of a step.
   [[nodiscard]] Noise in_update(Index step, const std::string& dtype) const;
+  // What single numbers bring that enter there.
+  [[nodiscard]] Noise in_numbers(Index step) const;
   [[nodiscard]] bool loses_twin(const StepEvent& event) const;
   // A constant that both sides have was rounded alike.
   [[nodiscard]] bool brings_rounding(const StepEvent& event) const;

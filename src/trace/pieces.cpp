@@ -89,6 +89,11 @@ Whole with_copies(Whole start, Index copies) {
   return summed_up(std::move(start.held));
 }
 
+Whole times(Whole whole, double factor) {
+  for (auto& each : whole.held) each.sums = times(each.sums, factor);
+  return summed_up(std::move(whole.held));
+}
+
 Whole add_up(const Steps& steps, const Whole& start, const Pieces& pieces, bool unclipped) {
   std::map<Index, const HeldPiece*> start_of;
   std::map<Index, double> shares;  // how many distinct shards have each likeness

@@ -40,6 +40,8 @@ struct Whole {
 // Each piece has that many copies, itself included. Shards of a constant look like copies.
 [[nodiscard]] Whole with_copies(Whole start, Index copies);
 
+[[nodiscard]] Whole times(Whole whole, double factor);
+
 // Gradients or updates of the pieces of `start`. `unclipped` takes clipping's factor out again.
 [[nodiscard]] Whole add_up(const Steps& steps, const Whole& start, const Pieces& pieces,
                            bool unclipped = false);

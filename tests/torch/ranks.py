@@ -52,6 +52,7 @@ class Run:
     rank: int
     world: int
     folder: Path
+    shadow = True
 
     @property
     def sharded(self):
@@ -61,7 +62,7 @@ class Run:
         return self.sharded and self.case == case
 
     def capture(self, model, **options):
-        return shardiff.capture(model, self.folder / self.side, **options)
+        return shardiff.capture(model, self.folder / self.side, **{"shadow": self.shadow} | options)
 
     def share(self, tensor, dim=0):
         """This rank's part. The first ranks have one more, where it does not divide."""
@@ -106,6 +107,15 @@ def finish(processes):
         process.join(240)
         process.kill()
     return all(process.exitcode == 0 for process in processes)
+
+
+def start_lone_group(run):
+    """Some frameworks need a process group even in one process."""
+    os.environ.update(RANK=str(run.rank), LOCAL_RANK=str(run.rank), WORLD_SIZE=str(run.world))
+    if run.world == 1:
+        dist.init_process_group(
+            "gloo", f"file://{run.folder}/{run.side}.store", world_size=1, rank=0
+        )
 
 
 def sum_gradients(run, parameters):

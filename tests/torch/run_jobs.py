@@ -1,14 +1,14 @@
-"""Captures each case of each job in jobs/, in one process and on its ranks.
+"""Captures each case of each job, in one process and on its ranks.
 
-run_jobs.py FOLDER [PATTERN...]
+run_jobs.py FOLDER [PATTERN...] [--jobs frameworks] [--no-shadow]
 
 A case's folder gets `full`, `sharded` and `case.json`, with the answer that it should get.
 """
 
+import argparse
 import fnmatch
 import importlib
 import json
-import sys
 from pathlib import Path
 
 import torch
@@ -17,9 +17,15 @@ from ranks import JOBS, Run, finish, start_ranks
 
 
 def main():
-    root, patterns = Path(sys.argv[1]).resolve(), sys.argv[2:] or ["*"]
-    for path in sorted((Path(__file__).parent / "jobs").glob("*.py")):
-        importlib.import_module(f"jobs.{path.stem}")
+    parser = argparse.ArgumentParser()
+    parser.add_argument("root", type=Path)
+    parser.add_argument("patterns", nargs="*", default=["*"])
+    parser.add_argument("--jobs", default="jobs")
+    parser.add_argument("--no-shadow", action="store_true")
+    options = parser.parse_args()
+    root, patterns, Run.shadow = options.root.resolve(), options.patterns, not options.no_shadow
+    for path in sorted((Path(__file__).parent / options.jobs).glob("*.py")):
+        importlib.import_module(f"{options.jobs}.{path.stem}")
     for name, job in JOBS.items():
         for number, (case, want) in enumerate(job.cases.items()):
             # A correct case runs in both dtypes, and the others take turns.

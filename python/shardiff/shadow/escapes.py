@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 
 class Listener(Protocol):
-    def note_literal(self, tensor: Tensor, data: Any) -> None: ...
+    def make_literal(self, make: Callable[[], Tensor], data: Any) -> Tensor: ...
     def note_export(self, tensor: Tensor) -> None: ...
     def note_resize(self, storage: torch.UntypedStorage) -> None: ...
     def python_values(self, tensor: Tensor) -> Tensor: ...
@@ -54,11 +54,8 @@ def patch_escapes(mode: Any, listener: Listener, cleanup: ExitStack) -> None:
 
     def literal(position: int) -> Callable[..., Any]:
         def make(original: Any, *args: Any, **kwargs: Any) -> Any:
-            tensor = original(*args, **kwargs)
-            listener.note_literal(
-                tensor, args[position] if len(args) > position else kwargs["data"]
-            )
-            return tensor
+            data = args[position] if len(args) > position else kwargs.get("data")
+            return listener.make_literal(lambda: original(*args, **kwargs), data)
 
         return make
 

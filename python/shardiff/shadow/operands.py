@@ -14,6 +14,7 @@ from shardiff.shadow.twins import NOTHING, Memory, Twins, covers_storage
 from shardiff.tensors import dtype_name, has_values, is_float
 
 UNKNOWN_WRITER = "a kernel that writes through a raw pointer"
+FEW_NUMBERS = 4
 
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -22,11 +23,18 @@ def wide_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype.is_floating_point else dtype
 
 
+def is_rounded(tensor: Tensor) -> bool:
+    """Whether it has numbers, such as 1/3, that were probably longer before."""
+    is_narrow = tensor.is_floating_point() and tensor.dtype != torch.float64
+    return is_narrow and bool((tensor.double() * 256 % 1 > 0).any())
+
+
 class Operands:
     def __init__(self, observer: Observer) -> None:
         self.observer = observer
         self.twins = Twins(self.lose)
         self.writer = UNKNOWN_WRITER
+        self.expects_literal = False  # a new tensor whose exact values are known
 
     def lose(self, what: str, dtype: torch.dtype) -> Sources:
         return self.observer.event("lost", what, dtype_name(dtype.to_real()))
@@ -37,8 +45,7 @@ class Operands:
         if memory is not None:
             return memory
         # A loss weight such as 1/3 may have been rounded before the capture began.
-        is_number = tensor.is_floating_point() and tensor.numel() == 1 and covers_storage(tensor)
-        if is_number and tensor.dtype != torch.float64 and float(tensor) * 256 % 1 > 0:
+        if tensor.numel() == 1 and covers_storage(tensor) and is_rounded(tensor):
             what, dtype = "a number that was rounded before the capture", dtype_name(tensor.dtype)
             event = self.observer.event("constant", what, dtype, value=float(tensor))
             return self.twins.add(tensor, event)
@@ -92,6 +99,13 @@ class Operands:
     def note_import(self, tensor: Tensor) -> None:
         """It comes from NumPy or a pickle. If it left a tensor before, its twin stayed behind."""
         is_new = has_values(tensor) and self.twins.find(tensor) is None
-        if is_new and is_float(tensor) and tensor.dim() and tensor.numel():
-            dtype = dtype_name(tensor.dtype.to_real())
-            self.twins.add(tensor, self.observer.event("imported", "NumPy or pickle", dtype))
+        if not is_new or self.expects_literal or not is_float(tensor) or not tensor.numel():
+            return
+        dtype, sources = dtype_name(tensor.dtype.to_real()), NOTHING
+        if tensor.dim():
+            sources |= self.observer.event("imported", "NumPy or pickle", dtype)
+        # Such as a norm that went through .item() and then torch.FloatTensor([norm]).
+        if tensor.numel() <= FEW_NUMBERS and is_rounded(tensor):
+            what = "a number that NumPy or torch.FloatTensor rounded"
+            sources |= self.observer.event("constant", what, dtype, value=float(tensor.sum()))
+        self.twins.add(tensor, sources)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map
 
 from shardiff.observer import Observer, Sources
 from shardiff.shadow import attention, lstm, products
+from shardiff.shadow.cpu_adam import watch_cpu_adam
 from shardiff.shadow.escapes import patch_escapes
 from shardiff.shadow.mode import TwinMode
 from shardiff.shadow.operands import Operands
@@ -54,6 +55,7 @@ class ShadowRun(Observer):
             cleanup.callback(self.end)
             self.mode.collectives.presence.enter()
             patch_escapes(self.mode, self, cleanup)
+            watch_cpu_adam(self.mode.repeater, cleanup)
             cleanup.enter_context(self.mode)
             yield
             with unobserved():
@@ -105,10 +107,20 @@ class ShadowRun(Observer):
         is_plain = isinstance(tensor, Tensor) and has_values(tensor) and is_float(tensor)
         return is_plain and not self.mode.is_over
 
-    def note_literal(self, tensor: Tensor, data: Any) -> None:
+    def make_literal(self, make: Callable[[], Tensor], data: Any) -> Tensor:
         """torch.tensor(0.1) has been rounded before any operator sees it."""
-        if not self.is_followed(tensor) or not isinstance(data, (int, float, list, tuple)):
-            return
+        if not isinstance(data, (int, float, list, tuple)):
+            return make()
+        self.operands.expects_literal = True
+        try:
+            tensor = make()
+        finally:
+            self.operands.expects_literal = False
+        if self.is_followed(tensor):
+            self.note_literal(tensor, data)
+        return tensor
+
+    def note_literal(self, tensor: Tensor, data: Any) -> None:
         with unobserved():
             exact = tree_map(
                 lambda x: self.python_values(x).item() if isinstance(x, Tensor) else x, data

@@ -232,9 +232,12 @@ std::optional<Finding> attention_cause(const Scene& scene, Index value, const st
   if (before != nullptr && is_inside(steps.calls[before->call].module, module)) {
     if (auto finding = test_attention(scene, value, *before)) return finding;
   }
-  // A wrong table of rotations shows before the attention that uses it.
-  auto finding = after != nullptr ? test_attention(scene, value, *after) : std::nullopt;
-  return finding && finding->cause == Cause::wrong_positions ? finding : std::nullopt;
+  if (after == nullptr) return std::nullopt;
+  // The scores show early if the softmax is a module, and so does a wrong table of rotations.
+  const bool is_under_way = steps.calls[own.call].parent == after->call;
+  auto finding = test_attention(scene, value, *after);
+  return finding && (is_under_way || finding->cause == Cause::wrong_positions) ? finding
+                                                                               : std::nullopt;
 }
 
 }  // namespace shardiff

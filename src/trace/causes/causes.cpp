@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "../clipped.hpp"
 #include "hypotheses.hpp"
 #include "shardiff/judge/thresholds.hpp"
 #include "slices.hpp"
@@ -50,7 +51,8 @@ void add_axis(const Scene& scene, const Culprit& culprit, Finding& finding) {
   if (std::set(ranks.begin(), ranks.end()).size() < 2) return;
   finding.evidence += ". The reduction is missing over " + ranks_text(ranks);
   if (const auto axis = steps.axes.find(ranks); axis != steps.axes.end())
-    finding.evidence += ", the mesh axis " + listed({axis->second.begin(), axis->second.end()}, 2);
+    finding.evidence +=
+        ", the mesh axis " + joined({axis->second.begin(), axis->second.end()}, " or ");
 }
 
 std::optional<Finding> forward_cause(const Scene& scene, Index value, const StepFault& fault) {
@@ -82,6 +84,21 @@ void name_in_value(const Scene& scene, Index value, StepFault& fault) {
 
 void name_in_gradient(const Scene& scene, const std::vector<EndComparison>& ends,
                       const EndResult& gradient, StepFault& fault) {
+  const bool all_are_wrong =
+      std::ranges::all_of(ends, [](const auto& end) { return end.is_zero || end.fault; });
+  if (const auto clip = all_are_wrong ? local_clip_fault(scene, gradient.limit) : std::nullopt) {
+    fault = *clip;
+    return;
+  }
+  // Clipping would have taken a factor on the loss out again.
+  if (fault.place.module == "loss" && was_clipped(scene.matcher.reference, scene.step) &&
+      !has_known_clip(scene.matcher.candidate, scene.step)) {
+    fault.place.module = "clip";
+    fault.place.observation = "Every gradient has this factor, after the reference's were clipped.";
+    if (fault.cause)
+      fault.cause->remedy = "Clip both sides to the same limit, by the norm of the whole gradient.";
+    return;
+  }
   // Ranks may scale their losses as they like, if the reduction makes up for it.
   const bool most_are_wrong = 2 * std::ranges::count_if(ends, is_wrong) > std::ssize(ends);
   if (const auto weights =
@@ -134,7 +151,7 @@ void name_cause(const Scene& scene, const std::vector<EndComparison>& ends, Culp
   } else if (culprit.end != nullptr && culprit.end->result.kind == "gradient") {
     name_in_gradient(scene, ends, culprit.end->result, fault);
   }
-  if (fault.cause && !had_cause) fault.place.observation.clear();
+  if (fault.cause && !had_cause && culprit.value) fault.place.observation.clear();
 }
 
 StepFault update_fault(const Scene& scene, const std::vector<EndComparison>& updates) {

@@ -9,6 +9,9 @@ namespace shardiff {
 // `ends` are the gradients or the outputs of the step.
 void name_cause(const Scene& scene, const std::vector<EndComparison>& ends, Culprit& culprit);
 
+// For gradients that were all right until they were clipped.
+[[nodiscard]] StepFault clip_fault(const Scene& scene);
+
 // For updates that are wrong although the gradients were right.
 [[nodiscard]] StepFault update_fault(const Scene& scene, const std::vector<EndComparison>& updates);
 

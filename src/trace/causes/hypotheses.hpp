@@ -34,6 +34,9 @@ namespace shardiff {
 // terms.cpp: a gradient is the sum of the right terms, with the wrong weights.
 [[nodiscard]] std::optional<Finding> terms_cause(const Scene& scene, const EndResult& gradient);
 
+// clipping.cpp: for a clip that the capture did not recognise.
+[[nodiscard]] std::optional<StepFault> local_clip_fault(const Scene& scene, double noise);
+
 // optimizer.cpp: a setting or a state of the optimizer that has the parameter.
 struct OptimizerDifference {
   Finding finding;

@@ -7,12 +7,12 @@ const SharedParameter& Scene::parameter(const std::string& name) const {
 }
 
 std::array<Whole, 2> Scene::wholes(const SharedParameter& parameter, EndPiece::Kind kind,
-                                   Index in_step) const {
+                                   Index in_step, bool unclipped) const {
   if (in_step < 0) return {parameter.reference, parameter.candidate};
   return {add_up(matcher.reference, parameter.reference,
-                 pieces[0].later(parameter.reference, kind, in_step), true),
+                 pieces[0].later(parameter.reference, kind, in_step), unclipped),
           add_up(matcher.candidate, parameter.candidate,
-                 pieces[1].later(parameter.candidate, kind, in_step), true)};
+                 pieces[1].later(parameter.candidate, kind, in_step), unclipped)};
 }
 
 std::vector<Index> spread_over(const std::vector<Index>& numbers, std::size_t most) {

@@ -17,9 +17,9 @@ struct Scene {
   Index step;
 
   [[nodiscard]] const SharedParameter& parameter(const std::string& name) const;
-  // A gradient before clipping, or an update, on both sides. Before step 0 it is the start.
+  // A gradient or an update on both sides. Before step 0 it is the start.
   [[nodiscard]] std::array<Whole, 2> wholes(const SharedParameter& parameter, EndPiece::Kind kind,
-                                            Index in_step) const;
+                                            Index in_step, bool unclipped = true) const;
 };
 
 // At most `most` of them, evenly spread, with the first and the last.
