@@ -13,3 +13,12 @@ dependencies:
   - mypy
   - clang-tools=22
   - clang-22
+  # For the frameworks in frameworks.txt.
+  - accelerate=1.13
+  - pip
+  - setuptools
+  - ninja
+  - pydantic
+  - einops
+  - msgpack-python
+  - py-cpuinfo

@@ -74,7 +74,7 @@ foreach suite, names : {
     'all_reduce', 'grad_sync', 'scales', 'capture_formats',
   ],
   'slow': ['algos', 'docs', 'scenarios', 'gpu_check'],
-  'torch': ['capture', 'steps', 'verdicts'],
+  'torch': ['steps', 'frameworks', 'capture', 'verdicts', 'without_twins'],
 }
   foreach name : names
     test(

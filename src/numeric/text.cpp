@@ -146,4 +146,16 @@ bool is_alphanumeric_at(std::string_view text, std::size_t at) {
   return at < text.size() && std::isalnum(static_cast<unsigned char>(text[at])) != 0;
 }
 
+std::string without_numbers(const std::string& name) {
+  std::string pattern;
+  for (const char c : name) {
+    if (std::isdigit(static_cast<unsigned char>(c)) == 0) {
+      pattern += c;
+    } else if (!pattern.ends_with('#')) {
+      pattern += '#';
+    }
+  }
+  return pattern;
+}
+
 }  // namespace shardiff

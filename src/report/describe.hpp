@@ -26,10 +26,13 @@ void describe(const Report& report, const DoctorBody& body, Document& document);
 // A tensor's name, the share of its bits that differ, their largest gap, and assert_close's answer.
 [[nodiscard]] Strings difference_cells(const TensorEntry& tensor);
 // Shows a screenful: faults, then differences, spread over the table so that their growth shows.
-// The whole table goes with the details. `verdicts` has one for each row.
-void add_screenful(Document& document, const Table& all, const std::vector<Outcome>& verdicts);
+// The whole table goes with the details. `verdicts` has one for each row. Rows that the text
+// names are always shown.
+void add_screenful(Document& document, const Table& all, const std::vector<Outcome>& verdicts,
+                   const Strings& named = {});
 // The summary, the first fault and the table of end results of two captured steps.
 void describe_step(const Report& report, const StepEntry& step, Document& document);
+void describe_rounding(const RoundingAccount& account, Document& document);
 void add_causes(const Report& report, Document& document);
 
 }  // namespace shardiff

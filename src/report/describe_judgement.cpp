@@ -60,10 +60,17 @@ void add_tensor_table(const JudgedBody& body, Document& document) {
         {layer.name, layer.kind, size(layer.input_difference), size(layer.output_difference),
          layer.inherited && !is_bad(layer.verdict) ? "inherited" : word_for(layer.verdict)});
   }
-  if (body.step) {
-    document.tables.push_back(std::move(layers));
+  Strings named{body.first_faulty.value_or(""), body.first_different.value_or("")};
+  if (body.jump) named.insert(named.end(), {body.jump->before, body.jump->after.value_or("")});
+  if (!body.step) {
+    add_screenful(document, layers, verdicts_of(*body.layers), named);
   } else {
-    add_screenful(document, layers, verdicts_of(*body.layers));
+    Table shown{"", layers.header};
+    for (const auto& row : layers.rows) {
+      if (!body.step->fault && !body.step->rounding && std::ranges::count(named, row.front()) > 0)
+        shown.rows.push_back(row);
+    }
+    document.tables.insert(document.tables.end(), {std::move(shown), std::move(layers)});
   }
   document.tables.push_back(std::move(table));
 }
@@ -200,7 +207,7 @@ void add_advice(const JudgedBody& body, Document& document) {
         {"Same bits", fmt::format("{} was run, and made {} equal.", remedy.flags,
                                   remedy.all ? "every tensor" : listed(remedy.equal, 4))});
   }
-  if (!power.empty()) document.statements.push_back({"Power", power});
+  if (!power.empty() && !body.step) document.statements.push_back({"Power", power});
 }
 
 void add_trials(const TrialsEntry& trials, Document& document) {
@@ -241,9 +248,12 @@ void describe(const Report& report, const JudgedBody& body, Document& document) 
   add_tensor_table(body, document);
   if (body.step) describe_step(report, *body.step, document);
   const bool has_place = body.step && body.step->fault;
-  if (!has_place) add_layer_statements(body, document);
+  const auto* account = body.step && body.step->rounding ? &*body.step->rounding : nullptr;
+  if (!has_place && (account == nullptr || !account->first_different))
+    add_layer_statements(body, document);
   add_causes(report, document);
   if (!has_place) add_locations(report, body, document);
+  if (account != nullptr) describe_rounding(*account, document);
   if (tone_of(document.verdict) == Tone::good) add_advice(body, document);
   if (body.coverage) add_coverage(*body.coverage, document);
   if (body.trials) add_trials(*body.trials, document);

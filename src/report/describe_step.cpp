@@ -39,12 +39,90 @@ std::string step_summary(const Report& report, const StepEntry& step) {
              : "";
 }
 
+// The tensor that the text names, between its neighbours in the order of execution.
+std::optional<Table> neighbours_table(const StepEntry& step, const std::string& named) {
+  const auto found = std::ranges::find(step.depth, named, &DepthPoint::tensor);
+  if (found == step.depth.end()) return std::nullopt;
+  Table table{"", {"tensor", "real values differ by", "twins differ by"}};
+  if (!step.twins) table.header.pop_back();
+  for (auto point = found - std::min<Index>(found - step.depth.begin(), 2);
+       point != step.depth.end() && point <= found + 1; ++point) {
+    table.rows.push_back({(point == found ? "> " : "  ") + point->tensor,
+                          short_number(point->real, 2), short_number(point->twins, 2)});
+    table.rows.back().resize(table.header.size());
+  }
+  return table;
+}
+
+// The end result that the text names, and the first of the others that are wrong.
+std::optional<Table> wrong_results_table(const Table& all, const std::string& named) {
+  constexpr std::size_t kShownResults = 4;
+  std::vector<Strings> wrong;
+  std::ranges::copy_if(all.rows, std::back_inserter(wrong),
+                       [](const Strings& row) { return tone_of(row.back()) == Tone::bad; });
+  std::ranges::stable_partition(wrong, [&](const Strings& row) {
+    return named == row[0] + (row[1] == "gradient" ? ".grad" : "");
+  });
+  if (wrong.empty()) return std::nullopt;
+  Table table{"", all.header, wrong};
+  if (wrong.size() > kShownResults + 1) {
+    table.rows.resize(kShownResults);
+    table.rows.push_back({fmt::format("({} more are wrong)", wrong.size() - kShownResults)});
+  }
+  return table;
+}
+
+std::string accuracy_text(const RoundingAccount& account) {
+  const std::string verdict =
+      account.more_accurate
+          ? fmt::format("The {} side is the more accurate", *account.more_accurate)
+          : "Neither side is the more accurate";
+  return fmt::format("{}: typical {} are {} from their fp64 twins unsharded, and {} sharded.",
+                     verdict, account.measured_on, relative_size(account.errors[0]),
+                     relative_size(account.errors[1]));
+}
+
 }  // namespace
+
+void describe_rounding(const RoundingAccount& account, Document& document) {
+  Strings sources;
+  for (const auto& [module, pass, share] : account.sources)
+    sources.push_back(fmt::format("{} {} ({:.0f}%)", module, pass, 100 * share));
+  if (!sources.empty())
+    document.statements.push_back(
+        {"Error", fmt::format("Most is added by {}.", joined(sources, ", "))});
+  document.statements.push_back({"Error", accuracy_text(account)});
+  for (const auto& [what, comment] : {std::pair{"loss", "the loss"},
+                                      {"outputs", "the outputs"},
+                                      {"gradients", "each gradient"}}) {
+    if (!account.tolerances.contains(what)) continue;
+    document.statements.push_back(
+        {"Tolerance",
+         fmt::format("assert (actual - expected).norm() <= {} * expected.norm()  # {}",
+                     short_number(account.tolerances.at(what), 2), comment),
+         true});
+  }
+  if (account.tolerances.contains("gradients") && !account.all_noise.empty())
+    document.statements.push_back(
+        {"Tolerance", fmt::format("Leave out {}, where the gradient is largely rounding.",
+                                  listed(account.all_noise, 2))});
+  if (!account.tolerances.contains(account.measured_on))
+    document.statements.push_back(
+        {"Tolerance", fmt::format("None on the {} would both pass rounding and catch a fault. Use "
+                                  "shardiff.assert_same, or test in fp32.",
+                                  account.measured_on)});
+}
 
 void describe_step(const Report& report, const StepEntry& step, Document& document) {
   if (const std::string summary = step_summary(report, step); !summary.empty())
     document.summary = summary;
   if (step.fault) document.statements.push_back({"First", fault_text(*step.fault)});
+  const auto is_named = [](const CauseEntry& cause) { return is_bad(cause.verdict); };
+  if (step.fault && step.fault->observation.empty() &&
+      std::ranges::none_of(report.causes, is_named))
+    document.statements.push_back({"Why", step.fault->factor
+                                              ? "No known cause fits."
+                                              : "No known cause fits, and no single factor."});
   Table results{
       "End results", {"name", "kind", "step", "differs by", "limit", "verdict"}, {}, true};
   for (const auto& result : step.results) {
@@ -56,7 +134,17 @@ void describe_step(const Report& report, const StepEntry& step, Document& docume
                             short_number(result.difference, 2), short_number(result.limit, 2),
                             word_for(result.verdict)});
   }
+  std::string named = step.fault ? step.fault->tensor : "";
+  if (step.rounding && step.rounding->first_different) {
+    named = *step.rounding->first_different;
+    document.statements.push_back({"First", fmt::format("Bits part at {}.", named)});
+  }
+  auto shown = neighbours_table(step, named);
+  if (!shown && step.fault) shown = wrong_results_table(results, named);
+  // CSV has the first table, or the second if that is the whole of it.
+  const bool is_abridged = shown && shown->header == results.header;
   document.tables.insert(document.tables.begin(), std::move(results));
+  if (shown) document.tables.insert(document.tables.begin() + (is_abridged ? 0 : 1), *shown);
 }
 
 }  // namespace shardiff

@@ -30,13 +30,14 @@ Strings difference_cells(const TensorEntry& tensor) {
           mismatched == 0 ? "passes" : fmt::format("fails ({})", share_of(mismatched, tensor))};
 }
 
-void add_screenful(Document& document, const Table& all, const std::vector<Outcome>& verdicts) {
+void add_screenful(Document& document, const Table& all, const std::vector<Outcome>& verdicts,
+                   const Strings& named) {
   std::vector<std::size_t> shown(all.rows.size());
   std::iota(shown.begin(), shown.end(), 0);
   const std::size_t step = (shown.size() / kScreenRows) + 1;
   std::ranges::stable_sort(shown, {}, [&](std::size_t i) {
-    return std::tuple(!is_bad(verdicts[i]), verdicts[i] == Outcome::identical,
-                      is_bad(verdicts[i]) ? 0 : i % step);
+    return std::tuple(std::ranges::count(named, all.rows[i].front()) == 0, !is_bad(verdicts[i]),
+                      verdicts[i] == Outcome::identical, is_bad(verdicts[i]) ? 0 : i % step);
   });
   shown.resize(std::min(shown.size(), kScreenRows));
   std::ranges::sort(shown);
@@ -50,9 +51,13 @@ void add_screenful(Document& document, const Table& all, const std::vector<Outco
 
 void add_causes(const Report& report, Document& document) {
   const bool faulty = is_bad(report.verdict);
+  const auto* judged = report.as<JudgedBody>();
+  const bool is_step = judged != nullptr && judged->step;
   std::size_t shown = 0;
   Strings remedies;
   for (const auto& cause : report.causes) {
+    // In a whole step, nearly every tensor differs before the module that it enters.
+    if (is_step && cause.name == "inherited") continue;
     if ((faulty && (!is_bad(cause.verdict) || cause.allowed)) || ++shown > 4) continue;
     const std::string& side = cause.side;
     const std::string whose =

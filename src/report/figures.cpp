@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "chart.hpp"
 #include "describe.hpp"
 #include "shardiff/numeric/sums.hpp"
 #include "shardiff/numeric/tensor.hpp"
@@ -12,51 +13,6 @@
 
 namespace shardiff {
 namespace {
-
-class Chart {
- public:
-  static constexpr double kLeft = 56;
-  static constexpr double kTop = 14;
-  static constexpr double kWidth = 400;
-  static constexpr double kHeight = 144;
-
-  // Positions run from 0 to 1 across the plot, and down it.
-  void box(double x, double y, double width, double height, std::string_view style,
-           double opacity = 1) {
-    svg_ += fmt::format(
-        R"(<rect class="{}" x="{:.2f}" y="{:.2f}" width="{:.2f}" height="{:.2f}" opacity="{:.2f}" shape-rendering="crispEdges"/>)",
-        style, kLeft + (x * kWidth), kTop + (y * kHeight), width * kWidth, height * kHeight,
-        opacity);
-  }
-  void cut(double x1, double y1, double x2, double y2) {
-    svg_ += fmt::format(R"(<path class="cut" d="M{:.1f} {:.1f}L{:.1f} {:.1f}"/>)",
-                        kLeft + (x1 * kWidth), kTop + (y1 * kHeight), kLeft + (x2 * kWidth),
-                        kTop + (y2 * kHeight));
-  }
-  void dot(double x, double y, double radius, std::string_view style, const std::string& hint) {
-    svg_ += fmt::format(
-        R"(<circle class="{}" cx="{:.1f}" cy="{:.1f}" r="{}"><title>{}</title></circle>)", style,
-        kLeft + (x * kWidth), kTop + (y * kHeight), radius, html_escaped(hint));
-  }
-  void label(double x, double y, std::string_view anchor, const std::string& text) {
-    svg_ += fmt::format(R"(<text x="{:.1f}" y="{:.1f}" text-anchor="{}">{}</text>)",
-                        kLeft + (x * kWidth), kTop + (y * kHeight) + 4, anchor, html_escaped(text));
-  }
-  void below(double x, std::string_view anchor, const std::string& text) {
-    label(x, 1.08, anchor, text);
-  }
-  void beside(double y, const std::string& text) { label(-0.012, y, "end", text); }
-
-  [[nodiscard]] std::string figure(const std::string& caption) const {
-    return fmt::format(
-        "<figure><svg viewBox=\"0 0 464 180\" role=\"img\" "
-        "aria-label=\"{0}\">{1}</svg><figcaption>{0}</figcaption></figure>\n",
-        html_escaped(caption), svg_);
-  }
-
- private:
-  std::string svg_;
-};
 
 std::string difference_map(const MapEntry& map, const Shape& shape) {
   const Strings& cells = map.cells;
@@ -165,8 +121,12 @@ std::string html_figures(const Report& report) {
   constexpr int kMostTensors = 24;
   const auto* sweep = report.as<SweepBody>();
   std::string text = sweep && sweep->grid ? sweep_grid(*sweep->grid) : "";
+  const auto* judged = report.as<JudgedBody>();
+  const bool is_step = judged != nullptr && judged->step;
+  if (judged != nullptr && judged->step) text += step_figures(*judged->step);
   int shown = 0;
   for (const Tone tone : {Tone::bad, Tone::good}) {
+    if (is_step && tone == Tone::good) break;
     for (const TensorEntry* tensor : report.tensors()) {
       if (!tensor->map || !tensor->bitwise || tone_of(tensor->verdict) != tone ||
           ++shown > kMostTensors)

@@ -193,8 +193,17 @@ JudgedBody& add_step(Report& report, const Judgement& layers, const StepJudgemen
   const auto count = [](const Compared& each) { return CountEntry{each.compared, each.total}; };
   body.coverage = {count(step.modules), count(step.parameters), count(step.gradients),
                    count(step.updates), figure(step.sensitivity)};
-  StepEntry entry{step.has_twins, step.steps,      step.place,
-                  step.results,   step.lost_twins, step.near_ties};
+  StepEntry entry{step.has_twins,  step.steps,     step.place, step.results,
+                  step.lost_twins, step.near_ties, step.depth, step.rounding};
+  for (auto& point : entry.depth) {
+    point.twins = figure(point.twins);
+    point.real = figure(point.real);
+  }
+  if (entry.rounding) {
+    for (double& error : entry.rounding->errors) error = figure(error);
+    for (auto& source : entry.rounding->sources) source.share = figure(source.share);
+    for (auto& [what, tolerance] : entry.rounding->tolerances) tolerance = figure(tolerance);
+  }
   if (entry.fault) entry.fault->difference = figure(entry.fault->difference);
   for (auto& result : entry.results) {
     result.difference = figure(result.difference);

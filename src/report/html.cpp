@@ -11,9 +11,10 @@ namespace {
 
 constexpr std::string_view kStyle = R"css(
 :root { color-scheme: light dark; --page: #fff; --ink: #1c2128; --faint: #5b6570; --line: #d5dae0;
-  --panel: #f4f6f8; --good: #19703a; --bad: #bf2a2a; --mark: #1f63c4; }
+  --panel: #f4f6f8; --good: #19703a; --bad: #bf2a2a; --mark: #1f63c4; --twin: #a85a00; }
 @media (prefers-color-scheme: dark) { :root { --page: #14181d; --ink: #e4e8ec; --faint: #9aa4af;
-  --line: #363e47; --panel: #1e242b; --good: #5fcb85; --bad: #ff8078; --mark: #6aaaff; } }
+  --line: #363e47; --panel: #1e242b; --good: #5fcb85; --bad: #ff8078; --mark: #6aaaff;
+  --twin: #f0b050; } }
 body { background: var(--page); color: var(--ink); font: 15px/1.5 system-ui, sans-serif;
   max-width: 62rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: break-word; }
 h1 { font-size: 1.05rem; font-weight: 500; color: var(--faint); white-space: pre-wrap; }
@@ -33,7 +34,10 @@ figure { margin: 0; width: 29rem; max-width: 100%; } figcaption { color: var(--f
 svg { width: 100%; height: auto; } svg text { fill: var(--faint); font-size: 11px; }
 svg .panel { fill: var(--panel); } svg .mark { fill: var(--mark); } svg .bad { fill: var(--bad); }
 svg .good { fill: var(--good); } svg .cut { stroke: var(--ink); stroke-dasharray: 4 3; }
-svg .ring { fill: none; stroke: var(--ink); }
+svg .ring { fill: none; stroke: var(--ink); } svg .held { fill: var(--line); }
+.real { color: var(--mark); } .twins { color: var(--twin); } .grid { color: var(--line); }
+.fault { color: var(--bad); } circle.real, circle.twins { fill: currentColor; }
+polyline { fill: none; stroke: currentColor; stroke-width: 1.3; } polyline.twins { stroke-dasharray: 4 2; }
 )css";
 
 std::string_view tone_class(std::string_view verdict) {

@@ -204,6 +204,41 @@ void fields(Field& field, CoverageEntry& entry) {
 }
 
 template <class Field>
+void fields(Field& field, FaultMap& entry) {
+  field("axis", entry.axis);
+  field("extent", entry.extent);
+  field("labels", entry.labels);
+  field("strips", entry.strips);
+}
+
+template <class Field>
+void fields(Field& field, DepthPoint& entry) {
+  field("tensor", entry.tensor);
+  field("pass", entry.pass);
+  field("twins", entry.twins);
+  field("real", entry.real);
+}
+
+template <class Field>
+void fields(Field& field, ErrorSource& entry) {
+  field("module", entry.module);
+  field("pass", entry.pass);
+  field("share", entry.share);
+}
+
+template <class Field>
+void fields(Field& field, RoundingAccount& entry) {
+  field.or_null("first_different", entry.first_different);
+  field("sources", entry.sources);
+  field("measured_on", entry.measured_on);
+  field("unsharded_error", entry.errors[0]);
+  field("sharded_error", entry.errors[1]);
+  field.or_null("more_accurate", entry.more_accurate);
+  field("tolerances", entry.tolerances);
+  field("all_noise", entry.all_noise);
+}
+
+template <class Field>
 void fields(Field& field, FaultPlace& entry) {
   field("module", entry.module);
   field("tensor", entry.tensor);
@@ -215,6 +250,7 @@ void fields(Field& field, FaultPlace& entry) {
   field("difference", entry.difference);
   field("factor", entry.factor);
   field.if_set("observation", entry.observation);
+  field.if_set("maps", entry.maps);
 }
 
 template <class Field>
@@ -242,6 +278,8 @@ void fields(Field& field, StepEntry& entry) {
   field("results", entry.results);
   field("lost_twins", entry.lost_twins);
   field("near_ties", entry.near_ties);
+  field.if_set("depth", entry.depth);
+  field("rounding", entry.rounding);
 }
 
 template <class Field>

@@ -1,12 +1,19 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <numeric>
 
 #include "shardiff/report/document.hpp"
+#include "shardiff/report/outcome.hpp"
 #include "shardiff/report/render.hpp"
 
 namespace shardiff {
 namespace {
+
+// A bug tracker's comment takes about three times this, and people add their own text.
+constexpr std::size_t kMarkdownLimit = 20'000;
+constexpr std::size_t kMostMarkdownRows = 512;
+constexpr std::size_t kFewMarkdownRows = 8;
 
 std::string markdown_escaped(const std::string& raw) {
   const std::string text = printable(raw);
@@ -45,9 +52,31 @@ std::string markdown_table(const Table& table) {
   return text;
 }
 
-}  // namespace
+// Faults stay first, then anything but equal bits. What stays keeps its order.
+void keep_rows(std::size_t most, Table& table) {
+  if (table.rows.size() <= most + 1) return;
+  std::vector<std::size_t> kept(table.rows.size());
+  std::iota(kept.begin(), kept.end(), 0);
+  std::ranges::stable_sort(kept, {}, [&](std::size_t row) {
+    const std::string& verdict = table.rows[row].back();
+    return std::pair(tone_of(verdict) != Tone::bad, verdict == "identical");
+  });
+  kept.resize(most);
+  std::ranges::sort(kept);
+  std::vector<Strings> rows;
+  rows.reserve(most + 1);
+  for (const std::size_t row : kept) rows.push_back(table.rows[row]);
+  rows.push_back({fmt::format("({} more in the JSON report)", table.rows.size() - most)});
+  table.rows = std::move(rows);
+}
 
-std::string render_markdown(const Document& document) {
+void shorten(std::size_t most, std::string& text) {
+  if (text.size() <= most) return;
+  while (most > 0 && (static_cast<unsigned char>(text[most]) & 0xc0U) == 0x80) --most;
+  text = text.substr(0, most) + " [cut]";
+}
+
+std::string whole_markdown(const Document& document) {
   std::string text =
       fmt::format("### shardiff: {}\n\n**{}**: {}\n\n", markdown_escaped(document.title),
                   markdown_escaped(document.verdict), markdown_escaped(document.summary));
@@ -68,6 +97,29 @@ std::string render_markdown(const Document& document) {
     if (table.detail)
       text += fmt::format("\n<details><summary>{}</summary>\n\n{}\n</details>\n",
                           html_escaped(table.title), markdown_table(table));
+  }
+  return text;
+}
+
+}  // namespace
+
+std::string render_markdown(const Document& document) {
+  std::string text = whole_markdown(document);
+  for (std::size_t rows = kMostMarkdownRows; text.size() >= kMarkdownLimit && rows > 0;
+       rows = rows * 3 / 4) {
+    Document shorter = document;
+    for (auto& table : shorter.tables) keep_rows(rows, table);
+    // Only very long names make a report with so few rows too long.
+    if (rows < kFewMarkdownRows) {
+      const std::size_t most = rows * kMarkdownLimit / 200;
+      shorter.statements.resize(std::min(shorter.statements.size(), 4 * rows));
+      for (auto* part : {&shorter.title, &shorter.summary, &shorter.command}) shorten(most, *part);
+      for (auto& statement : shorter.statements) shorten(most, statement.text);
+      for (auto& table : shorter.tables) {
+        for (auto& row : table.rows) shorten(most, row.front());
+      }
+    }
+    text = whole_markdown(shorter);
   }
   return text;
 }

@@ -65,4 +65,22 @@ Json with_public_paths(Json json, bool holds_paths) {
   return json;
 }
 
+void hide_token_ids(const std::set<Index>& vocabulary, JudgedBody& body) {
+  for (auto& tensor : body.tensors) {
+    if (std::ranges::none_of(tensor.shape,
+                             [&](Index extent) { return vocabulary.contains(extent); }))
+      continue;
+    tensor.map.reset();
+    if (tensor.bitwise) tensor.bitwise->first_at.reset();
+    if (tensor.tolerance)
+      tensor.tolerance->max_abs_at = tensor.tolerance->max_rel_at = std::nullopt;
+    for (auto* side : {&tensor.error.unsharded, &tensor.error.sharded}) {
+      if (!*side) continue;
+      (*side)->max_at.reset();
+      if (auto& place = (*side)->location)
+        place = {place->elements, place->ranks, {}, {}, counted(place->elements, "element")};
+    }
+  }
+}
+
 }  // namespace shardiff

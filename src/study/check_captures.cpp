@@ -1,11 +1,13 @@
 // Reads one capture or two, and has them judged.
 #include <algorithm>
+#include <ranges>
 
 #include "capture_account.hpp"
 #include "capture_layers.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/ops/registry.hpp"
 #include "shardiff/report/findings.hpp"
+#include "shardiff/report/privacy.hpp"
 #include "shardiff/study/check.hpp"
 #include "shardiff/study/given_files.hpp"
 #include "step_layers.hpp"
@@ -30,6 +32,19 @@ Strings notes_of(const Capture& full, const Capture& sharded) {
     return std::ranges::count(full.notes, note) == 0;
   });
   return notes;
+}
+
+// Where no step was captured, a last layer that is far wider than its input is taken for the head.
+std::set<Index> vocabulary_of(const Capture& capture) {
+  if (capture.steps) return vocabulary_sizes(*capture.steps);
+  const TensorMap& tensors = capture.ranks.front();
+  for (const auto& layer : capture.layers | std::views::reverse) {
+    const auto weight = tensors.find(layer.prefix + "weight");
+    if (weight == tensors.end() || weight->second.dimensions() != 2) continue;
+    const Index rows = weight->second.rows();
+    return rows > 4 * weight->second.cols() ? std::set{rows} : std::set<Index>{};
+  }
+  return {};
 }
 
 // For one capture alone, for those of format 1, and for those that were cut short.
@@ -79,6 +94,10 @@ Report check_alone(const Capture& capture, const Json& config) {
     evidence = layers_alone(capture, layouts_from(config));
   }
   judge_layers_only(std::move(evidence), account, config, report);
+  std::set<Index> vocabulary = vocabulary_of(capture);
+  for (const Index shard : vocabulary_of(capture))
+    vocabulary.insert(shard * std::ssize(capture.ranks));
+  hide_token_ids(vocabulary, std::get<JudgedBody>(report.body));
   add_notes(report, capture.notes);
   return report;
 }
@@ -109,6 +128,8 @@ Report check_captures(const Strings& files, const Json& config) {
   Capture full = read_capture({files.begin(), split_at});
   if (split_at == files.end()) return check_alone(full, config);
   Capture sharded = read_capture({split_at, files.end()});
+  std::set<Index> vocabulary = vocabulary_of(full);
+  vocabulary.merge(vocabulary_of(sharded));
   Environment facts;
   add_settings(full, "unsharded.", facts);
   add_settings(sharded, "sharded.", facts);
@@ -126,6 +147,7 @@ Report check_captures(const Strings& files, const Json& config) {
   } else {
     check_layers(full, sharded, config, report);
   }
+  hide_token_ids(vocabulary, std::get<JudgedBody>(report.body));
   add_notes(report, notes_of(full, sharded));
   return report;
 }

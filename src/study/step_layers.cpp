@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "capture_account.hpp"
 #include "capture_layers.hpp"
@@ -23,6 +24,16 @@ bool has_only_narrow_sums(const Judgement& layers) {
          });
 }
 
+// A layer may return a partial sum, or its columns in another order, if the code after it knows.
+// The end results tell, since such a fault is far larger than any noise.
+bool blames_harmless_layout(const Judgement& layers, const StepJudgement& step) {
+  const auto first = std::ranges::find_if(layers.causes, &Finding::is_fault);
+  if (step.has_twins || !std::isfinite(step.sensitivity) || first == layers.causes.end() ||
+      (first->cause != Cause::missing_reduction && first->cause != Cause::shard_order))
+    return false;
+  return first->layer != "clip" && (!step.place || step.place->module != module_of(first->layer));
+}
+
 Judgement judge_layers(const StepJudgement& step, Capture& full, Capture& sharded,
                        const Layouts& layouts, const JudgeOptions& options) {
   if (full.layers.empty() || sharded.layers.empty()) return {};
@@ -34,6 +45,7 @@ Judgement judge_layers(const StepJudgement& step, Capture& full, Capture& sharde
       if (step.is_in_doubt || (step.has_twins && !step.place)) evidence.chain = Chain::vouched;
       evidence.skips_misfits = layouts.empty();
       Judgement paired = judge(evidence, options);
+      if (blames_harmless_layout(paired, step)) return judge_layers_locally(full, sharded, options);
       if (!has_only_narrow_sums(paired)) return paired;
       // Ranks that share the tokens have shorter sums, so one kernel is off by other amounts.
       Judgement local = judge_layers_locally(full, sharded, options);
@@ -142,7 +154,9 @@ Judgement judge_with_layers(StepJudgement& step, Capture& full, Capture& sharded
   whole.causes.insert(whole.causes.begin(), step.causes.begin(), step.causes.end());
   whole.missing = step.missing;
   whole.notes.insert(whole.notes.begin(), step.notes.begin(), step.notes.end());
-  if (!is_pass(whole.verdict)) {
+  if (!is_pass(whole.verdict)) step.rounding.reset();
+  // Without the capture, near-ties can go different ways, and so further apart than they were here.
+  if (!is_pass(whole.verdict) || step.near_ties > 0) {
     for (auto& tensor : whole.tensors) tensor.suggested.reset();
   }
   if (!step.has_twins && is_pass(whole.verdict))

@@ -72,6 +72,7 @@ std::set<Index> vocabulary_sizes(const Steps& steps) {
     if (call.tokens || has_ids) embeddings.insert(call.module);
   }
   std::set<Index> sizes;
+  if (embeddings.empty()) return sizes;
   for (const auto& piece : steps.ends) {
     if (piece.kind == EndPiece::Kind::parameter && piece.shape.size() == 2 &&
         std::ranges::any_of(piece.names,

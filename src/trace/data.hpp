@@ -20,9 +20,6 @@ inline constexpr Index kEveryCall = std::numeric_limits<Index>::max();
 // Whether the integers that a module was given mostly count up, as positions do.
 [[nodiscard]] bool takes_positions(const ModuleCall& call);
 
-// The extents in which an index may be a token's id, and so must stay out of a report.
-[[nodiscard]] std::set<Index> vocabulary_sizes(const Steps& steps);
-
 [[nodiscard]] Index outermost_call(const Steps& steps, Index call);
 
 }  // namespace shardiff

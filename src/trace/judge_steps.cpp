@@ -5,11 +5,13 @@
 #include "accuracy.hpp"
 #include "causes/causes.hpp"
 #include "data.hpp"
+#include "depth.hpp"
 #include "end_results.hpp"
 #include "evidence.hpp"
 #include "first_fault.hpp"
 #include "outputs.hpp"
 #include "renumber.hpp"
+#include "rounding.hpp"
 #include "shardiff/judge/thresholds.hpp"
 
 namespace shardiff {
@@ -144,6 +146,7 @@ class StepJudge {
                              : compare_outputs(matcher_, standings_, step, judgement_.missing);
     const bool is_wrong = std::ranges::any_of(ends, has_fault);
     if (step == 0) note_real_errors(ends);
+    if (step == 0) first_ends_ = ends;
     add_results(ends, is_wrong ? explain(ends, step) : Verdict::defect);
     if (has_backward) count(gradient, step, ends, judgement_.gradients);
     if (!is_wrong && std::ranges::all_of(ends, &EndComparison::is_zero)) add_nothing_to_see(ends);
@@ -227,6 +230,13 @@ class StepJudge {
     judgement_.modules = module_coverage(matcher_, is_wanted_);
     add_lost_twins(matcher_, judgement_);
     add_near_ties(matcher_, judgement_);
+    auto& account = judgement_.rounding;
+    if (judgement_.twins_agree && judgement_.verdict == Verdict::rounding && !first_ends_.empty())
+      account = account_for_rounding(matcher_, standings_, first_ends_);
+    const auto& place = judgement_.place;
+    const std::string named = account ? account->first_different.value_or("") : "";
+    judgement_.depth = depth_profile(matcher_, standings_, place ? place->step - 1 : 0,
+                                     place ? place->tensor : named);
   }
 
   const std::function<bool(const std::string&)>& is_wanted_;
@@ -236,6 +246,7 @@ class StepJudge {
   Standings standings_;
   EndJudge ends_;
   StepJudgement judgement_;
+  std::vector<EndComparison> first_ends_;
   bool has_ended_ = false;  // whatever follows differs because of what has been found
   bool nothing_compared_ = false;
 };

@@ -67,6 +67,9 @@ class RowSearch {
 
   void finish() const {
     match_.difference = sizes_ > 0 ? std::sqrt(distances_ / sizes_) : 0;
+    const RealError& own = match_.errors[0];
+    const double real = own.squares > 0 ? std::sqrt(real_distances_ / own.squares) : 0;
+    match_.real_difference = real > kTwinLimit + (kStoredErrorNoise * own.relative()) ? real : 0;
     match_.is_partial = match_.found > 0 && 2 * in_sums_ > match_.found;
   }
 
@@ -93,15 +96,30 @@ class RowSearch {
     sizes_ += square(size_of(row));
     if (typical_ > 0)
       worst_row_ = std::max(worst_row_, hit.distance / std::max(size_of(row), typical_));
+    note_real_difference(row, assembly.rows[hit.row], hit, assembly.likeness);
     in_sums_ += assembly.is_sum ? 1 : 0;
     add_real_error(row, row.totals, 1, typical_, match_.errors[0]);
     add_real_error(row, assembly.rows[hit.row].totals, hit.factor, typical_, match_.errors[1]);
+  }
+
+  // The squares of sums over disjoint columns add up to about the squares of the elements.
+  void note_real_difference(const RowSums& own, const RowSums& other, const RowHit& hit,
+                            Likeness likeness) {
+    if (likeness == Likeness::any_order) {
+      real_distances_ += square(std::sqrt(own.totals.error_squares) -
+                                (std::sqrt(other.totals.error_squares) / std::abs(hit.factor)));
+      return;
+    }
+    for (std::size_t i = 0; i < kColumnClasses; ++i)
+      real_distances_ += square(own.by_column[i] + own.errors[i] -
+                                ((other.by_column[i] + other.errors[i]) / hit.factor));
   }
 
   const StepValue& value_;
   Match& match_;
   double typical_;
   double distances_ = 0;
+  double real_distances_ = 0;
   double sizes_ = 0;
   double worst_row_ = 0;
   Index in_sums_ = 0;

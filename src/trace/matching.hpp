@@ -33,6 +33,7 @@ struct Match {
   bool is_partial = false;      // found only as a sum over ranks
   std::vector<Index> summands;  // the values in the first such sum
   double difference = 0;        // of the rows that were found
+  double real_difference = 0;   // of their real values
   double limit = 0;
   Noise noise;  // that it hands on
   std::array<RealError, 2> errors;

@@ -5,54 +5,91 @@
 #include <algorithm>
 
 #include "data.hpp"
+#include "fault_map.hpp"
 #include "shardiff/numeric/sums.hpp"
 
 namespace shardiff {
 namespace {
 
-std::string rows_text(const Steps& steps, const StepValue& value, const std::vector<Index>& rows) {
-  if (rows.empty()) return "";
-  const auto& tokens = steps.calls[outermost_call(steps, value.call)].tokens;
-  const Shape leading(value.shape.begin(), value.shape.end() - (value.shape.empty() ? 0 : 1));
-  const Shape batch = tokens ? tokens->shape() : Shape{};
-  const bool batch_first = leading == batch;
-  if (batch.size() != 2 || (!batch_first && leading != Shape{batch[1], batch[0]}))
-    return runs_text("row", {rows.begin(), rows.end()}, std::ssize(value.rows));
-  std::array<std::set<Index>, 2> along;
-  for (const Index row : rows) {
-    along[batch_first ? 0 : 1].insert(row / leading[1]);
-    along[batch_first ? 1 : 0].insert(row % leading[1]);
+constexpr std::size_t kRowsForSize = 64;
+
+// How a value's rows are tokens of sequences.
+struct TokenGrid {
+  Index sequences;
+  Index length;
+  bool is_batch_first;
+
+  [[nodiscard]] Index sequence_of(Index row) const {
+    return is_batch_first ? row / length : row % sequences;
   }
-  const std::string text = runs_text("token", along[1], batch[1]);
-  return std::ssize(along[0]) == batch[0]
-             ? text
-             : fmt::format("{} of {}", text, runs_text("sequence", along[0], batch[0]));
+  [[nodiscard]] Index token_of(Index row) const {
+    return is_batch_first ? row % length : row / sequences;
+  }
+};
+
+std::optional<TokenGrid> token_grid(const Steps& steps, const StepValue& value) {
+  const auto& tokens = steps.calls[outermost_call(steps, value.call)].tokens;
+  if (!tokens || tokens->dimensions() != 2 || value.shape.empty()) return std::nullopt;
+  const Shape leading(value.shape.begin(), value.shape.end() - 1);
+  const Shape& batch = tokens->shape();
+  if (leading != batch && leading != Shape{batch[1], batch[0]}) return std::nullopt;
+  return TokenGrid{batch[0], batch[1], leading == batch};
 }
 
-// How far the missing rows are from the nearest ones that the ranks have.
-std::optional<double> size_of_fault(const Matcher& matcher, Index value,
-                                    const std::vector<Index>& rows) {
-  constexpr std::size_t kSampledRows = 64;
-  const StepValue& own = matcher.reference.values[value];
-  const Match& match = matcher.match_of(value);
-  Assemblies& assemblies = matcher.assemblies_for(value);
-  const bool any_factor = own.is_backward() && match.found == 0 && own.width() > 2;
-  std::optional<double> least;
-  for (std::size_t i = 0; const Assembly* assembly = assemblies.at(i); ++i) {
-    if (assembly->likeness == Likeness::any_order) continue;
-    double distances = 0;
-    double sizes = 0;
-    for (std::size_t at = 0; at < rows.size(); at += (rows.size() / kSampledRows) + 1) {
-      const RowKey key = key_of(own.rows[rows[at]], assembly->likeness, own.width());
-      const auto hit = assembly->index.find(
-          key, HUGE_VAL, any_factor ? std::nullopt : std::optional(match.greatest_factor));
-      distances += hit ? square(hit->distance) : 0;
-      for (const double sum : key) sizes += square(sum);
-    }
-    if (sizes > 0 && distances > 0)
-      least = std::min(least.value_or(HUGE_VAL), std::sqrt(distances / sizes));
+std::string rows_text(const Steps& steps, const StepValue& value, const std::vector<Index>& rows) {
+  if (rows.empty()) return "";
+  const auto grid = token_grid(steps, value);
+  if (!grid) return runs_text("row", {rows.begin(), rows.end()}, std::ssize(value.rows));
+  std::set<Index> sequences;
+  std::set<Index> tokens;
+  for (const Index row : rows) {
+    sequences.insert(grid->sequence_of(row));
+    tokens.insert(grid->token_of(row));
   }
-  return least;
+  const std::string text = runs_text("token", tokens, grid->length);
+  return std::ssize(sequences) == grid->sequences
+             ? text
+             : fmt::format("{} of {}", text, runs_text("sequence", sequences, grid->sequences));
+}
+
+FaultMap token_map(const Steps& steps, const StepValue& value, const std::vector<Index>& rows) {
+  const auto grid = token_grid(steps, value);
+  FaultMap map{grid ? "token" : "row", grid ? grid->length : std::ssize(value.rows)};
+  std::vector<std::vector<Index>> wrong(grid ? grid->sequences : 1);
+  for (const Index row : rows)
+    wrong[grid ? grid->sequence_of(row) : 0].push_back(grid ? grid->token_of(row) : row);
+  for (std::size_t i = 0; i < wrong.size(); ++i)
+    add_strip(map, grid ? fmt::format("seq. {}", i) : "whole", marked(map.extent, wrong[i]));
+  return map;
+}
+
+// The rows of a rescaled value that have another factor than the usual one, or all if there is one.
+FaultMap factor_map(const Matcher& matcher, Index value) {
+  const Match& match = matcher.match_of(value);
+  const double usual = matcher.reference.values[value].is_backward() ? match.least_factor : 1;
+  std::vector<Index> rows;
+  for (Index row = 0; row < std::ssize(match.factors); ++row) {
+    const bool is_usual = std::abs((match.factors[row] / usual) - 1) <= match.factor_slack();
+    if (match.holders[row] >= 0 && (!match.is_uneven() || !is_usual)) rows.push_back(row);
+  }
+  return token_map(matcher.reference, matcher.reference.values[value], rows);
+}
+
+// Each rank's rows are those of all its calls, one after another. Ranks that hold parts of the
+// same rows all seem wrong there, so `ranks` says which are.
+FaultMap rank_map(const Steps& steps, const std::vector<Strays>& all,
+                  const std::vector<Index>& ranks) {
+  std::map<Index, std::map<Index, bool>> by_rank;
+  FaultMap map{"rank, in the order of its own rows"};
+  for (const auto& [value, rows] : all) {
+    const Index rank = steps.values[value].rank;
+    const Index first = std::ssize(by_rank[rank]);
+    for (const auto& [row, is_wrong] : marked(std::ssize(steps.values[value].rows), rows))
+      by_rank[rank][first + row] = is_wrong && std::ranges::count(ranks, rank) > 0;
+    map.extent = std::max(map.extent, std::ssize(by_rank[rank]));
+  }
+  for (const auto& [rank, rows] : by_rank) add_strip(map, fmt::format("rank {}", rank), rows);
+  return map;
 }
 
 struct WrongColumns {
@@ -100,8 +137,7 @@ std::optional<WrongColumns> wrong_columns(const Matcher& matcher, Index value) {
     if (has_stray && holder.first != kAllRanks && holder.second < own.width())
       wrong.ranks.push_back(holder.first);
   }
-  const bool is_telling = !wrong.columns.empty() && std::ssize(wrong.columns) < own.width();
-  return is_telling ? std::optional(wrong) : std::nullopt;
+  return wrong.columns.empty() ? std::nullopt : std::optional(wrong);
 }
 
 std::string columns_text(const Steps& steps, const StepValue& value,
@@ -167,6 +203,30 @@ std::string ranks_text(const std::vector<Index>& ranks) {
   return runs_text("rank", {ranks.begin(), ranks.end()}, 0);
 }
 
+std::optional<double> size_of_fault(const Matcher& matcher, Index value,
+                                    const std::vector<Index>& rows, std::size_t sample) {
+  const StepValue& own = matcher.reference.values[value];
+  const Match& match = matcher.match_of(value);
+  Assemblies& assemblies = matcher.assemblies_for(value);
+  const bool any_factor = own.is_backward() && match.found == 0 && own.width() > 2;
+  std::optional<double> least;
+  for (std::size_t i = 0; const Assembly* assembly = assemblies.at(i); ++i) {
+    if (assembly->likeness == Likeness::any_order) continue;
+    double distances = 0;
+    double sizes = 0;
+    for (std::size_t at = 0; at < rows.size(); at += (rows.size() / sample) + 1) {
+      const RowKey key = key_of(own.rows[rows[at]], assembly->likeness, own.width());
+      const auto hit = assembly->index.find(
+          key, HUGE_VAL, any_factor ? std::nullopt : std::optional(match.greatest_factor));
+      distances += hit ? square(hit->distance) : 0;
+      for (const double sum : key) sizes += square(sum);
+    }
+    if (sizes > 0 && distances > 0)
+      least = std::min(least.value_or(HUGE_VAL), std::sqrt(distances / sizes));
+  }
+  return least;
+}
+
 std::string tensor_name(const Steps& steps, const StepValue& value) {
   constexpr std::array kRoles{"input", "output", "grad_output", "grad_input"};
   const bool is_first = value.slot.empty() || value.slot == "0";
@@ -223,20 +283,27 @@ StepFault fault_at(const Matcher& matcher, const Standings& standings, Index val
   const auto rows = standings.missing_rows(value);
   std::set<Index> ranks;
   double non_finite = 0;
-  for (const auto& strays : matcher.strays_of(value)) {
+  const auto all_strays = matcher.strays_of(value);
+  for (const auto& strays : all_strays) {
     const StepValue& theirs = matcher.candidate.values[strays.value];
     if (!strays.rows.empty()) ranks.insert(theirs.rank);
     for (const Index row : strays.rows) non_finite += theirs.rows[row].totals.non_finite;
   }
   place.ranks = {ranks.begin(), ranks.end()};
   place.rows = rows_text(matcher.reference, own, rows);
-  place.difference = size_of_fault(matcher, value, rows);
+  place.difference = size_of_fault(matcher, value, rows, kRowsForSize);
+  if (!rows.empty()) place.maps.push_back(token_map(matcher.reference, own, rows));
   if (const auto wrong = rows.empty() ? std::nullopt : wrong_columns(matcher, value)) {
+    const bool is_telling = std::ssize(wrong->columns) < own.width();
+    if (is_telling && !wrong->ranks.empty()) place.ranks = wrong->ranks;
     // The gradient of the logits is largest in the target's column.
-    if (!own.is_backward() || !vocabulary_sizes(matcher.reference).contains(own.width()))
-      place.columns = columns_text(matcher.reference, own, wrong->columns);
-    if (!wrong->ranks.empty()) place.ranks = wrong->ranks;
+    if (!own.is_backward() || !vocabulary_sizes(matcher.reference).contains(own.width())) {
+      if (is_telling) place.columns = columns_text(matcher.reference, own, wrong->columns);
+      add_strip(place.maps.emplace_back(FaultMap{"column", own.width()}), "whole",
+                marked(own.width(), wrong->columns));
+    }
   }
+  if (!ranks.empty()) place.maps.push_back(rank_map(matcher.candidate, all_strays, place.ranks));
   if (non_finite > 0) {
     place.difference.reset();
     place.observation = "It has NaN or infinity.";
@@ -248,6 +315,7 @@ StepFault fault_at(const Matcher& matcher, const Standings& standings, Index val
   }
   if (standings.of(value) != Standing::rescaled) return fault;
 
+  place.maps = {factor_map(matcher, value)};
   const auto sources = own.is_backward() ? standings.gradients_before(value) : std::vector<Index>{};
   const double before = sources.empty() ? 1 : matcher.match_of(sources.front()).greatest_factor;
   if (!match.is_uneven()) {

@@ -11,6 +11,11 @@ namespace shardiff {
 // The module whose code made a value: its own for a result, and its caller for an operand.
 [[nodiscard]] std::string maker_of(const Matcher& matcher, const Standings& standings, Index value);
 
+// How far a sample of the missing rows is from the nearest ones that the ranks have.
+[[nodiscard]] std::optional<double> size_of_fault(const Matcher& matcher, Index value,
+                                                  const std::vector<Index>& rows,
+                                                  std::size_t sample);
+
 [[nodiscard]] FaultPlace place_of(const Matcher& matcher, const Standings& standings, Index value);
 [[nodiscard]] StepFault fault_at(const Matcher& matcher, const Standings& standings, Index value);
 

@@ -1,7 +1,6 @@
 #include "shardiff/trace/step.hpp"
 
 #include <algorithm>
-#include <cctype>
 #include <numeric>
 
 namespace shardiff {
@@ -59,18 +58,6 @@ double unit_of(const std::string& dtype) {
 std::string owner_of(const std::string& parameter) {
   const auto dot = parameter.rfind('.');
   return dot == std::string::npos ? "" : parameter.substr(0, dot);
-}
-
-std::string without_numbers(const std::string& name) {
-  std::string pattern;
-  for (const char c : name) {
-    if (std::isdigit(static_cast<unsigned char>(c)) == 0) {
-      pattern += c;
-    } else if (!pattern.ends_with('#')) {
-      pattern += '#';
-    }
-  }
-  return pattern;
 }
 
 }  // namespace shardiff

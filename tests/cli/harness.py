@@ -30,7 +30,7 @@ def needs_torch():
     return unittest.skipIf(found.returncode, reason)
 
 
-def make_captures(test_class, script):
+def make_captures(test_class, script, *arguments):
     """Runs a script of tests/torch on a new folder, with the module that capture-script prints."""
     folder = tempfile.TemporaryDirectory()
     test_class.addClassCleanup(folder.cleanup)
@@ -39,8 +39,11 @@ def make_captures(test_class, script):
         subprocess.check_output([SHARDIFF, "capture-script"])
     )
     path = ROOT / "python" if script == "run_jobs.py" else root
-    env = os.environ | {"PYTHONPATH": str(path)}
-    subprocess.run([TORCH_PYTHON, ROOT / "tests" / "torch" / script, root], check=True, env=env)
+    env = os.environ | {
+        "PYTHONPATH": os.pathsep.join([str(path), os.environ.get("PYTHONPATH", "")])
+    }
+    command = [TORCH_PYTHON, ROOT / "tests" / "torch" / script, root, *arguments]
+    subprocess.run(command, check=True, env=env)
     return root
 
 

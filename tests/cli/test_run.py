@@ -168,7 +168,13 @@ class Run(Case):
         self.assertNotRegex(script, r"(?m)^\s*(from|import) shardiff\b")
         self.assertEqual(
             set(re.findall(r"\bdist\.(\w+)\(", script)),
-            {"is_available", "is_initialized", "get_rank", "get_world_size"},
+            {
+                "is_available",
+                "is_initialized",
+                "get_rank",
+                "get_world_size",
+                "get_process_group_ranks",
+            },
         )
 
 

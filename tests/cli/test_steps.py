@@ -2,57 +2,81 @@
 
 import json
 import os
+import re
 import subprocess
-from fnmatch import fnmatchcase
 
-from harness import ROOT, SHARDIFF, TORCH_PYTHON, Case, faults, main, make_captures, needs_torch
+from captured_jobs import CapturedJobs
+from harness import ROOT, SHARDIFF, TORCH_PYTHON, Case, main, make_captures, needs_torch
 
 
 @needs_torch()
-class Jobs(Case):
+class Jobs(CapturedJobs):
     @classmethod
     def setUpClass(cls):
         cls.root = make_captures(cls, "run_jobs.py")
 
-    def check(self, name, *flags, status=None):
-        return self.report(
-            "check", self.root / name / "full", self.root / name / "sharded", *flags, status=status
-        )
-
     def test_every_case_gets_its_verdict_place_and_cause(self):
-        paths = sorted(self.root.glob("*/case.json"))
-        self.assertGreater(len(paths), 70)
-        for path in paths:
-            with self.subTest(path.parent.name):
-                want = json.loads(path.read_text())
-                self.assertFalse(want["crashed"])
-                report = self.check(path.parent.name)
-                said = (
-                    report["first_faulty"],
-                    report["step"]["fault"],
-                    report.get("missing"),
-                    faults(report),
-                )
-                self.assertIn(report["verdict"], want["verdicts"], said)
-                if "place" in want:
-                    self.assertTrue(fnmatchcase(report["first_faulty"], want["place"]), said)
-                if want.get("cause"):
-                    self.assertIn(want["cause"], faults(report), said)
-                if "missing" in want:
-                    self.assertIn(want["missing"], report["missing"][0]["what"])
-                if "sensitivity" in want:
-                    coverage = report["coverage"]
-                    self.assertLess(
-                        coverage.pop("sensitivity"), want["sensitivity"], report["notes"]
-                    )
-                    for kind in ("parameters", "gradients", "updates"):
-                        self.assertEqual(coverage[kind]["compared"], coverage[kind]["total"])
-                if "lost" in want:
-                    self.assertEqual(report["step"]["lost_twins"][0]["modules"], ["1"])
-                    self.assertIn("rounding entered the twins", " ".join(report["notes"]))
+        self.assert_every_answer(170)
 
-    def folder_of(self, case):
-        return next(self.root.glob(f"{case}-*")).name
+    def test_a_correct_run_is_told_why_its_bits_differ(self):
+        account = self.check("grouped_heads-ok-bfloat16", status=0)["step"]["rounding"]
+        # The first sum that is split is that of the first output projection.
+        self.assertEqual(account["first_different"], "1.o/output")
+        self.assertIsNone(account["more_accurate"])
+        self.assertEqual(set(account["tolerances"]), {"loss", "outputs", "gradients"})
+        shares = [source["share"] for source in account["sources"]]
+        self.assertEqual(shares, sorted(shares, reverse=True))
+        # Data parallelism changes no bit until the ranks' gradients are added.
+        account = self.check("key_biases-ok-float32", status=0)["step"]["rounding"]
+        self.assertRegex(account["first_different"], r"^2\..*\.grad$")
+        self.assertEqual(account["all_noise"], ["1.k.bias", "2.k.bias"])
+
+    def test_the_page_plots_depth_and_maps_the_fault(self):
+        name = self.folder_of("grouped_heads-early_keys")
+        step = self.check(name, status=1)["step"]
+        at = [point["tensor"] for point in step["depth"]].index("1.o/input")
+        self.assertLess(max(point["twins"] for point in step["depth"][:at]), 1e-12)
+        self.assertGreater(step["depth"][at]["twins"], 0.01)
+        tokens, columns, ranks = step["fault"]["maps"]
+        self.assertEqual(tokens["strips"], ["0" + "9" * 13] * 2)
+        self.assertEqual(columns["strips"], ["0" * 48 + "9" * 48])
+        self.assertEqual([set(strip) for strip in ranks["strips"]], [{"0"}, {"0", "9"}])
+        page = self.shardiff("check", *self.sides(name), "--format html", status=1).stdout
+        for part in (
+            "The forward pass",
+            "The backward pass",
+            "first fault",
+            "By token",
+            "By column",
+        ):
+            self.assertIn(part, page)
+
+    def test_no_report_holds_a_token_id(self):
+        """The jobs' SECRET is the commonest target, so most indices of the head would be it."""
+        for case in ("tagging-secret_row_lost", "tagging-other_targets", "shared_batch-ok"):
+            report = self.check(self.folder_of(case))
+            self.assertNotRegex(json.dumps(report), r"[\[ ]173[\], ]")
+            self.assertNotIn(
+                200, [each["extent"] for each in (report["step"]["fault"] or {}).get("maps", [])]
+            )
+        head = next(each for each in report["tensors"] if each["name"] == "head/grad_weight")
+        self.assertGreater(head["bitwise"]["different"], 0)
+        self.assertIsNone(head["bitwise"]["first_at"])
+
+    def test_markdown_fits_an_issue_and_alike_notes_are_said_once(self):
+        report = self.check(self.folder_of("tagging-overwritten"))
+        results = report["step"]["results"]
+        right = next(each for each in results if each["verdict"] == "rounding")
+        results[:0] = [right | {"name": f"layers.{n}.weight"} for n in range(5000)]
+        report["notes"] = [f"Before layers.{n}.mlp, it grows to {n / 7}." for n in range(27)]
+        for name in ("words.weight", "very_long_" * 9000):
+            results[0]["name"], results[0]["verdict"] = name, "defect"
+            (self.dir / "r.json").write_text(json.dumps(report))
+            text = self.shardiff("show r.json --format markdown", status=None).stdout
+            self.assertLess(len(text), 20_000)
+            self.assertIn("| hidden.weight | gradient |", text)
+            self.assertEqual(text.count("it grows to"), 1)
+            self.assertIn("26 more like this", text)
 
     def test_the_place_has_ranks_tokens_and_size(self):
         fault = self.check(self.folder_of("ulysses-local_positions"), status=1)["step"]["fault"]
@@ -121,6 +145,9 @@ class Package(Case):
 
     def test_gpu_checks_capture_of_attention_passes_with_the_cpus_kernel(self):
         self.run_tests("scripts/capture_attention.py", SHARDIFF, self.dir, "cpu")
+
+    def test_suggested_tolerances_hold_on_other_data(self):
+        self.run_tests("tests/torch/tolerance_test.py")
 
     def test_one_changed_operator_never_passes(self):
         self.run_tests("tests/torch/mutation_test.py")

@@ -125,24 +125,25 @@ def sum_gradients(run, parameters):
 
 class SumForward(torch.autograd.Function):
     @staticmethod
-    def forward(_, x):
+    def forward(_, x, group=None):
         x = x.clone()
-        dist.all_reduce(x)
+        dist.all_reduce(x, group=group)
         return x
 
     @staticmethod
     def backward(_, gradient):
-        return gradient
+        return gradient, None
 
 
 class SumBackward(torch.autograd.Function):
     @staticmethod
-    def forward(_, x):
+    def forward(context, x, group=None):
+        context.group = group
         return x.view_as(x)
 
     @staticmethod
-    def backward(_, gradient):
-        return SumForward.apply(gradient.contiguous())
+    def backward(context, gradient):
+        return SumForward.apply(gradient.contiguous(), context.group), None
 
 
 def gather(run, x, extent, dim=0):

@@ -385,6 +385,14 @@ inline constexpr double kLostPrecision = 30;
 // Otherwise the layer computes another formula than its class's name says.
 inline constexpr double kConfirmedShare = 0.25;
 
+// The sums of a row's errors are stored in fp32, so equal errors differ by this share of them.
+inline constexpr double kStoredErrorNoise = 1e-5;
+
+// A step's tolerance is this many times the two sides' errors together, so that other data pass.
+// One side is called the more accurate if the other's error is this many times its own.
+inline constexpr double kStepToleranceMargin = 3;
+inline constexpr double kMoreAccurate = 1.5;
+
 // A setting may have passed through fp32.
 inline constexpr double kSameSetting = 1e-6;
 

@@ -28,6 +28,9 @@ using Strings = std::vector<std::string>;
 // Orders runs of digits by value, so that rank2 comes before rank10.
 [[nodiscard]] bool natural_less(std::string_view a, std::string_view b);
 
+// With each number replaced by #, as the layers of a model have in common.
+[[nodiscard]] std::string without_numbers(const std::string& name);
+
 // " Did you mean 'x'?" for the known word nearest to a misspelt one, or nothing.
 [[nodiscard]] std::string suggestion(std::string_view word, const Strings& known);
 

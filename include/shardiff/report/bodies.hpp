@@ -48,6 +48,8 @@ struct StepEntry {
   std::vector<EndResult> results{};
   std::vector<LostTwin> lost_twins{};
   Index near_ties = 0;
+  std::vector<DepthPoint> depth{};
+  std::optional<RoundingAccount> rounding{};
 };
 
 struct TrialsEntry {

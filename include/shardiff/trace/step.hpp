@@ -243,7 +243,5 @@ void add_rank(Steps& steps, const Json& manifest, const TensorMap& tensors);
   return module.empty() ? "model" : module;
 }
 [[nodiscard]] std::string owner_of(const std::string& parameter);
-// With each number replaced by #, as the layers of a model have in common.
-[[nodiscard]] std::string without_numbers(const std::string& name);
 
 }  // namespace shardiff

@@ -63,12 +63,19 @@ class SightTest {
     for (const auto* pairs : {&sights_.agreeing, &sights_.differing}) {
       for (const auto& pair : *pairs) wanted.insert(pair[0].token);
     }
+    for (const auto& [own, theirs] : sights_.differing) {
+      if (!rotation_between(own.key(), theirs.key(), noise_)) return other_key(theirs);
+    }
     std::set<Index> seen = wanted;
     for (const HeadSlot& key : sights_.missing) wanted.insert(key.token);
     Index elsewhere = 0;
     Index unknown = 0;
     for (const HeadSlot& key : sights_.extra) {
       const HeadSlots origins = finder_.with_value(key.value());
+      const auto has_this_key = [&](const HeadSlot& each) {
+        return rotation_between(each.key(), key.key(), noise_).has_value();
+      };
+      if (!origins.empty() && std::ranges::none_of(origins, has_this_key)) return other_key(key);
       const auto origin = std::ranges::find_if(origins, [&](const HeadSlot& each) {
         return is_own_line(each) && cosine_of(each.key(), key.key()) > 1 - noise_;
       });
@@ -143,9 +150,9 @@ class SightTest {
                      "rotary embedding."};
     const Index offset = of_query != 0 ? of_query : commonest(offsets).first;
     return Finding{Cause::wrong_positions,
-                   fmt::format("the {} match the reference's, rotated {}, and not all {} are",
+                   fmt::format("the {} match the reference's, rotated {}{}",
                                of_query != 0 ? "queries" : "keys", offset_text(offset),
-                               of_query != 0 ? "keys" : "queries"),
+                               of_query != 0 ? ", and not all keys are" : ""),
                    {{"offset", static_cast<double>(offset)}}};
   }
 

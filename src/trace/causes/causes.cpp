@@ -76,7 +76,8 @@ void name_in_value(const Scene& scene, Index value, StepFault& fault) {
     if (!fault.cause) fault.cause = rows_cause(scene, value);
   } else if (const auto weights = token_weights_fault(scene);
              weights && has_cause(fault, Cause::token_weights)) {
-    fault = *weights;
+    fault.cause = weights->cause;
+    fault.place.ranks = weights->place.ranks;
   } else if (!fault.cause) {
     fault.cause = targets_cause(scene, value);
   }
@@ -106,9 +107,7 @@ void name_in_gradient(const Scene& scene, const std::vector<EndComparison>& ends
     fault = *weights;
     return;
   }
-  if (fault.cause && !has_cause(fault, Cause::replicas_disagree)) return;
   if (!fault.cause) fault.cause = terms_cause(scene, gradient);
-  if (fault.cause && !has_cause(fault, Cause::replicas_disagree)) return;
   const auto factor = narrow_down(scene, gradient, fault.place);
   if (!factor || fault.cause) return;
   if (std::abs(*factor) <= kSameWeight) {

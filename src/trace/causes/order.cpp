@@ -11,9 +11,11 @@ namespace shardiff {
 namespace {
 
 struct Arrangement {
-  std::string disorder;           // inside a rank's piece, in words
-  std::vector<Index> rank_order;  // of the shards, from the first slice to the last
-  Index extent = 0;               // of the dimension that is cut
+  std::string disorder;                      // inside a rank's piece, in words
+  std::vector<Index> rank_order;             // of the shards, from the first slice to the last
+  Index extent = 0;                          // of the dimension that is cut
+  std::vector<std::vector<Index>> slices{};  // of each rank, in that dimension
+  bool is_moved_uncut = false;
 };
 
 // In a dimension that no rank cuts.
@@ -40,12 +42,14 @@ Arrangement arrangement_of(const Steps& reference, const SharedParameter& parame
   if (!parameter.adds_up || parameter.reference.held.size() != 1) return {};
   const Margins whole = parameter.reference.held.front().piece->margins();
   Arrangement arrangement{moved_slices(reference, parameter), {}};
+  arrangement.is_moved_uncut = !arrangement.disorder.empty();
   std::map<Index, Index> first_holders;
   for (const auto& each : parameter.candidate.held) {
     auto map = locate_shard(whole, each.piece->margins());
     if (map) std::erase(map->indices, -1);
     if (!map || map->indices.empty()) continue;
     arrangement.extent = whole.shape[map->dim];
+    arrangement.slices.push_back(map->indices);
     first_holders.emplace(std::ranges::min(map->indices), each.piece->rank);
     const auto late = std::ranges::adjacent_find(map->indices, std::greater{});
     if (late != map->indices.end() && arrangement.disorder.empty())
@@ -69,23 +73,29 @@ std::optional<Finding> order_cause(const Scene& scene, const std::string& module
     const std::string& name = scene.parameters[i].name;
     const Arrangement& own = all[i];
     const bool is_swapped = !std::ranges::is_sorted(own.rank_order);
-    const bool is_near = owner_of(name) == module || owner_of(owner_of(name)) == module ||
-                         (module == shown_name("") && owner_of(owner_of(name)).empty());
+    // A shard's own result is right in any order, so the fault may show in the next module.
+    const std::string scope = owner_of(owner_of(name));
+    const bool is_near = owner_of(name) == module || shown_name(scope) == module ||
+                         (scope == owner_of(module) && own.extent > 0);
     if (!is_near || (own.disorder.empty() && !is_swapped)) continue;
     bool worked_before = false;
     bool another_is_in_order = false;
+    std::set<bool> siblings_agree;
     for (std::size_t j = 0; j < all.size(); ++j) {
       const std::string& other = scene.parameters[j].name;
       const bool is_same_kind = without_numbers(other) == without_numbers(name);
+      const bool is_sibling = j != i && owner_of(owner_of(other)) == scope;
       worked_before = worked_before || (is_same_kind && j < i && all[j].disorder == own.disorder &&
                                         all[j].rank_order == own.rank_order);
-      another_is_in_order =
-          another_is_in_order ||
-          ((is_same_kind || is_inside(other, module)) && all[j].extent == own.extent &&
-           all[j].rank_order.size() == own.rank_order.size() &&
-           std::ranges::is_sorted(all[j].rank_order));
+      if (own.extent == 0 || all[j].extent != own.extent ||
+          all[j].rank_order.size() != own.rank_order.size())
+        continue;
+      if (is_sibling) siblings_agree.insert(all[j].slices == own.slices);
+      another_is_in_order = another_is_in_order || ((is_same_kind || is_sibling) &&
+                                                    std::ranges::is_sorted(all[j].rank_order));
     }
-    if (worked_before) continue;
+    const bool is_consistent = siblings_agree == std::set{true} && !own.is_moved_uncut;
+    if (worked_before || is_consistent) continue;
     if (!own.disorder.empty())
       return Finding{Cause::shard_order,
                      fmt::format("{} {}", name, own.disorder),

@@ -4,13 +4,19 @@
 
 #include <numeric>
 
-#include "../data.hpp"
+#include "../fault_map.hpp"
 #include "shardiff/judge/thresholds.hpp"
 
 namespace shardiff {
 namespace {
 
 double factor_on(const EndPiece& piece) { return piece.factor / piece.clip; }
+
+std::string slice_noun(const Shape& shape, std::size_t dim) {
+  if (shape.size() == 1) return "element";
+  if (dim + 2 < shape.size()) return "slice";
+  return dim + 1 == shape.size() ? "column" : "row";
+}
 
 // A piece's sums along one dimension. Those of an update are of its change.
 std::vector<double> sums_of(const EndPiece& piece, const Whole* before, std::size_t dim) {
@@ -47,6 +53,7 @@ struct WrongSlices {
   std::set<Index> indices;
   std::vector<double> own;
   std::vector<double> theirs;
+  std::map<Index, std::map<Index, bool>> by_rank;  // whether each slice that it holds is wrong
 
   [[nodiscard]] std::optional<double> one_factor(double tolerance) const {
     const double factor = best_factor(own, theirs);
@@ -113,9 +120,7 @@ std::vector<double> joined_margin(const Whole& whole, const Shape& shape, std::s
 
 std::string slices_text(const Steps& reference, const Shape& shape, std::size_t dim,
                         const std::set<Index>& indices) {
-  std::string noun = dim + 1 == shape.size() ? "column" : "row";
-  if (shape.size() == 1) noun = "element";
-  if (dim + 2 < shape.size()) noun = "slice";
+  const std::string noun = slice_noun(shape, dim);
   if (vocabulary_sizes(reference).contains(shape[dim]) && std::ssize(indices) < shape[dim])
     return fmt::format("{} of {} {}s", indices.size(), shape[dim], noun);
   return runs_text(noun, indices, shape[dim]);
@@ -144,7 +149,10 @@ std::optional<double> narrow_down(const Scene& scene, const EndResult& result, F
       const auto own = sums_of(whole, is_update ? &before.front() : nullptr, dim);
       const auto theirs = sums_of(piece, is_update ? &before.back() : nullptr, dim);
       for (std::size_t i = 0; i < theirs.size() && !own.empty(); ++i) {
-        if (indices[i] < 0 || std::abs(own[indices[i]] - theirs[i]) <= tolerance) continue;
+        if (indices[i] < 0) continue;
+        const bool is_wrong = std::abs(own[indices[i]] - theirs[i]) > tolerance;
+        by_dim[dim].by_rank[piece.rank][indices[i]] = is_wrong;
+        if (!is_wrong) continue;
         ranks.insert(piece.rank);
         by_dim[dim].indices.insert(indices[i]);
         by_dim[dim].own.push_back(own[indices[i]]);
@@ -156,9 +164,16 @@ std::optional<double> narrow_down(const Scene& scene, const EndResult& result, F
   place.ranks = {ranks.begin(), ranks.end()};
   std::optional<double> factor;
   for (const auto& [dim, wrong] : by_dim) {
-    if (std::ssize(wrong.indices) < whole.shape[dim] && (!is_update || by_dim.size() == 1))
+    if (wrong.indices.empty()) continue;
+    const Index extent = whole.shape[dim];
+    if (std::ssize(wrong.indices) < extent)
       (dim == 0 ? place.rows : place.columns) =
           slices_text(scene.matcher.reference, whole.shape, dim, wrong.indices);
+    if (!vocabulary_sizes(scene.matcher.reference).contains(extent)) {
+      FaultMap& map = place.maps.emplace_back(FaultMap{slice_noun(whole.shape, dim), extent});
+      for (const auto& [rank, slices] : wrong.by_rank)
+        add_strip(map, fmt::format("rank {}", rank), slices);
+    }
     if (!factor) factor = wrong.one_factor(tolerance);
   }
   return factor;

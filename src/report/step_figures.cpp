@@ -1,0 +1,112 @@
+// The HTML page's charts of a training step.
+#include <algorithm>
+#include <cmath>
+
+#include "chart.hpp"
+#include "describe.hpp"
+
+namespace shardiff {
+namespace {
+
+// From fp64's rounding up to results that have nothing in common. Zero lies on the floor.
+constexpr double kLeastExponent = -16;
+constexpr double kGreatestExponent = 1;
+
+double height_of(double difference) {
+  const double exponent = std::isnan(difference) ? kGreatestExponent : std::log10(difference);
+  return (kGreatestExponent - std::clamp(exponent, kLeastExponent, kGreatestExponent)) /
+         (kGreatestExponent - kLeastExponent);
+}
+
+std::string depth_chart(const StepEntry& step, const std::string& pass) {
+  std::vector<DepthPoint> points;
+  std::ranges::copy_if(step.depth, std::back_inserter(points),
+                       [&](const DepthPoint& point) { return point.pass == pass; });
+  if (points.empty()) return "";
+  const auto x_of = [&](std::size_t i) {
+    return (static_cast<double>(i) + 0.5) / static_cast<double>(points.size());
+  };
+  Chart chart;
+  chart.box(0, 0, 1, 1, "panel");
+  for (int exponent = 0; exponent > kLeastExponent; exponent -= 4) {
+    const double y = height_of(std::pow(10, exponent));
+    chart.line({{0, y}, {1, y}}, "grid");
+    chart.beside(y, exponent == 0 ? "1" : fmt::format("1e{}", exponent));
+  }
+  chart.beside(1, "0");
+  for (const auto& [member, style] :
+       {std::pair{&DepthPoint::real, "real"}, {&DepthPoint::twins, "twins"}}) {
+    std::vector<std::array<double, 2>> line;
+    for (std::size_t i = 0; i < points.size(); ++i) {
+      if (const auto difference = points[i].*member)
+        line.push_back({x_of(i), height_of(*difference)});
+    }
+    chart.line(line, style);
+    for (std::size_t i = 0; i < line.size(); ++i)
+      chart.dot(line[i][0], line[i][1], points.size() > 60 ? 1.2 : 2, style,
+                fmt::format("{}: {}", points[i].tensor, short_number(points[i].*member, 2)));
+  }
+  // A parameter's own fault is marked at its module.
+  auto fault = points.end();
+  if (const auto& place = step.fault;
+      place && (place->pass == "start" ? "forward" : place->pass) == pass) {
+    fault = std::ranges::find(points, place->tensor, &DepthPoint::tensor);
+    if (fault == points.end())
+      fault = std::ranges::find_if(points, [&](const DepthPoint& point) {
+        return place->module == "loss" || point.tensor.starts_with(place->module + '/');
+      });
+  }
+  if (fault != points.end()) {
+    const double x = x_of(fault - points.begin());
+    chart.line({{x, 0}, {x, 1}}, "fault");
+    chart.label(x, -0.06, x < 0.5 ? "start" : "end", "first fault");
+  }
+  chart.below(0, "start", pass == "forward" ? "input" : "loss");
+  chart.below(1, "end", pass == "forward" ? "output" : "input");
+  return chart.figure(fmt::format("The {} pass, module by module.", pass));
+}
+
+std::string fault_chart(const FaultMap& map) {
+  constexpr double kStripHeight = 18;
+  if (map.strips.empty() || map.labels.size() != map.strips.size()) return "";
+  const auto count = static_cast<double>(map.strips.size());
+  Chart chart(kStripHeight * count);
+  for (std::size_t i = 0; i < map.strips.size(); ++i) {
+    const std::string& strip = map.strips[i];
+    const double y = static_cast<double>(i) / count;
+    const auto cells = static_cast<double>(strip.size());
+    for (std::size_t first = 0, end = 0; first < strip.size(); first = end) {
+      end = std::min(strip.find_first_not_of(strip[first], first), strip.size());
+      if (strip[first] == '.') continue;
+      const double x = static_cast<double>(first) / cells;
+      const double width = static_cast<double>(end - first) / cells;
+      chart.box(x, y, width, 0.85 / count, "held");
+      if (strip[first] != '0')
+        chart.box(x, y, width, 0.85 / count, "bad", 0.4 + (0.6 * (strip[first] - '0') / 9));
+    }
+    chart.beside(y + (0.42 / count), map.labels[i]);
+  }
+  chart.below(0, "start", "0");
+  chart.below(1, "end", std::to_string(map.extent - 1));
+  return chart.figure(fmt::format("By {}. Red is wrong, and grey is right or unused.", map.axis));
+}
+
+}  // namespace
+
+std::string step_figures(const StepEntry& step) {
+  std::string text;
+  if (!step.depth.empty())
+    text += fmt::format(
+        "<h2>Difference against depth</h2><p>How far apart the two runs are, relative to each "
+        "tensor's size: <b class=\"real\">real values</b>{}.</p><div "
+        "class=\"figures\">{}{}</div>\n",
+        step.twins ? " and <b class=\"twins\">fp64 twins</b> (dashed)" : "",
+        depth_chart(step, "forward"), depth_chart(step, "backward"));
+  if (!step.fault || step.fault->maps.empty()) return text;
+  text += fmt::format("<h2>Where {} is wrong</h2><div class=\"figures\">",
+                      html_escaped(step.fault->tensor));
+  for (const auto& map : step.fault->maps) text += fault_chart(map);
+  return text + "</div>\n";
+}
+
+}  // namespace shardiff

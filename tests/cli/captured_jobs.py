@@ -1,0 +1,69 @@
+"""What the tests of captured jobs have in common. tests/torch/run_jobs.py makes the captures."""
+
+import json
+import re
+from fnmatch import fnmatchcase
+
+from harness import VALIDATOR, Case, faults
+
+SCREEN_LINES = 32
+
+
+class CapturedJobs(Case):
+    root = None
+
+    def folder_of(self, case):
+        return next(self.root.glob(f"{case}-*")).name
+
+    def sides(self, name):
+        return self.root / name / "full", self.root / name / "sharded"
+
+    def check(self, name, *flags, status=None):
+        return self.report("check", *self.sides(name), *flags, status=status)
+
+    def cases(self, fewest):
+        """Each case's name, and the answer that it should get."""
+        paths = sorted(self.root.glob("*/case.json"))
+        self.assertGreaterEqual(len(paths), fewest)
+        return [(path.parent.name, json.loads(path.read_text())) for path in paths]
+
+    def assert_every_answer(self, fewest):
+        for name, want in self.cases(fewest):
+            with self.subTest(name):
+                self.assertFalse(want["crashed"])
+                text = self.shardiff(
+                    "check", *self.sides(name), "--json r.json", status=None
+                ).stdout
+                report = json.loads((self.dir / "r.json").read_text())
+                # The layers' entries are slow to validate, and other tests do.
+                VALIDATOR.validate(report | {"tensors": report["tensors"][:3]})
+                self.assert_answer(report, want)
+                self.assertLessEqual(len(text.splitlines()), SCREEN_LINES, text)
+                if "says" in want:
+                    tensor = re.escape(report["step"]["fault"]["tensor"].removesuffix(".grad"))
+                    self.assertRegex(text, rf"(?m)^(> )?{tensor} ", "its table lacks that tensor")
+
+    def assert_answer(self, report, want):
+        fault = report["step"]["fault"]
+        said = (report["first_faulty"], fault, report.get("missing"), report["causes"][:1])
+        self.assertIn(report["verdict"], want["verdicts"], said)
+        if "place" in want:
+            self.assertTrue(fnmatchcase(report["first_faulty"], want["place"]), said)
+        if want.get("cause"):
+            self.assertEqual(set(faults(report)), {want["cause"]}, said)
+        if want.get("unnamed"):
+            self.assertEqual(faults(report), [], said)
+        if "says" in want:
+            self.assertIn(want["says"], report["causes"][0]["evidence"])
+        for key in want.keys() & {"rows", "ranks"}:
+            self.assertEqual(fault[key], want[key])
+        if "missing" in want:
+            self.assertIn(want["missing"], report["missing"][0]["what"])
+        if "sensitivity" in want:
+            coverage = report["coverage"]
+            self.assertLess(coverage["sensitivity"], want["sensitivity"], report["notes"])
+            for kind in ("parameters", "gradients", "updates"):
+                self.assertEqual(coverage[kind]["compared"], coverage[kind]["total"])
+        if "lost" in want:
+            self.assertEqual(report["step"]["lost_twins"][0]["modules"], ["1"])
+            self.assertIn("rounding entered the twins", " ".join(report["notes"]))
