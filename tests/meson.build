@@ -21,6 +21,7 @@ unit_sources = files(
   'judge/new_formula_test.cpp',
   'judge/passes_test.cpp',
   'diff/difference_test.cpp',
+  'io/checkpoints_test.cpp',
   'io/readers_test.cpp',
   'mesh/join_test.cpp',
   'numeric/formats_test.cpp',
@@ -74,7 +75,7 @@ foreach suite, names : {
     'all_reduce', 'grad_sync', 'scales', 'capture_formats',
   ],
   'slow': ['algos', 'docs', 'scenarios', 'gpu_check'],
-  'torch': ['steps', 'frameworks', 'capture', 'verdicts', 'without_twins'],
+  'torch': ['steps', 'frameworks', 'capture', 'verdicts', 'without_twins', 'checkpoints'],
 }
   foreach name : names
     test(

@@ -87,6 +87,8 @@ constexpr std::array kCauses{
     CauseRow{Cause::head_mapping, "head-mapping", Verdict::defect,
              "Give query head h the keys and values of head h // (query heads per key head): use "
              "repeat_interleave, not repeat, and shard all three by the same groups."},
+    CauseRow{Cause::padding, "padding", Verdict::defect,
+             "Cut the padding off when converting, or give both sides the same vocabulary size."},
 };
 
 constexpr bool rows_follow_the_enumeration() {

@@ -1,11 +1,13 @@
 #include "shardiff/io/mapped_file.hpp"
 
-#include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 
+#include <array>
 #include <cerrno>
 #include <cstring>
+#include <map>
+#include <mutex>
 
 #include "shardiff/numeric/error.hpp"
 
@@ -48,12 +50,32 @@ Bytes map_descriptor(int descriptor, const std::string& name) {
           status.st_size};
 }
 
+Bytes bytes_holding(std::string text) {
+  const auto owner = std::make_shared<const std::string>(std::move(text));
+  return {{owner, reinterpret_cast<const std::byte*>(owner->data())}, std::ssize(*owner)};
+}
+
 Bytes map_file(const std::string& path) {
-  // Without O_NONBLOCK, opening a pipe would wait for a writer.
-  const int descriptor = open(path.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC);
-  if (descriptor < 0) throw InputError("cannot read {}: {}", path, std::strerror(errno));
-  const FileHandle closer(fdopen(descriptor, "rb"), std::fclose);
-  return map_descriptor(descriptor, path);
+  static std::map<std::string, Bytes> drained;
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  if (const auto found = drained.find(path); found != drained.end()) return found->second;
+  const FileHandle file(std::fopen(system_path(path).c_str(), "rbe"), std::fclose);
+  if (!file) throw InputError("cannot read {}: {}", path, std::strerror(errno));
+  struct stat status{};
+  if (fstat(fileno(file.get()), &status) != 0 || !S_ISFIFO(status.st_mode))
+    return map_descriptor(fileno(file.get()), path);
+
+  const FileHandle copy(std::tmpfile(), std::fclose);
+  std::array<char, 65536> block;
+  for (bool is_whole = false; !is_whole;) {
+    const std::size_t got = std::fread(block.data(), 1, block.size(), file.get());
+    if (!copy || std::ferror(file.get()) != 0 ||
+        std::fwrite(block.data(), 1, got, copy.get()) != got || std::fflush(copy.get()) != 0)
+      throw InputError("cannot copy {} into a temporary file: {}", path, std::strerror(errno));
+    is_whole = got < block.size();
+  }
+  return drained[path] = map_descriptor(fileno(copy.get()), path);
 }
 
 void require_header_within_limit(std::uint64_t size) {

@@ -1,7 +1,8 @@
+#include "numpy.hpp"
+
 #include <algorithm>
 #include <array>
 
-#include "shardiff/io/tensor_file.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/numeric/views.hpp"
 
@@ -28,12 +29,6 @@ constexpr std::array<std::pair<std::string_view, DType>, 15> kNumpyTypes{{
     {"b1", DType::boolean},
 }};
 
-// An array of strings or objects: not a tensor, so an archive can do without it.
-class NotNumeric : public InputError {
- public:
-  using InputError::InputError;
-};
-
 // What follows `'key':` in the header, which is a Python dict literal.
 std::string_view header_field(std::string_view header, std::string_view key) {
   const auto at = header.find(fmt::format("'{}':", key));
@@ -56,30 +51,15 @@ DType numpy_dtype(std::string_view descr, Strings& warnings) {
   for (const auto& [known, dtype] : kNumpyTypes) {
     if (known == code) return dtype;
   }
-  if (code.find_first_of("OUS") == 0)
-    throw NotNumeric("it holds strings or Python objects, not numbers");
   throw UnsupportedTensor("it has the unsupported dtype {:.40}", descr);
 }
 
 }  // namespace
 
-Tensor parse_npy(const Bytes& bytes, Strings& warnings) {
-  if (!bytes.text().starts_with("\x93NUMPY")) throw InputError("it is not a .npy array");
-  const Index length_bytes = bytes.little_endian(6, 1, "the version") == 1 ? 2 : 4;
-  const auto length = bytes.little_endian(8, length_bytes, "the header's length");
-  require_header_within_limit(length);
-  const auto header = bytes.part(8 + length_bytes, static_cast<Index>(length), "the header").text();
-  const auto descr = enclosed(header_field(header, "descr"), '\'', '\'', "dtype");
-  const DType dtype = numpy_dtype(descr, warnings);
-  Shape shape;
-  for (const auto& extent :
-       split(enclosed(header_field(header, "shape"), '(', ')', "shape"), ',')) {
-    if (!extent.empty()) shape.push_back(to_integer(extent).value_or(-1));
-  }
-  const Index start = 8 + length_bytes + std::ssize(header);
-  Tensor tensor =
-      bytes.part(start, bytes.size - start, "the data").as_tensor(dtype, shape, "the data");
-  if (header_field(header, "fortran_order").starts_with("True")) {
+Tensor numpy_array(const Bytes& data, std::string_view descr, const Shape& shape, bool is_fortran,
+                   Strings& warnings) {
+  Tensor tensor = data.as_tensor(numpy_dtype(descr, warnings), shape, "the data");
+  if (is_fortran && tensor.size() > 0) {
     Shape strides(shape.size(), 1);
     for (std::size_t dim = 1; dim < shape.size(); ++dim)
       strides[dim] = strides[dim - 1] * shape[dim - 1];
@@ -88,19 +68,49 @@ Tensor parse_npy(const Bytes& bytes, Strings& warnings) {
   return descr.starts_with('>') ? byte_swapped(tensor) : tensor;
 }
 
-TensorFile parse_npz(const Archive& archive) {
+TensorFile parse_npy(Bytes& rest, int depth) {
+  if (!rest.text().starts_with("\x93NUMPY")) throw InputError("it is not a .npy array");
+  const Index length_bytes = rest.little_endian(6, 1, "the version") == 1 ? 2 : 4;
+  const auto length = rest.little_endian(8, length_bytes, "the header's length");
+  require_header_within_limit(length);
+  const Bytes header_bytes = rest.part(8 + length_bytes, static_cast<Index>(length), "the header");
+  const std::string_view header = header_bytes.text();
+  rest = rest.from(8 + length_bytes + header_bytes.size, "the data");
+  if (header_field(header, "descr").starts_with('['))
+    throw UnsupportedTensor("it is an array of records. Save each field as an array");
+  const auto descr = enclosed(header_field(header, "descr"), '\'', '\'', "dtype");
+  if (descr == "|O") return parse_pickled(rest, depth);
+  Shape shape;
+  for (const auto& extent :
+       split(enclosed(header_field(header, "shape"), '(', ')', "shape"), ',')) {
+    if (!extent.empty()) shape.push_back(to_integer(extent).value_or(-1));
+  }
+  TensorFile file;
+  if (descr.find_first_of("US") == 1) {
+    shape.insert(shape.end(), {to_integer(descr.substr(2)).value_or(-1), descr[1] == 'U' ? 4 : 1});
+    rest = rest.from(element_count(shape), "the data");
+    file.warnings.emplace_back("skipped an array of strings");
+    return file;
+  }
+  const Tensor& tensor = file.tensors[kBareTensor] = numpy_array(
+      rest, descr, shape, header_field(header, "fortran_order").starts_with("True"), file.warnings);
+  rest = rest.from(tensor.byte_count(), "the data");
+  return file;
+}
+
+TensorFile parse_npz(const Archive& archive, int depth) {
   constexpr std::string_view kSuffix = ".npy";
   TensorFile file;
-  for (const auto& [member, bytes] : archive) {
+  for (auto [member, rest] : archive) {
     if (!member.ends_with(kSuffix))
       throw InputError("it is a zip file, but neither .npz nor torch.save's: it holds '{}'",
                        member);
     const std::string name = member.substr(0, member.size() - kSuffix.size());
     try {
-      const Tensor tensor = parse_npy(bytes, file.warnings);
-      file.tensors[name] = tensor;
-    } catch (const NotNumeric& reason) {
-      file.warnings.push_back(fmt::format("skipped '{}': {}", name, reason.what()));
+      TensorFile array = parse_npy(rest, depth);
+      if (rest.size > 0) throw InputError("{} follow its data", counted(rest.size, "byte"));
+      for (auto& warning : array.warnings) warning = fmt::format("'{}': {}", name, warning);
+      file.add(std::move(array), name);
     } catch (const UnsupportedTensor& reason) {
       file.unsupported[name] = reason.what();
     } catch (const InputError& error) {

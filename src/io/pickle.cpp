@@ -69,7 +69,7 @@ enum class Opcode : std::uint8_t {
 
 class PickleMachine {
  public:
-  explicit PickleMachine(Bytes bytes) : bytes_(std::move(bytes)) {}
+  explicit PickleMachine(Bytes& bytes) : bytes_(bytes) {}
 
   Pickle run() && {
     for (Opcode code = opcode(); code != Opcode::stop; code = opcode()) {
@@ -80,6 +80,7 @@ class PickleMachine {
       }
     }
     pickle_.root = pop();
+    bytes_ = bytes_.from(position_, "the pickle");
     return std::move(pickle_);
   }
 
@@ -111,7 +112,7 @@ class PickleMachine {
         push_signed(number(4));
         break;
       case Opcode::binfloat:
-        push(NodeKind::other)->text =
+        push(NodeKind::real)->text =
             fmt::format("{}", std::bit_cast<double>(__builtin_bswap64(number(8))));
         break;
       case Opcode::short_binstring:
@@ -265,7 +266,11 @@ class PickleMachine {
   std::uint64_t number(std::uint64_t length) {
     return take(length).little_endian(0, static_cast<Index>(length), "the pickle");
   }
-  Opcode opcode() { return static_cast<Opcode>(number(1)); }
+  Opcode opcode() {
+    // The data of arrays is not copied, and so does not count.
+    if (++work_ > kMaxHeaderBytes) throw InputError("its pickle is too long; the limit is 100 MB");
+    return static_cast<Opcode>(number(1));
+  }
 
   std::string line() {
     const auto end = bytes_.text().find('\n', static_cast<std::size_t>(position_));
@@ -297,7 +302,11 @@ class PickleMachine {
     push(NodeKind::integer)->integer = value;
   }
   void push_text(std::uint64_t length_bytes) {
-    push(NodeKind::text)->text = take(number(length_bytes)).text();
+    constexpr std::size_t kLongestText = 4097;
+    PickleNode* node = push(NodeKind::text);
+    node->bytes = take(number(length_bytes));
+    node->text = node->bytes.text().substr(0, kLongestText);
+    work_ += std::ssize(node->text);
   }
   void push_global(const std::string& module, const std::string& name) {
     push(NodeKind::global)->text = fmt::format("{:.200}.{:.200}", module, name);
@@ -339,7 +348,8 @@ class PickleMachine {
     stack_.push_back(found->second);
   }
 
-  Bytes bytes_;
+  Bytes& bytes_;
+  Index work_ = 0;
   Index position_ = 0;
   Pickle pickle_;
   Nodes stack_;
@@ -349,9 +359,48 @@ class PickleMachine {
 
 }  // namespace
 
-Pickle parse_pickle(const Bytes& bytes) {
-  require_header_within_limit(static_cast<std::uint64_t>(bytes.size));
-  return PickleMachine(bytes).run();
+const PickleNode* PickleNode::find(std::string_view key) const {
+  // The state of an object with slots is a pair of dicts.
+  std::vector<const PickleNode*> holders{this, state};
+  if (state != nullptr && !state->keyed && state->items.size() == 2)
+    holders.insert(holders.end(), state->items.begin(), state->items.end());
+  for (const PickleNode* holder : holders) {
+    for (std::size_t i = 0; holder != nullptr && holder->keyed && i < holder->items.size();
+         i += 2) {
+      if (holder->items[i]->text == key) return holder->items[i + 1];
+    }
+  }
+  return nullptr;
 }
+
+const PickleNode& PickleNode::at(std::string_view key) const {
+  const PickleNode* found = find(key);
+  if (found == nullptr) throw InputError("its record has no '{}'", key);
+  return *found;
+}
+
+const PickleNode& PickleNode::item(std::size_t position) const {
+  if (position >= items.size()) throw InputError("its record is incomplete");
+  return *items[position];
+}
+
+const PickleNode& PickleNode::argument(std::size_t position) const {
+  if (arguments == nullptr) throw InputError("its record is incomplete");
+  return arguments->item(position);
+}
+
+Index PickleNode::as_integer() const {
+  if (kind != Kind::integer) throw InputError("a size, stride or offset is not an integer");
+  return integer;
+}
+
+Shape PickleNode::as_shape() const {
+  Shape values;
+  for (const PickleNode* each : (function() == "torch.Size" ? argument(0) : *this).items)
+    values.push_back(each->as_integer());
+  return values;
+}
+
+Pickle parse_pickle(Bytes& rest) { return PickleMachine(rest).run(); }
 
 }  // namespace shardiff

@@ -12,9 +12,10 @@ namespace shardiff {
 namespace {
 
 // In the order of DType.
-constexpr std::array<std::string_view, 16> kSafetensorsTypes{
-    "F64", "F32", "F32", "F16", "BF16", "F8_E4M3", "F8_E5M2", "I8",
-    "I16", "I32", "I64", "U8",  "U16",  "U32",     "U64",     "BOOL"};
+constexpr std::array<std::string_view, 19> kSafetensorsTypes{
+    "F64",         "F32",         "F32",     "F16", "BF16", "F8_E4M3", "F8_E5M2",
+    "F8_E4M3FNUZ", "F8_E5M2FNUZ", "F8_E8M0", "I8",  "I16",  "I32",     "I64",
+    "U8",          "U16",         "U32",     "U64", "BOOL"};
 constexpr Index kLengthBytes = 8;
 
 Shape whole_numbers(const nlohmann::json& list, const std::string& name) {
@@ -45,6 +46,19 @@ void add_entry(const std::string& name, const nlohmann::json& entry, const Bytes
   file.tensors[name] = data.part(offsets[0], length, what).as_tensor(dtype, shape, what);
 }
 
+void require_no_gap(std::vector<Shape> runs, Index size) {
+  runs.push_back({size, size});
+  std::ranges::sort(runs);
+  Index covered = 0;
+  for (const Shape& run : runs) {
+    if (run.size() != 2) continue;
+    if (run[0] > covered && covered < size)
+      throw InputError("{} of its data, from offset {}, belong to no tensor. Save or copy it again",
+                       counted(std::min(run[0], size) - covered, "byte"), covered);
+    covered = std::max(covered, run[1]);
+  }
+}
+
 }  // namespace
 
 TensorFile parse_safetensors(const Bytes& bytes) {
@@ -54,12 +68,14 @@ TensorFile parse_safetensors(const Bytes& bytes) {
   const Bytes data =
       bytes.part(kLengthBytes + header.size, bytes.size - kLengthBytes - header.size, "the data");
   TensorFile file;
+  std::vector<Shape> runs;
   try {
     // Sorted JSON: the ordered kind takes quadratic time over a header of many tensors.
     const auto entries = nlohmann::json::parse(header.text());
     for (const auto& [name, entry] : entries.items()) {
       if (name != "__metadata__") {
         add_entry(name, entry, data, file);
+        runs.push_back(whole_numbers(entry.at("data_offsets"), name));
       } else if (!entry.is_null()) {
         entry.get_to(file.metadata);
       }
@@ -67,6 +83,7 @@ TensorFile parse_safetensors(const Bytes& bytes) {
   } catch (const nlohmann::json::exception& error) {
     throw InputError("its safetensors header is damaged: {:.160}", error.what());
   }
+  require_no_gap(std::move(runs), data.size);
   return file;
 }
 

@@ -12,7 +12,7 @@ namespace shardiff {
 namespace {
 
 void for_each_block(const std::string& path, const std::function<void(std::string_view)>& use) {
-  const FileHandle file(std::fopen(path.c_str(), "rb"), std::fclose);
+  const FileHandle file(std::fopen(system_path(path).c_str(), "rb"), std::fclose);
   std::array<char, 65536> block;
   while (file && std::feof(file.get()) == 0 && std::ferror(file.get()) == 0)
     use({block.data(), std::fread(block.data(), 1, block.size(), file.get())});

@@ -1,82 +1,68 @@
+// Finds the tensors in whatever was pickled, and names them by their paths.
 #include <algorithm>
 #include <array>
+#include <set>
+#include <unordered_set>
 
-#include "pickle.hpp"
 #include "shardiff/config/json.hpp"
-#include "shardiff/io/tensor_file.hpp"
-#include "shardiff/numeric/error.hpp"
-#include "shardiff/numeric/views.hpp"
+#include "torch_tensor.hpp"
 
 namespace shardiff {
 namespace {
 
 using Node = PickleNode;
 
-constexpr std::array<std::pair<std::string_view, DType>, 10> kStorageTypes{{
-    {"torch.DoubleStorage", DType::fp64},
-    {"torch.FloatStorage", DType::fp32},
-    {"torch.HalfStorage", DType::fp16},
-    {"torch.BFloat16Storage", DType::bf16},
-    {"torch.LongStorage", DType::int64},
-    {"torch.IntStorage", DType::int32},
-    {"torch.ShortStorage", DType::int16},
-    {"torch.CharStorage", DType::int8},
-    {"torch.ByteStorage", DType::uint8},
-    {"torch.BoolStorage", DType::boolean},
-}};
+constexpr std::size_t kMostNumbers = 100'000;
 
-const Node& item_of(const Node* list, std::size_t position) {
-  if (list == nullptr || position >= list->items.size())
-    throw InputError("its record is incomplete");
-  return *list->items[position];
+std::string under(const std::string& name, const std::string& key) {
+  return name.empty() ? key : name + '.' + key;
 }
 
-Index integer_of(const Node& node) {
-  if (node.kind != Node::Kind::integer)
-    throw InputError("a size, stride or offset is not an integer");
-  return node.integer;
-}
-
-Shape integers_of(const Node& list) {
-  Shape values;
-  for (const Node* item : list.items) values.push_back(integer_of(*item));
-  return values;
-}
-
-DType torch_dtype(const std::string& name) {
-  for (const auto& [known, dtype] : kStorageTypes) {
-    if (known == name) return dtype;
+std::string key_text(const Node& key, std::size_t position) {
+  const auto scalar = [](const Node& node) {
+    return node.kind == Node::Kind::integer ? std::to_string(node.integer) : node.text;
+  };
+  Strings parts{scalar(key)};
+  if (key.kind == Node::Kind::sequence) {
+    parts.clear();
+    for (std::size_t i = 0; i < std::min<std::size_t>(key.items.size(), 64); ++i)
+      parts.push_back(scalar(*key.items[i]));
   }
-  try {
-    return parse_dtype(name);
-  } catch (const InputError&) {
-    throw UnsupportedTensor("its dtype, {}, is not supported", name);
-  }
+  const std::string text = joined(parts, ",");
+  return text.empty() ? std::to_string(position) : text;
 }
 
-// Finds the tensors in nested dicts and lists, and names them by their paths.
 class TensorFinder {
  public:
-  TensorFinder(const Archive& archive, std::string folder, const Pickle& pickle)
-      : archive_(archive),
-        folder_(std::move(folder)),
-        visits_left_(16 * (std::ssize(pickle.nodes) + 4096)) {
-    const auto order = archive.find(folder_ + "byteorder");
-    big_endian_ = order != archive.end() && order->second.text() == "big";
+  TensorFinder(const Pickle& pickle, const Storages& storages, int depth)
+      : storages_(storages), depth_(depth), visits_left_(16 * (std::ssize(pickle.nodes) + 4096)) {
     visit(*pickle.root, "");
+    for (const auto& [key, bytes] : storages.by_key) {
+      if (!used_keys_.contains(key) && bytes.size > 0)
+        file_.unreached["storage " + key] =
+            fmt::format("no tensor was found for these {}", counted(bytes.size, "byte"));
+    }
   }
   TensorFile result() && { return std::move(file_); }
 
  private:
+  static std::string shown(const std::string& name) { return name.empty() ? kBareTensor : name; }
+
   void visit(const Node& node, const std::string& name) {
     constexpr std::size_t kLongestName = 4096;
     if (std::ranges::count(path_, &node) > 0) return;  // a container that holds itself
+    if (is_repeat(node)) return;
     if (std::ssize(path_) > kMaxNesting)
       throw InputError("it is nested deeper than {} levels", kMaxNesting);
     // Containers that share children can spell out exponentially many paths.
     if (--visits_left_ < 0 || name.size() > kLongestName)
       throw InputError("its containers repeat without bound");
     path_.push_back(&node);
+    if (node.kind == Node::Kind::integer) add_number(name, std::to_string(node.integer));
+    if (node.kind == Node::Kind::real) add_number(name, node.text);
+    if (node.kind == Node::Kind::text) visit_bytes(node.bytes, name);
+    if (node.kind == Node::Kind::persistent && node.argument(0).text == "storage")
+      add_tensor(node, name, [&] { return storage_tensor(node, storages_); });
     if (node.kind == Node::Kind::call) {
       visit_call(node, name);
     } else {
@@ -85,99 +71,239 @@ class TensorFinder {
     path_.pop_back();
   }
 
-  void visit_items(const Node& node, const std::string& name) {
-    const std::string prefix = name.empty() ? "" : name + '.';
+  // An object may pickle one tensor as an item, an attribute and an argument. The first counts.
+  [[nodiscard]] bool is_repeat(const Node& node) const {
+    const auto found = found_at_.find(&node);
+    return found != found_at_.end() && std::ranges::any_of(earlier_parts_, [&](const auto& span) {
+             return found->second >= span.first && found->second < span.second;
+           });
+  }
+
+  void add_number(const std::string& name, std::string text) {
+    if (file_.numbers.size() < kMostNumbers) file_.numbers[shown(name)] = std::move(text);
+  }
+
+  void visit_items(const Node& node, const std::string& name, bool are_attributes = false) {
     for (std::size_t i = 0; i < node.items.size(); i += node.keyed ? 2 : 1) {
       const std::string key = node.keyed ? key_text(*node.items[i], i / 2) : std::to_string(i);
-      visit(*node.items[node.keyed ? i + 1 : i], prefix + key);
+      // An optimizer's state has tensors for keys.
+      if (node.keyed && node.items[i]->kind == Node::Kind::call)
+        visit(*node.items[i], under(name, key + ".key"));
+      if (are_attributes && key == "_metadata") continue;  // a state_dict's versions
+      // A whole module's tensors get the names that its state_dict() has.
+      const bool is_registry =
+          are_attributes && (key == "_parameters" || key == "_buffers" || key == "_modules");
+      visit(*node.items[node.keyed ? i + 1 : i], is_registry ? name : under(name, key));
     }
   }
 
-  static std::string key_text(const Node& key, std::size_t position) {
-    const auto scalar = [](const Node& node) {
-      return node.kind == Node::Kind::integer ? std::to_string(node.integer) : node.text;
-    };
-    Strings parts{scalar(key)};
-    if (key.kind == Node::Kind::sequence) {
-      parts.clear();
-      for (const Node* item : key.items) parts.push_back(scalar(*item));
+  void visit_state(const Node& state, const std::string& name) {
+    const bool has_slots =
+        !state.keyed && state.items.size() == 2 && state.items[1]->kind == Node::Kind::dict;
+    if (has_slots) {
+      for (const Node* part : state.items) visit_items(*part, name, true);
+    } else if (state.kind == Node::Kind::dict) {
+      visit_items(state, name, true);
+    } else {
+      visit(state, name);
     }
-    const std::string text = joined(parts, ",");
-    return text.empty() ? std::to_string(position) : text;
+  }
+
+  void visit_object(const Node& call, const std::string& name) {
+    const Index first = found_count_;
+    const std::size_t numbers = file_.numbers.size();
+    visit_items(call, name);
+    earlier_parts_.emplace_back(first, found_count_);
+    if (call.state != nullptr) visit_state(*call.state, name);
+    earlier_parts_.back().second = found_count_;
+    // The results of topk and the like have their fields in one tuple.
+    const bool is_wrapped = call.function().starts_with("torch.return_types.");
+    visit(is_wrapped ? call.argument(0) : *call.arguments, name);
+    earlier_parts_.pop_back();
+    const bool is_plain = call.function().starts_with("collections.") ||
+                          call.function().starts_with("torch.") ||
+                          call.function().ends_with(".set") || !call.items.empty();
+    if (found_count_ == first && file_.numbers.size() == numbers && !is_plain &&
+        std::ssize(path_) <= 2)
+      file_.warnings.push_back(fmt::format("skipped '{}', a {} object",
+                                           name.empty() ? "the top level" : name, call.function()));
   }
 
   void visit_call(const Node& call, const std::string& name) {
-    const std::string& function = call.callee->text;
-    const std::string shown = name.empty() ? kBareTensor : name;
+    const std::string_view function = call.function();
     if (function.starts_with("torch._utils._rebuild_parameter")) {
-      visit(item_of(call.arguments, 0), name);
-    } else if (function == "torch._tensor._rebuild_from_type_v2") {  // a tensor with attributes
-      add_tensor(item_of(call.arguments, 0).text, &item_of(call.arguments, 2), shown);
+      note_found(call);
+      visit(call.argument(0), name);
+      if (function.ends_with("with_state")) visit_state(call.argument(3), name);
+    } else if (function == "torch._tensor._rebuild_from_type_v2") {
+      visit_subclass(call, name);
     } else if (function.starts_with("torch.") && function.find("._rebuild_") != std::string::npos) {
-      add_tensor(function, call.arguments, shown);
-    } else if (function.starts_with("collections.") || !call.items.empty()) {
-      visit_items(call, name);
-    } else if (function != "torch.Size" && function != "torch.device") {
-      file_.warnings.push_back(fmt::format("skipped '{}', a {} object",
-                                           name.empty() ? "the top level" : name, function));
+      add_rebuilt(call, function, *call.arguments, name);
+    } else if (function == "torch.storage._load_from_bytes") {
+      add_tensor(call, name, [&] { return storage_tensor(call, storages_); });
+    } else if (is_numpy_array(call)) {
+      visit_numpy(call, name);
+    } else if (const auto bytes = bytes_in(call)) {
+      visit_bytes(*bytes, name);
+    } else if (function != "torch.device") {
+      visit_object(call, name);
     }
   }
 
-  void add_tensor(const std::string& function, const Node* arguments, const std::string& name) {
+  // The arguments are the function that makes the tensor, its class, that one's arguments, and
+  // its attributes.
+  void visit_subclass(const Node& call, const std::string& name) {
+    if (!call.argument(1).text.ends_with(".DTensor")) {
+      add_rebuilt(call, call.argument(0).text, call.argument(2), name);
+      if (file_.tensors.contains(shown(name))) visit_state(call.argument(3), name);
+      return;
+    }
+    Node attributes;
+    attributes.state = call.arguments->items.size() > 3 ? call.arguments->items[3] : nullptr;
+    guarded(call, name, [&] {
+      const Node* local = &attributes.at("_local_tensor");
+      if (local->function().starts_with("torch._utils._rebuild_parameter"))
+        local = &local->argument(0);
+      if (local->arguments == nullptr) throw InputError("its record is incomplete");
+      file_.parts[shown(name)] =
+          place_dtensor(rebuild_tensor(local->function(), *local->arguments, storages_),
+                        call.argument(2).item(2).as_shape(), attributes.at("_spec"));
+    });
+  }
+
+  void visit_numpy(const Node& call, const std::string& name) {
+    std::optional<Tensor> array;
+    bool is_read = false;
+    guarded(call, name, [&] {
+      array = rebuild_numpy(call, file_.warnings);
+      is_read = true;
+    });
+    if (array && call.function().ends_with("scalar")) {
+      add_number(name, fmt::format("{}", array->at(0)));
+    } else if (array) {
+      add_tensor(call, name, [&] { return *array; });
+    } else if (is_read && call.state != nullptr) {
+      // np.save of a dict makes an array of one object, with no dimensions.
+      const Node& objects = call.state->item(4);
+      visit(call.state->item(1).items.empty() && objects.items.size() == 1 ? objects.item(0)
+                                                                           : objects,
+            name);
+    }
+  }
+
+  // Such as a BytesIO that torch.save wrote to.
+  void visit_bytes(const Bytes& bytes, const std::string& name) {
+    const std::string_view start = bytes.text();
+    const bool is_pickle = start.size() > 2 && start[0] == '\x80' && start[1] >= 2 &&
+                           start[1] <= 5 && start.ends_with('.');
+    if (!is_pickle && !start.starts_with("PK\x03\x04") && !start.starts_with("\x93NUMPY") &&
+        !is_legacy_file(bytes))
+      return;
+    ++found_count_;
+    visits_left_ -= 1024;
     try {
-      if (file_.tensors.contains(name))
-        throw InputError("two tensors have this name once nested keys are joined");
-      const Tensor tensor = rebuild(function, arguments, name);
-      file_.tensors[name] = big_endian_ ? byte_swapped(tensor) : tensor;
-    } catch (const UnsupportedTensor& reason) {
-      file_.unsupported[name] = reason.what();
+      file_.add(parse_tensor_file(bytes, depth_ + 1), name);
     } catch (const InputError& error) {
-      throw InputError("tensor '{}': {}", name, error.what());
+      file_.unreached[shown(name)] =
+          fmt::format("it is a file inside the file, and {}", error.what());
     }
   }
 
-  // The arguments are storage, offset, size, stride, requires_grad, hooks, and in v3 the dtype.
-  Tensor rebuild(const std::string& function, const Node* arguments, const std::string& name) {
-    const bool untyped = function == "torch._utils._rebuild_tensor_v3";
-    if (!untyped && function != "torch._utils._rebuild_tensor_v2") {
-      throw UnsupportedTensor(
-          "{} is not a plain dense tensor. Save its to_local(), to_dense() or dequantize()",
-          function);
-    }
-    const Node* id = item_of(arguments, 0).arguments;  // "storage", type, key, device, size
-    const DType dtype = torch_dtype(untyped ? item_of(arguments, 6).text : item_of(id, 1).text);
-    const std::string& key = item_of(id, 2).text;
-    const auto member = archive_.find(folder_ + "data/" + key);
-    if (member == archive_.end()) throw InputError("its storage is missing from the archive");
-    const Tensor storage =
-        member->second.as_tensor(dtype, {member->second.size / bytes_of(dtype)}, "its storage");
-    const Index offset = integer_of(item_of(arguments, 1));
-    const Shape shape = integers_of(item_of(arguments, 2));
-    constexpr Index kLargestExpansion = Index{1} << 32;
-    if (element_count(shape) > std::max(storage.size(), kLargestExpansion)) {
-      throw InputError("it expands {} stored elements to {}; the limit is 2^32", storage.size(),
-                       shape_text(shape));
-    }
-    if (const std::size_t flags = untyped ? 7 : 6;
-        arguments->items.size() > flags && !arguments->items[flags]->items.empty()) {
-      throw UnsupportedTensor("it is a lazily negated view. Save its resolve_neg()");
-    }
-    file_.storage[name] = fmt::format("{}+{}", key, offset);
-    return strided(storage, shape, integers_of(item_of(arguments, 3)), offset);
+  void add_rebuilt(const Node& call, std::string_view function, const Node& arguments,
+                   const std::string& name) {
+    add_tensor(call, name, [&] {
+      Tensor tensor = rebuild_tensor(function, arguments, storages_);
+      if (arguments.item(0).kind == Node::Kind::persistent)
+        file_.storage[shown(name)] =
+            fmt::format("{}+{}", arguments.item(0).argument(2).text, arguments.item(1).integer);
+      return tensor;
+    });
   }
 
-  const Archive& archive_;
-  std::string folder_;
+  void add_tensor(const Node& node, const std::string& name, const std::function<Tensor()>& make) {
+    guarded(node, name, [&] {
+      if (!file_.tensors.emplace(shown(name), make()).second)
+        throw InputError("two tensors have this name once nested keys are joined");
+    });
+  }
+
+  // Runs what reads one tensor, and accounts for the storages under it whether it could or not.
+  void guarded(const Node& node, const std::string& name, const std::function<void()>& read) {
+    note_found(node);
+    try {
+      read();
+    } catch (const UnsupportedTensor& reason) {
+      file_.unsupported[shown(name)] = reason.what();
+    } catch (const InputError& error) {
+      throw InputError("tensor '{}': {}", shown(name), error.what());
+    }
+    for (std::vector<const Node*> pending{&node}; !pending.empty();) {
+      const Node* next = pending.back();
+      pending.pop_back();
+      if (next == nullptr || !accounted_.insert(next).second) continue;
+      if (next->kind == Node::Kind::persistent && next->arguments->items.size() > 2)
+        used_keys_.insert(next->argument(2).text);
+      pending.insert(pending.end(), next->items.begin(), next->items.end());
+      pending.insert(pending.end(), {next->arguments, next->state});
+    }
+  }
+
+  void note_found(const Node& node) { found_at_[&node] = found_count_++; }
+
+  const Storages& storages_;
+  int depth_;
   Index visits_left_;
-  bool big_endian_ = false;
   std::vector<const Node*> path_;
+  Index found_count_ = 0;
+  std::map<const Node*, Index> found_at_;
+  std::vector<std::pair<Index, Index>> earlier_parts_;  // spans of found_count_
+  std::unordered_set<const Node*> accounted_;
+  std::set<std::string> used_keys_;
   TensorFile file_;
 };
 
 }  // namespace
 
-TensorFile parse_torch(const Archive& archive, const std::string& folder) {
-  return TensorFinder(archive, folder, parse_pickle(archive.at(folder + "data.pkl"))).result();
+std::optional<std::string> torch_folder(const Archive& archive) {
+  for (const auto& [name, member] : archive) {
+    const std::string folder = name.substr(0, name.find('/') + 1);
+    if (name == folder + "data.pkl") return folder;
+  }
+  return std::nullopt;
+}
+
+TensorFile parse_torch(const Archive& archive, const std::string& folder, int depth) {
+  constexpr std::array<std::string_view, 7> kRecords{"data.pkl",
+                                                     "byteorder",
+                                                     "version",
+                                                     ".format_version",
+                                                     ".storage_alignment",
+                                                     ".data/version",
+                                                     ".data/serialization_id"};
+  Storages storages;
+  Strings unknown;
+  for (const auto& [path, bytes] : archive) {
+    const std::string name = path.starts_with(folder) ? path.substr(folder.size()) : "/" + path;
+    if (name == "byteorder") storages.big_endian = bytes.text() == "big";
+    if (name.starts_with("data/")) {
+      storages.by_key[name.substr(name.find('/') + 1)] = bytes;
+    } else if (std::ranges::count(kRecords, name) == 0) {
+      unknown.push_back(name);
+    }
+  }
+  Bytes rest = archive.at(folder + "data.pkl");
+  TensorFile file = TensorFinder(parse_pickle(rest), storages, depth).result();
+  if (rest.size > 0) throw InputError("{} follow its pickle", counted(rest.size, "byte"));
+  for (const auto& name : unknown)
+    file.unreached[name] =
+        "torch.save writes no such member. Of TorchScript, save the state_dict()";
+  return file;
+}
+
+TensorFile parse_pickled(Bytes& rest, int depth) {
+  if (!is_legacy_file(rest)) return TensorFinder(parse_pickle(rest), {}, depth).result();
+  const LegacyFile file = parse_legacy_file(rest);
+  return TensorFinder(file.pickle, file.storages, depth).result();
 }
 
 }  // namespace shardiff

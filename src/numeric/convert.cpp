@@ -28,6 +28,12 @@ void with_float_codec(DType dtype, Use use) {
       return use(E4m3{});
     case DType::e5m2:
       return use(E5m2{});
+    case DType::e4m3fnuz:
+      return use(E4m3Fnuz{});
+    case DType::e5m2fnuz:
+      return use(E5m2Fnuz{});
+    case DType::e8m0:
+      return use(E8m0{});
     default:
       return use(Native<float>{});
   }

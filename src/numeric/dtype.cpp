@@ -13,7 +13,7 @@ namespace shardiff {
 namespace {
 
 // In the order of DType.
-constexpr std::array<Format, 16> kFormats{{
+constexpr std::array<Format, 19> kFormats{{
     {"fp64", 8, 52, -1022, DBL_MAX},
     {"fp32", 4, 23, -126, FLT_MAX},
     {"tf32", 4, 10, -126, 0x1.ffcp127},
@@ -21,6 +21,9 @@ constexpr std::array<Format, 16> kFormats{{
     {"bf16", 2, 7, -126, 0x1.fep127},
     {"e4m3", 1, 3, -6, 448.0},
     {"e5m2", 1, 2, -14, 57344.0},
+    {"e4m3fnuz", 1, 3, -7, 240.0},
+    {"e5m2fnuz", 1, 2, -15, 57344.0},
+    {"e8m0", 1, 0, -127, 0x1p127},
     {"int8", 1, 0, 0, 127.0},
     {"int16", 2, 0, 0, 32767.0},
     {"int32", 4, 0, 0, 0x1p31 - 1},
@@ -71,7 +74,8 @@ DType parse_dtype(std::string_view text) {
   std::string word = lower_case(trimmed(text));
   if (word.starts_with("torch.")) word.erase(0, word.find('.') + 1);
   for (std::size_t i = 0; i < kFormats.size(); ++i) {
-    if (kFormats[i].name == word) return static_cast<DType>(i);
+    const auto dtype = static_cast<DType>(i);
+    if (kFormats[i].name == word && (dtype <= DType::e5m2 || !is_float(dtype))) return dtype;
   }
   for (const auto& [spelling, dtype] : kTorchSpellings) {
     if (spelling == word) return dtype;

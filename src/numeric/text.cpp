@@ -129,9 +129,29 @@ bool is_selected(const Strings& patterns, const std::string& name) {
          });
 }
 
+namespace {
+
+// The code point of a character that reorders or breaks a line, if the text begins with one.
+std::optional<unsigned> direction_control(std::string_view text) {
+  if (text.starts_with("\xd8\x9c")) return 0x61c;
+  if (text.size() < 3 || text[0] != '\xe2') return std::nullopt;
+  const unsigned code = 0x2000U | ((static_cast<unsigned char>(text[1]) & 0x3fU) << 6U) |
+                        (static_cast<unsigned char>(text[2]) & 0x3fU);
+  const bool is_control = code == 0x200e || code == 0x200f || (code >= 0x2028 && code <= 0x202e) ||
+                          (code >= 0x2066 && code <= 0x2069);
+  return is_control ? std::optional(code) : std::nullopt;
+}
+
+}  // namespace
+
 std::string printable(std::string_view text) {
   std::string result;
   for (std::size_t i = 0; i < text.size(); ++i) {
+    if (const auto code = direction_control(text.substr(i))) {
+      result += fmt::format("\\u{:04x}", *code);
+      i += *code < 0x800 ? 1 : 2;
+      continue;
+    }
     auto byte = static_cast<unsigned char>(text[i]);
     const bool c1_control =
         byte == 0xc2 && i + 1 < text.size() && static_cast<unsigned char>(text[i + 1]) < 0xa0;

@@ -18,6 +18,7 @@ void describe(const Report& report, const ReplayBody& body, Document& document);
 void describe(const Report& report, const DoctorBody& body, Document& document);
 
 // Pieces that several of them use.
+inline constexpr std::size_t kScreenRows = 12;
 [[nodiscard]] std::string short_number(std::optional<double> number, int digits = 3);
 // A percentage, or a power of ten for what is too small for one.
 [[nodiscard]] std::string relative_size(double size);

@@ -12,8 +12,6 @@
 namespace shardiff {
 namespace {
 
-constexpr std::size_t kScreenRows = 12;
-
 std::string share_of(Index count, const TensorEntry& tensor) {
   return count == 0 ? "0"
                     : percent(static_cast<double>(count) /

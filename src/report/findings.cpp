@@ -216,13 +216,15 @@ JudgedBody& add_step(Report& report, const Judgement& layers, const StepJudgemen
 ComparedBody& add_comparison(Report& report, const Comparison& comparison) {
   report.verdict = outcome_for(comparison.verdict);
   report.causes = entries_of(comparison.causes, cause_entry);
+  report.missing = comparison.missing;
   add_notes(report, comparison.notes);
   auto& body = report.body.emplace<ComparedBody>();
   body.only_expected = comparison.only_expected;
   body.only_actual = comparison.only_actual;
   body.unmatched = std::ssize(body.only_expected) + std::ssize(body.only_actual);
-  for (const auto& [tensor, verdict, problem] : comparison.tensors) {
-    ComparedEntry entry{tensor_entry(tensor, outcome_for(verdict)), other_dtype(tensor), problem};
+  for (const auto& [tensor, verdict, problem, actual_name] : comparison.tensors) {
+    ComparedEntry entry{tensor_entry(tensor, outcome_for(verdict)), other_dtype(tensor), problem,
+                        actual_name};
     if (auto& hash = entry.hash)
       hash = {hash->unsharded, hash->sharded, hash->unsharded, hash->sharded};
     body.unmatched += problem.empty() ? 0 : 1;

@@ -80,6 +80,7 @@ void fields(Field& field, ComparedEntry& entry) {
   fields(field, static_cast<TensorEntry&>(entry));
   field.if_set("actual_dtype", entry.actual_dtype);
   field.if_set("problem", entry.problem);
+  field.if_set("actual_name", entry.actual_name);
 }
 
 template <class Field>
@@ -355,6 +356,8 @@ void fields(Field& field, ComparedBody& entry) {
   field("only_expected", entry.only_expected);
   field("only_actual", entry.only_actual);
   field("unmatched", entry.unmatched);
+  field.if_set("expected_format", entry.expected_format);
+  field.if_set("actual_format", entry.actual_format);
 }
 
 template <class Field>

@@ -58,8 +58,10 @@ void keep_rows(std::size_t most, Table& table) {
   std::vector<std::size_t> kept(table.rows.size());
   std::iota(kept.begin(), kept.end(), 0);
   std::ranges::stable_sort(kept, {}, [&](std::size_t row) {
-    const std::string& verdict = table.rows[row].back();
-    return std::pair(tone_of(verdict) != Tone::bad, verdict == "identical");
+    const Strings& cells = table.rows[row];
+    const auto is_fault = [](const std::string& cell) { return tone_of(cell) == Tone::bad; };
+    return std::pair(std::none_of(cells.begin() + 1, cells.end(), is_fault),
+                     std::ranges::count(cells, "identical") > 0);
   });
   kept.resize(most);
   std::ranges::sort(kept);

@@ -26,8 +26,10 @@ int exit_status(const Report& report) {
   const bool tensor_fails =
       fail_on == FailOn::bits ? any_tensor_differs(report) : any_tensor_fails_tolerance(report);
   // Tensors that could not be compared pass no test.
-  if (const auto* compared = report.as<ComparedBody>())
-    return tensor_fails || compared->unmatched > 0 ? 1 : 0;
+  if (const auto* compared = report.as<ComparedBody>()) {
+    if (tensor_fails || compared->unmatched > 0) return 1;
+    return report.missing.empty() ? 0 : kInconclusiveStatus;
+  }
   const auto* judged = report.as<JudgedBody>();
   // One side alone has nothing to differ from.
   if (judged == nullptr || judged->one_side == true) return by_verdict;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <set>
 
 #include "shardiff/io/text_file.hpp"
 #include "shardiff/numeric/error.hpp"
@@ -46,7 +47,13 @@ void for_each_report(const std::string& path, const std::function<void(const Rep
   if (!std::filesystem::is_directory(path)) return read_reports(path, false, use);
   const Strings files = result_files(path);
   if (files.empty()) throw InputError("{} is not a sweep's folder: it has no results.jsonl", path);
-  for (const auto& file : files) read_reports(file, true, use);
+  // A whole sweep and a part of it, run at the same time, both have that part's cases.
+  std::set<Index> seen;
+  for (const auto& file : files) {
+    read_reports(file, true, [&](const Report& report) {
+      if (!report.number || seen.insert(*report.number).second) use(report);
+    });
+  }
 }
 
 Report read_one_report(const std::string& path) {

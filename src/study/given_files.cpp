@@ -8,12 +8,15 @@
 
 namespace shardiff {
 
-std::vector<TensorFile> read_all(const Strings& files, Strings& warnings, const Strings& only) {
-  if (std::ssize(files) > kMaxRanks + 1)
-    throw InputError("{} ranks were given; the limit is {}", files.size() - 1, kMaxRanks);
+void require_ranks_within_limit(Index ranks) {
+  if (ranks > kMaxRanks) throw InputError("{} ranks were given; the limit is {}", ranks, kMaxRanks);
+}
+
+std::vector<TensorFile> read_all(const Strings& files, Strings& warnings) {
+  require_ranks_within_limit(std::ssize(files) - 1);
   std::vector<TensorFile> read;
   for (const auto& path : files) {
-    read.push_back(read_tensor_file(path, only));
+    read.push_back(read_tensor_file(path));
     warnings.insert(warnings.end(), read.back().warnings.begin(), read.back().warnings.end());
   }
   return read;

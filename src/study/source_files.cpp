@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <filesystem>
 
-#include "shardiff/io/mapped_file.hpp"
+#include "shardiff/io/checkpoint.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/numeric/hash.hpp"
 #include "shardiff/numeric/text.hpp"
@@ -12,9 +12,25 @@
 namespace shardiff {
 namespace {
 
+std::string hash_of_bytes(const Bytes& bytes) {
+  return hash_of(bytes.as_tensor(DType::uint8, {bytes.size}, "a file"));
+}
+
+// That of a checkpoint covers the name and the bytes of every file that it is read from.
 std::string file_hash(const std::string& path) {
-  const Bytes bytes = map_file(path);
-  return hash_of(bytes.as_tensor(DType::uint8, {bytes.size}, path));
+  if (!is_checkpoint(path)) return hash_of_bytes(map_file(path));
+  std::string listing;
+  for (const auto& [name, bytes] : read_checkpoint(path).sources)
+    listing += fmt::format("{} {}\n", hash_of_bytes(bytes), name);
+  return hash_of_bytes(bytes_holding(listing));
+}
+
+bool has_hash(const std::string& path, const std::string& hash) {
+  try {
+    return file_hash(path) == hash;
+  } catch (const InputError&) {
+    return false;  // a folder that was given only to look in
+  }
 }
 
 }  // namespace
@@ -34,12 +50,18 @@ Strings locate_files(const Report& report, const std::string& report_path, const
     for (const auto& path : given) (fs::is_directory(path) ? folders : candidates).push_back(path);
     for (const fs::path folder : folders)
       candidates.insert(candidates.end(), {folder / recorded, folder / recorded.filename()});
-    std::erase_if(candidates, [](const auto& path) { return !fs::is_regular_file(path); });
+    std::erase_if(candidates, [](const auto& path) {
+      return !fs::is_regular_file(path) && !fs::is_directory(path);
+    });
+    // A checkpoint may have been given under another name.
+    std::ranges::copy_if(given, std::back_inserter(candidates), [&](const std::string& path) {
+      return report.command == "compare" && fs::is_directory(path) && has_hash(path, file.hash);
+    });
     if (candidates.empty())
       throw InputError("the report's file {} is not here. Say where it is with --files",
                        recorded.string());
     const auto same = std::ranges::find_if(
-        candidates, [&](const auto& path) { return file_hash(path) == file.hash; });
+        candidates, [&](const auto& path) { return has_hash(path, file.hash); });
     if (same == candidates.end())
       throw InputError(
           "{} is not the file that the report was made from: its hash differs. Give the original "

@@ -3,10 +3,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cmath>
 
 #include "capture_account.hpp"
 #include "capture_layers.hpp"
+#include "harmless_layouts.hpp"
 #include "local_layers.hpp"
 #include "shardiff/judge/thresholds.hpp"
 #include "shardiff/numeric/error.hpp"
@@ -24,16 +24,6 @@ bool has_only_narrow_sums(const Judgement& layers) {
          });
 }
 
-// A layer may return a partial sum, or its columns in another order, if the code after it knows.
-// The end results tell, since such a fault is far larger than any noise.
-bool blames_harmless_layout(const Judgement& layers, const StepJudgement& step) {
-  const auto first = std::ranges::find_if(layers.causes, &Finding::is_fault);
-  if (step.has_twins || !std::isfinite(step.sensitivity) || first == layers.causes.end() ||
-      (first->cause != Cause::missing_reduction && first->cause != Cause::shard_order))
-    return false;
-  return first->layer != "clip" && (!step.place || step.place->module != module_of(first->layer));
-}
-
 Judgement judge_layers(const StepJudgement& step, Capture& full, Capture& sharded,
                        const Layouts& layouts, const JudgeOptions& options) {
   if (full.layers.empty() || sharded.layers.empty()) return {};
@@ -45,7 +35,8 @@ Judgement judge_layers(const StepJudgement& step, Capture& full, Capture& sharde
       if (step.is_in_doubt || (step.has_twins && !step.place)) evidence.chain = Chain::vouched;
       evidence.skips_misfits = layouts.empty();
       Judgement paired = judge(evidence, options);
-      if (blames_harmless_layout(paired, step)) return judge_layers_locally(full, sharded, options);
+      if (!step.has_twins && blames_harmless_layout(paired, *sharded.steps))
+        return judge_layers_locally(full, sharded, options);
       if (!has_only_narrow_sums(paired)) return paired;
       // Ranks that share the tokens have shorter sums, so one kernel is off by other amounts.
       Judgement local = judge_layers_locally(full, sharded, options);

@@ -20,6 +20,8 @@ SCHEMA = json.loads((ROOT / "docs" / "report.schema.json").read_text())
 VALIDATOR = jsonschema.Draft202012Validator(SCHEMA | {"additionalProperties": False})
 HAS_AVX2 = " avx2 " in Path("/proc/cpuinfo").read_text()
 TORCH_PYTHON = os.environ.get("SHARDIFF_TORCH_PYTHON", "python3")
+# Meson has malloc fill every block, which slows PyTorch down and tests nothing of ours.
+WITHOUT_PERTURBING = {"MALLOC_PERTURB_": "0"}
 HASWELL = {"OPENBLAS_CORETYPE": "Haswell", "OPENBLAS_NUM_THREADS": "1"}
 SMALL = "--tokens 8 --in 64 --out 24 --hidden 48 --ffn 32 --vocab 32 --elements 500"
 
@@ -27,6 +29,13 @@ SMALL = "--tokens 8 --in 64 --out 24 --hidden 48 --ffn 32 --vocab 32 --elements 
 def needs_torch():
     found = subprocess.run([TORCH_PYTHON, "-c", "import safetensors, torch"], capture_output=True)
     reason = "PyTorch with safetensors is missing: set SHARDIFF_TORCH_PYTHON"
+    return unittest.skipIf(found.returncode, reason)
+
+
+def needs_frameworks():
+    find = "from importlib.util import find_spec as f; assert f('deepspeed') and f('megatron')"
+    found = subprocess.run([TORCH_PYTHON, "-c", f"{find} and f('accelerate')"], capture_output=True)
+    reason = "DeepSpeed, megatron-core or Accelerate is missing: see .ci/run"
     return unittest.skipIf(found.returncode, reason)
 
 
@@ -38,10 +47,11 @@ def make_captures(test_class, script, *arguments):
     (root / "shardiff_capture.py").write_bytes(
         subprocess.check_output([SHARDIFF, "capture-script"])
     )
-    path = ROOT / "python" if script == "run_jobs.py" else root
+    path = ROOT / "python" if script in ("run_jobs.py", "make_checkpoints.py") else root
     env = os.environ | {
         "PYTHONPATH": os.pathsep.join([str(path), os.environ.get("PYTHONPATH", "")])
     }
+    env |= WITHOUT_PERTURBING
     command = [TORCH_PYTHON, ROOT / "tests" / "torch" / script, root, *arguments]
     subprocess.run(command, check=True, env=env)
     return root

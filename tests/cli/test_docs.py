@@ -12,6 +12,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 class Docs(Case):
     def test_every_command_gives_the_status_and_output_shown(self):
         (self.dir / "configs").symlink_to(ROOT / "configs")
+        (self.dir / "tests").symlink_to(ROOT / "tests")
         ran = 0
         for page in PAGES:
             for block, shown in re.findall(

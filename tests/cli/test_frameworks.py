@@ -1,18 +1,10 @@
 """Training steps in DeepSpeed, megatron-core and Accelerate: tests/torch/frameworks."""
 
-import subprocess
-import unittest
-
 from captured_jobs import CapturedJobs
-from harness import TORCH_PYTHON, main, make_captures, needs_torch
-
-PACKAGES = ["deepspeed", "megatron", "accelerate"]
-FIND = f"import importlib.util as u; assert all(map(u.find_spec, {PACKAGES}))"
-ARE_MISSING = subprocess.run([TORCH_PYTHON, "-c", FIND], capture_output=True).returncode
+from harness import main, make_captures, needs_frameworks
 
 
-@needs_torch()
-@unittest.skipIf(ARE_MISSING, "DeepSpeed, megatron-core or Accelerate is missing: see .ci/run")
+@needs_frameworks()
 class Frameworks(CapturedJobs):
     @classmethod
     def setUpClass(cls):

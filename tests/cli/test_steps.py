@@ -2,11 +2,19 @@
 
 import json
 import os
-import re
 import subprocess
 
 from captured_jobs import CapturedJobs
-from harness import ROOT, SHARDIFF, TORCH_PYTHON, Case, main, make_captures, needs_torch
+from harness import (
+    ROOT,
+    SHARDIFF,
+    TORCH_PYTHON,
+    WITHOUT_PERTURBING,
+    Case,
+    main,
+    make_captures,
+    needs_torch,
+)
 
 
 @needs_torch()
@@ -132,6 +140,7 @@ class Jobs(CapturedJobs):
 class Package(Case):
     def run_tests(self, script, *arguments):
         env = os.environ | {"PYTHONPATH": str(ROOT / "python"), "SHARDIFF": SHARDIFF}
+        env |= WITHOUT_PERTURBING
         done = subprocess.run(
             [TORCH_PYTHON, ROOT / script, *arguments], env=env, capture_output=True, text=True
         )

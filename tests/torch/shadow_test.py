@@ -227,9 +227,9 @@ class Calls(Case):
             shardiff.check(self.dir / "a", self.dir / "d")
 
     def test_a_compact_capture_holds_nothing_of_a_parameters_size(self):
-        model = nn.Sequential(nn.Linear(512, 512), nn.Linear(512, 512))
+        model = nn.Sequential(nn.Linear(1024, 1024), nn.Linear(1024, 1024))
         with shardiff.capture(model, self.dir, compact=True):
-            train(model, torch.randn(4, 512))
+            train(model, torch.randn(4, 1024))
         self.assertLess((self.dir / "rank0.safetensors").stat().st_size, model[0].weight.nbytes / 4)
 
     def test_importing_the_package_does_not_import_torch(self):

@@ -38,12 +38,12 @@ def step(model, seed):
     return {"loss": [loss], "outputs": [logits], "gradients": [p.grad for p in model.parameters()]}
 
 
-def account_of(models):
+def account_of(models, trains=True):
     with tempfile.TemporaryDirectory() as folder:
         sides = [Path(folder) / name for name in ("full", "sharded")]
         for model, side in zip(models, sides, strict=True):
             with shardiff.capture(model, side):
-                step(model, 0)
+                step(model, 0) if trains else model(torch.arange(50)[None])
         return shardiff.check(*sides)["step"]["rounding"]
 
 
@@ -65,7 +65,7 @@ class Tolerances(unittest.TestCase):
                     self.assertGreater(gap, tolerances[kind] / 10)
 
     def test_many_rounded_partial_sums_are_the_less_accurate(self):
-        account = account_of([build(parts, torch.bfloat16) for parts in (1, 96)])
+        account = account_of([build(parts, torch.bfloat16) for parts in (1, 96)], trains=False)
         self.assertEqual(account["more_accurate"], "unsharded")
         self.assertEqual(account["first_different"], "1/output")
         self.assertEqual(

@@ -5,7 +5,7 @@ import unittest
 
 import torch
 import torch.nn.functional as F
-from shardiff.shadow import attention_math
+from shardiff import attention_math
 from shardiff.shadow.operators import operator_of
 from shardiff.shadow.run import ShadowRun
 from shardiff.shadow.wide_forms import WIDE_FORMS, NoWideForm

@@ -51,6 +51,7 @@ enum class Cause : std::uint8_t {
   wrong_positions,
   wrong_mask,
   head_mapping,
+  padding,
 };
 template <>
 Strings spellings<Cause>();

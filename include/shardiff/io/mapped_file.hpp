@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdio>
 #include <memory>
 #include <string>
@@ -15,13 +16,23 @@ struct Bytes {
   Index size = 0;
 
   [[nodiscard]] Bytes part(Index offset, Index length, std::string_view what) const;
+  [[nodiscard]] Bytes from(Index offset, std::string_view what) const {
+    return part(offset, size - std::clamp<Index>(offset, 0, size), what);
+  }
   [[nodiscard]] std::string_view text() const;
   [[nodiscard]] std::uint64_t little_endian(Index offset, Index length,
                                             std::string_view what) const;
   [[nodiscard]] Tensor as_tensor(DType dtype, const Shape& shape, std::string_view what) const;
 };
 
+// "-" is the standard input.
+[[nodiscard]] inline std::string system_path(const std::string& path) {
+  return path == "-" ? "/dev/stdin" : path;
+}
+
+// A pipe is copied to a temporary file, and gives the same bytes when it is asked for again.
 [[nodiscard]] Bytes map_file(const std::string& path);
+[[nodiscard]] Bytes bytes_holding(std::string text);
 [[nodiscard]] Bytes map_descriptor(int descriptor, const std::string& name);
 
 inline constexpr Index kMaxHeaderBytes = 100'000'000;

@@ -1,15 +1,15 @@
 #pragma once
 
-#include "shardiff/io/tensor_file.hpp"
+#include "shardiff/io/checkpoint.hpp"
 #include "shardiff/judge/judgement.hpp"
 
 // Comparison without operands, which cannot tell rounding from a fault.
 namespace shardiff {
 
-enum class Closeness : std::uint8_t { identical, close, different };
+enum class Closeness : std::uint8_t { identical, close, inconclusive, different };
 template <>
 inline Strings spellings<Closeness>() {
-  return {"identical", "close", "different"};
+  return {"identical", "close", "inconclusive", "different"};
 }
 
 struct CompareOptions {
@@ -18,12 +18,15 @@ struct CompareOptions {
   Layouts layouts;
   bool bitwise = false;
   bool equal_nan = false;
+  // The expected side's name and the actual side's. A * stands for the same text in both.
+  std::vector<std::pair<std::string, std::string>> names{};
 };
 
 struct ComparedTensor {
   TensorJudgement tensor;  // its name, dtypes, shape, layout, difference and map
   Closeness verdict = Closeness::identical;
-  std::string problem;  // why it could not be compared, if so
+  std::string problem;        // why it could not be compared, if so
+  std::string actual_name{};  // if it is another
 };
 
 struct Comparison {
@@ -32,12 +35,13 @@ struct Comparison {
   Strings only_expected;
   Strings only_actual;
   std::vector<Finding> causes;
+  std::vector<Missing> missing;
   Strings notes;
 };
 
 // Several actual files are ranks.
-[[nodiscard]] Comparison compare_files(const TensorFile& expected,
-                                       const std::vector<TensorFile>& actual,
+[[nodiscard]] Comparison compare_files(const Checkpoint& expected,
+                                       const std::vector<Checkpoint>& actual,
                                        const CompareOptions& options);
 
 }  // namespace shardiff

@@ -16,6 +16,9 @@ enum class DType : std::uint8_t {
   bf16,
   e4m3,
   e5m2,
+  e4m3fnuz,  // these three are only read from files
+  e5m2fnuz,
+  e8m0,
   int8,
   int16,
   int32,
@@ -38,9 +41,9 @@ struct Format {
 [[nodiscard]] const Format& format_of(DType dtype);
 [[nodiscard]] inline std::string_view name_of(DType dtype) { return format_of(dtype).name; }
 [[nodiscard]] inline Index bytes_of(DType dtype) { return format_of(dtype).bytes; }
-[[nodiscard]] constexpr bool is_float(DType dtype) { return dtype <= DType::e5m2; }
+[[nodiscard]] constexpr bool is_float(DType dtype) { return dtype <= DType::e8m0; }
 [[nodiscard]] constexpr bool is_fp8(DType dtype) {
-  return dtype == DType::e4m3 || dtype == DType::e5m2;
+  return dtype >= DType::e4m3 && dtype <= DType::e8m0;
 }
 [[nodiscard]] constexpr bool is_16_bit(DType dtype) {
   return dtype == DType::fp16 || dtype == DType::bf16;

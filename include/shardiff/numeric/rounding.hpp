@@ -67,6 +67,61 @@ using Bf16 = Minifloat<std::uint16_t, 8, 7>;
 using E4m3 = Minifloat<std::uint8_t, 4, 3, false>;
 using E5m2 = Minifloat<std::uint8_t, 5, 2>;
 
+// AMD's 8-bit floats have no infinity and one zero. The code of minus zero is their only NaN.
+template <int ExponentBits, int FractionBits>
+struct Fnuz {
+  using Storage = std::uint8_t;
+  static constexpr std::uint32_t kNan = 0x80;
+  static constexpr std::uint32_t kRebias = (127U - (1U << (ExponentBits - 1))) << 23U;
+  static constexpr int kDropped = 23 - FractionBits;
+  static constexpr std::uint32_t kSmallestNormal = kRebias + (1U << 23U);
+
+  SHARDIFF_HOST_DEVICE static Storage encode(float value) {
+    const auto bits = same_bits<std::uint32_t>(value);
+    const std::uint32_t size = bits & 0x7fffffffU;
+    constexpr std::uint32_t kAligner = kSmallestNormal + (std::uint32_t{kDropped} << 23U);
+    const float aligned = same_bits<float>(size) + same_bits<float>(kAligner);
+    const std::uint32_t code =
+        size < kSmallestNormal
+            ? same_bits<std::uint32_t>(aligned) - kAligner
+            : (size - kRebias + (1U << (kDropped - 1)) - 1 + ((size >> kDropped) & 1U)) >> kDropped;
+    if (code >= kNan) return kNan;
+    return static_cast<Storage>(code == 0 ? 0 : code | ((bits >> 24U) & 0x80U));
+  }
+
+  SHARDIFF_HOST_DEVICE static float decode(Storage word) {
+    const std::uint32_t code = word & 0x7fU;
+    const std::uint32_t size = (code << kDropped) + kRebias;
+    const float magnitude = code < (1U << FractionBits) ? same_bits<float>(size + (1U << 23U)) -
+                                                              same_bits<float>(kSmallestNormal)
+                                                        : same_bits<float>(size);
+    if (word == kNan) return same_bits<float>(0x7fc00000U);
+    return word > kNan ? -magnitude : magnitude;
+  }
+
+  SHARDIFF_HOST_DEVICE static float round(float value) { return decode(encode(value)); }
+};
+
+using E4m3Fnuz = Fnuz<4, 3>;
+using E5m2Fnuz = Fnuz<5, 2>;
+
+// A block's scale: the power of two 2^(code - 127), with no sign and no zero. 255 is NaN.
+struct E8m0 {
+  using Storage = std::uint8_t;
+  static constexpr std::uint32_t kHalfway = 1U << 22U;  // as bits, also the value of code 0
+
+  SHARDIFF_HOST_DEVICE static Storage encode(float value) {
+    const std::uint32_t size = same_bits<std::uint32_t>(value) & 0x7fffffffU;
+    const std::uint32_t code = size <= kHalfway ? 0 : (size + kHalfway) >> 23U;
+    return static_cast<Storage>(code > 255 ? 255 : code);
+  }
+  SHARDIFF_HOST_DEVICE static float decode(Storage word) {
+    const std::uint32_t bits = std::uint32_t{word} << 23U;
+    return same_bits<float>(word == 0 || word == 255 ? bits | kHalfway : bits);
+  }
+  SHARDIFF_HOST_DEVICE static float round(float value) { return decode(encode(value)); }
+};
+
 // Rounds to one of the types that kernels store activations in; fp32 changes nothing.
 SHARDIFF_HOST_DEVICE inline float round_activation(float value, DType dtype) {
   const float half = Fp16::round(value);
@@ -87,6 +142,12 @@ SHARDIFF_HOST_DEVICE inline float round_to(float value, DType dtype) {
       return E4m3::round(value);
     case DType::e5m2:
       return E5m2::round(value);
+    case DType::e4m3fnuz:
+      return E4m3Fnuz::round(value);
+    case DType::e5m2fnuz:
+      return E5m2Fnuz::round(value);
+    case DType::e8m0:
+      return E8m0::round(value);
     default:
       return value;
   }

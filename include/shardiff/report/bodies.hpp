@@ -118,6 +118,8 @@ struct ComparedBody {
   Strings only_expected{};
   Strings only_actual{};
   Index unmatched = 0;
+  std::string expected_format{};  // of a checkpoint
+  std::string actual_format{};
 };
 
 // ---- algos

@@ -109,6 +109,7 @@ struct TensorEntry {
 struct ComparedEntry : TensorEntry {
   std::string actual_dtype{};
   std::string problem{};
+  std::string actual_name{};
 };
 
 struct PowerEntry {

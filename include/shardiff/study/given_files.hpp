@@ -15,7 +15,7 @@ namespace shardiff {
 // The first file, and then the rest in numeric order.
 [[nodiscard]] Strings in_rank_order(Strings files);
 
-[[nodiscard]] std::vector<TensorFile> read_all(const Strings& files, Strings& warnings,
-                                               const Strings& only = {});
+void require_ranks_within_limit(Index ranks);
+[[nodiscard]] std::vector<TensorFile> read_all(const Strings& files, Strings& warnings);
 
 }  // namespace shardiff

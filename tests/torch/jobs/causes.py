@@ -188,7 +188,7 @@ def two_by_two(run):
     buffer_zeroed=defect("optimizer", "wrong-update", says="momentum_buffer is zero", ranks=[2]),
     left_out=defect("optimizer", "wrong-update", says="did not change", ranks=[2]),
     stepped_further=defect("optimizer", "wrong-update", says="changed 2 times", ranks=[2]),
-    other_limit=defect("clip"),
+    other_limit=defect("clip", "wrong-scale"),
 )
 def updates(run):
     model, (ids, targets) = Tagger(run).to(run.dtype), tagged(6)

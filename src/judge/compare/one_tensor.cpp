@@ -1,11 +1,10 @@
-#include "shardiff/judge/compare.hpp"
+#include "one_tensor.hpp"
 
-#include <algorithm>
 #include <cmath>
-#include <set>
 
-#include "difference_map.hpp"
-#include "differences.hpp"
+#include "../difference_map.hpp"
+#include "../differences.hpp"
+#include "conversion.hpp"
 #include "shardiff/diff/gap.hpp"
 #include "shardiff/judge/few_roundings.hpp"
 #include "shardiff/judge/hypothesis_tools.hpp"
@@ -67,8 +66,11 @@ std::optional<Finding> cause_without_operands(const Tensor& expected, const Join
   return match ? std::optional(finding_of(*match)) : std::nullopt;
 }
 
+}  // namespace
+
 ComparedTensor compare_tensor(const std::string& name, const Tensor& expected,
                               std::vector<Chunk> pieces, Index ranks, const CompareOptions& options,
+                              const std::function<std::optional<Finding>()>& if_misplaced,
                               std::vector<Finding>& causes) {
   ComparedTensor result{{.name = name,
                          .dtype = expected.dtype(),
@@ -82,6 +84,8 @@ ComparedTensor compare_tensor(const std::string& name, const Tensor& expected,
     result.problem =
         fmt::format("its shape is {}, not {}", shape_text(pieces.front().tensor.shape()),
                     shape_text(expected.shape()));
+    if (const auto finding = reshaping_cause(expected, pieces.front().tensor))
+      causes.push_back(finding->found_in("actual", name));
     return result;
   }
   std::optional<Joined> held;
@@ -107,104 +111,18 @@ ComparedTensor compare_tensor(const std::string& name, const Tensor& expected,
     tensor.map = map_difference(expected, *held);
   const bool matches = held->replicas_agree() && tensor.difference.mismatched == 0;
   if (matches && !options.bitwise) result.verdict = Closeness::close;
-  auto finding = matches ? std::nullopt : cause_without_operands(expected, *held, ranks);
+  const bool may_be_converted = held->replicas_agree() && tensor.difference.different > 0;
+  auto finding = may_be_converted ? cast_cause(expected, held->tensor()) : std::nullopt;
+  if (!finding && may_be_converted && !matches) finding = if_misplaced();
+  const auto reordering = !finding && may_be_converted && !matches
+                              ? reordering_of(expected, held->tensor())
+                              : std::nullopt;
+  if (!finding && !matches && !(reordering && reordering->is_particular && ranks == 1))
+    finding = cause_without_operands(expected, *held, ranks);
+  if (!finding && reordering) finding = reordering->finding;
   if (!finding && !held->replicas_agree()) finding = disagreeing_replicas(*held);
   if (finding) causes.push_back(finding->found_in("actual", name));
   return result;
-}
-
-// Notes pairs of tensors that have something in common on one side only.
-void note_pairs(const std::map<std::string, std::string>& here,
-                const std::map<std::string, std::string>& there, std::string_view what,
-                std::string_view side, Strings& notes) {
-  constexpr std::size_t kMostNotes = 8;
-  std::map<std::string, std::string> first_with;
-  for (const auto& [name, key] : here) {
-    const auto [first, is_new] = first_with.try_emplace(key, name);
-    const auto a = there.find(first->second);
-    const auto b = there.find(name);
-    if (is_new || a == there.end() || b == there.end() || a->second == b->second ||
-        notes.size() >= kMostNotes)
-      continue;
-    notes.push_back(
-        fmt::format("'{}' and '{}' {} on the {} side only.", first->second, name, what, side));
-  }
-}
-
-void note_aliases(const TensorFile& expected, const TensorFile& actual, Comparison& comparison) {
-  std::array<std::map<std::string, std::string>, 2> hashes;
-  std::array<std::map<std::string, std::string>, 2> storage;
-  for (const auto& [tensor, verdict, problem] : comparison.tensors) {
-    if (tensor.difference.elements < 2) continue;
-    hashes[0][tensor.name] = tensor.difference.expected_hash;
-    hashes[1][tensor.name] = tensor.difference.actual_hash;
-    for (std::size_t side = 0; side < 2; ++side) {
-      const auto& places = (side == 0 ? expected : actual).storage;
-      storage[side][tensor.name] =
-          places.contains(tensor.name) ? places.at(tensor.name) : "own " + tensor.name;
-    }
-  }
-  for (std::size_t side = 0; side < 2; ++side) {
-    const char* name = side == 0 ? "expected" : "actual";
-    note_pairs(hashes[side], hashes[1 - side], "are bit-identical", name, comparison.notes);
-    note_pairs(storage[side], storage[1 - side], "share storage", name, comparison.notes);
-  }
-}
-
-bool holds_one_tensor(const TensorFile& file) {
-  return file.tensors.size() == 1 && file.unsupported.empty();
-}
-
-std::string some_names(const TensorFile& file) {
-  Strings names;
-  for (const auto& [name, tensor] : file.tensors) names.push_back(name);
-  return names.empty() ? "none (of a model, save its state_dict())" : listed(names, 3);
-}
-
-}  // namespace
-
-Comparison compare_files(const TensorFile& expected, const std::vector<TensorFile>& actual,
-                         const CompareOptions& options) {
-  const auto wanted = [&](const std::string& name) { return is_selected(options.only, name); };
-  const bool lone = holds_one_tensor(expected) && std::ranges::all_of(actual, holds_one_tensor);
-  std::vector<TensorMap> ranks;
-  std::set<std::string> unmatched;
-  for (const auto& file : actual) {
-    ranks.push_back(lone
-                        ? TensorMap{{expected.tensors.begin()->first, file.tensors.begin()->second}}
-                        : file.tensors);
-    for (const auto& [name, tensor] : ranks.back()) {
-      if (wanted(name) && !expected.tensors.contains(name)) unmatched.insert(name);
-    }
-  }
-  Comparison comparison{.only_actual = {unmatched.begin(), unmatched.end()}};
-  for (const auto& [name, tensor] : expected.tensors) {
-    if (!wanted(name)) continue;
-    auto pieces = chunks_of(ranks, name);
-    if (pieces.empty()) {
-      comparison.only_expected.push_back(name);
-      continue;
-    }
-    comparison.tensors.push_back(compare_tensor(name, tensor, std::move(pieces), std::ssize(ranks),
-                                                options, comparison.causes));
-    comparison.verdict = std::max(comparison.verdict, comparison.tensors.back().verdict);
-  }
-  if (comparison.tensors.empty()) {
-    throw InputError("no tensor is on both sides{}: the expected file has {}, and the actual {}",
-                     options.only.empty() ? "" : " and matches --only", some_names(expected),
-                     some_names(actual.front()));
-  }
-  if (!comparison.only_expected.empty() || !comparison.only_actual.empty())
-    comparison.verdict = Closeness::different;
-  note_aliases(expected, actual.front(), comparison);
-  for (const auto& [tensor, verdict, problem] : comparison.tensors) {
-    if (verdict != Closeness::identical || tensor.difference.mismatched == 0) continue;
-    comparison.notes.push_back(
-        fmt::format("'{}' holds NaN on both sides, which assert_close rejects without equal_nan.",
-                    tensor.name));
-    break;
-  }
-  return comparison;
 }
 
 }  // namespace shardiff
