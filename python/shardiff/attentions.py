@@ -37,6 +37,10 @@ def sdpa_arguments(
         return []
     if k.shape[:3] != v.shape[:3] or len(q) != len(k) or not k.numel() or q.shape[1] % k.shape[1]:
         return []
+    # A CausalBias has no values, and a DTensor's mask may be for more tokens than this rank has.
+    extents = zip(reversed(mask[0].shape if mask else ()), (k.shape[2], q.shape[2]), strict=False)
+    if any(extent not in (1, tokens) for extent, tokens in extents):
+        return []
     return [Attention(q, k, v, scale, mask[0] if mask else None, is_causal)]
 
 

@@ -17,6 +17,7 @@ from shardiff.tensors import has_values, local_part
 
 # These choose a kernel, or belong to a scheduler or a framework's own bookkeeping.
 NOT_SETTINGS = {"params", "foreach", "fused", "capturable", "differentiable", "initial_lr", "step"}
+MOST_BETAS = 4  # a longer list has an entry for each parameter
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ def step_sizes(optimizer: torch.optim.Optimizer) -> tuple[float, float]:
 
 
 def numbers_in(name: str, value: Any) -> Iterator[tuple[str, float]]:
-    if isinstance(value, (tuple, list)):
+    if isinstance(value, (tuple, list)) and len(value) <= MOST_BETAS:
         for position, item in enumerate(value):
             yield from numbers_in(f"{name}[{position}]", item)
     elif isinstance(value, Tensor) and value.numel() == 1 and has_values(value):

@@ -41,6 +41,10 @@ struct PickleNode {
   [[nodiscard]] Index as_integer() const;
   [[nodiscard]] Shape as_shape() const;  // of a tuple, a list or a torch.Size
 
+  [[nodiscard]] bool is_persistent(std::string_view what) const {
+    return kind == Kind::persistent && !arguments->items.empty() &&
+           arguments->items.front()->text == what;
+  }
   [[nodiscard]] std::string_view function() const {
     return callee == nullptr ? std::string_view() : callee->text;
   }

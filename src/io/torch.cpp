@@ -13,6 +13,7 @@ namespace {
 using Node = PickleNode;
 
 constexpr std::size_t kMostNumbers = 100'000;
+constexpr int kMostObjectVisits = 4;
 
 std::string under(const std::string& name, const std::string& key) {
   return name.empty() ? key : name + '.' + key;
@@ -42,6 +43,13 @@ class TensorFinder {
         file_.unreached["storage " + key] =
             fmt::format("no tensor was found for these {}", counted(bytes.size, "byte"));
     }
+    for (const Node& node : pickle.nodes) {
+      const bool has_data = (is_numpy_array(node) && !node.function().ends_with("scalar")) ||
+                            node.function() == "torch.storage._load_from_bytes";
+      if (has_data && !accounted_.contains(&node))
+        file_.unreached[std::string(node.function())] =
+            "it lies too deep among objects, or outside them all";
+    }
   }
   TensorFile result() && { return std::move(file_); }
 
@@ -61,8 +69,7 @@ class TensorFinder {
     if (node.kind == Node::Kind::integer) add_number(name, std::to_string(node.integer));
     if (node.kind == Node::Kind::real) add_number(name, node.text);
     if (node.kind == Node::Kind::text) visit_bytes(node.bytes, name);
-    if (node.kind == Node::Kind::persistent && node.argument(0).text == "storage")
-      add_tensor(node, name, [&] { return storage_tensor(node, storages_); });
+    if (node.kind == Node::Kind::persistent) visit_persistent(node, name);
     if (node.kind == Node::Kind::call) {
       visit_call(node, name);
     } else {
@@ -77,6 +84,14 @@ class TensorFinder {
     return found != found_at_.end() && std::ranges::any_of(earlier_parts_, [&](const auto& span) {
              return found->second >= span.first && found->second < span.second;
            });
+  }
+
+  void visit_persistent(const Node& node, const std::string& name) {
+    if (node.is_persistent("storage")) {
+      add_tensor(node, name, [&] { return storage_tensor(node, storages_); });
+    } else if (!node.is_persistent("module")) {  // the old format's copy of a class's source
+      file_.unreached[shown(name)] = "the pickle only refers to it";
+    }
   }
 
   void add_number(const std::string& name, std::string text) {
@@ -110,6 +125,11 @@ class TensorFinder {
   }
 
   void visit_object(const Node& call, const std::string& name) {
+    // Objects refer to each other in all directions. Whatever these limits cut off is listed.
+    const bool is_container = call.function().starts_with("collections.") || !call.items.empty();
+    if (!is_container &&
+        (++object_visits_[&call] > kMostObjectVisits || std::ssize(path_) > kMaxNesting - 16))
+      return;
     const Index first = found_count_;
     const std::size_t numbers = file_.numbers.size();
     visit_items(call, name);
@@ -120,9 +140,8 @@ class TensorFinder {
     const bool is_wrapped = call.function().starts_with("torch.return_types.");
     visit(is_wrapped ? call.argument(0) : *call.arguments, name);
     earlier_parts_.pop_back();
-    const bool is_plain = call.function().starts_with("collections.") ||
-                          call.function().starts_with("torch.") ||
-                          call.function().ends_with(".set") || !call.items.empty();
+    const bool is_plain =
+        is_container || call.function().starts_with("torch.") || call.function().ends_with(".set");
     if (found_count_ == first && file_.numbers.size() == numbers && !is_plain &&
         std::ssize(path_) <= 2)
       file_.warnings.push_back(fmt::format("skipped '{}', a {} object",
@@ -256,6 +275,7 @@ class TensorFinder {
   std::vector<const Node*> path_;
   Index found_count_ = 0;
   std::map<const Node*, Index> found_at_;
+  std::map<const Node*, int> object_visits_;
   std::vector<std::pair<Index, Index>> earlier_parts_;  // spans of found_count_
   std::unordered_set<const Node*> accounted_;
   std::set<std::string> used_keys_;

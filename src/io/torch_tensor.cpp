@@ -157,7 +157,7 @@ LegacyFile parse_legacy_file(Bytes& rest) {
   LegacyFile file{parse_pickle(rest), {}};
   std::map<std::string, std::string> types;
   for (const PickleNode& node : file.pickle.nodes) {
-    if (node.kind != PickleNode::Kind::persistent || node.argument(0).text != "storage") continue;
+    if (!node.is_persistent("storage")) continue;
     types[node.argument(2).text] = node.argument(1).text;
     if (node.arguments->items.size() > 5 && !node.argument(5).items.empty())
       throw InputError(

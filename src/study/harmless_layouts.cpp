@@ -36,30 +36,32 @@ bool is_reduced_later(const Finding& cause, const Steps& steps) {
 }
 
 // The next layer's input is right only if the columns were read in the order that they have.
-bool is_read_in_sections(const Finding& cause, const Judgement& layers) {
+bool is_read_in_sections(const Finding& cause, const Judgement& layers, const TensorMap& rank) {
   const auto own = std::ranges::find(layers.layers, cause.layer, &LayerSummary::name);
   if (layers.layers.end() - own < 2) return false;
-  const auto input_of = [&](const LayerSummary& layer) {
-    return std::ranges::find(layers.tensors, layer.name + "/input", &TensorJudgement::name);
-  };
-  const auto before = input_of(own[0]);
-  const auto after = input_of(own[1]);
+  const auto before = rank.find(own[0].name + "/input");
+  const auto after = rank.find(own[1].name + "/input");
   // A layer beside it, as k is beside q, shows nothing.
-  if (before == layers.tensors.end() || after == layers.tensors.end() ||
-      before->difference.expected_hash == after->difference.expected_hash)
+  if (before == rank.end() || after == rank.end() || bitwise_equal(before->second, after->second))
     return false;
   const double inherited = own == layers.layers.begin() ? 0 : own[-1].output_difference;
-  return own[1].input_difference <= few_roundings(after->dtype) + (4 * inherited);
+  return own[1].input_difference <= few_roundings(after->second.dtype()) + (4 * inherited);
 }
 
 }  // namespace
 
-bool blames_harmless_layout(const Judgement& layers, const Steps& sharded) {
-  const auto first = std::ranges::find_if(layers.causes, &Finding::is_fault);
-  if (first == layers.causes.end() || first->tensors.empty()) return false;
-  return first->cause == Cause::missing_reduction
-             ? is_reduced_later(*first, sharded)
-             : first->cause == Cause::shard_order && is_read_in_sections(*first, layers);
+bool blames_harmless_layout(const Judgement& layers, const Capture& sharded) {
+  bool has_one = false;
+  for (const Finding& cause : layers.causes) {
+    const bool is_partial = cause.cause == Cause::missing_reduction;
+    if (!is_partial && cause.cause != Cause::shard_order) continue;
+    if (!sharded.steps || cause.tensors.empty() ||
+        !(is_partial ? is_reduced_later(cause, *sharded.steps)
+                     : is_read_in_sections(cause, layers, sharded.ranks.front())))
+      return false;
+    has_one = true;
+  }
+  return has_one;
 }
 
 }  // namespace shardiff

@@ -1,13 +1,12 @@
 #pragma once
 
 #include "shardiff/judge/judgement.hpp"
-#include "shardiff/trace/step.hpp"
+#include "shardiff/study/capture.hpp"
 
 namespace shardiff {
 
 // A layer may return a partial sum, or its part of each section of a fused weight, if the code
-// after it knows. Whether the first fault is of that kind, and what follows shows that the code
-// did.
-[[nodiscard]] bool blames_harmless_layout(const Judgement& layers, const Steps& sharded);
+// after it knows. Whether there are such faults, and what follows each shows that the code did.
+[[nodiscard]] bool blames_harmless_layout(const Judgement& layers, const Capture& sharded);
 
 }  // namespace shardiff

@@ -35,7 +35,7 @@ Judgement judge_layers(const StepJudgement& step, Capture& full, Capture& sharde
       if (step.is_in_doubt || (step.has_twins && !step.place)) evidence.chain = Chain::vouched;
       evidence.skips_misfits = layouts.empty();
       Judgement paired = judge(evidence, options);
-      if (!step.has_twins && blames_harmless_layout(paired, *sharded.steps))
+      if (!step.has_twins && blames_harmless_layout(paired, sharded))
         return judge_layers_locally(full, sharded, options);
       if (!has_only_narrow_sums(paired)) return paired;
       // Ranks that share the tokens have shorter sums, so one kernel is off by other amounts.

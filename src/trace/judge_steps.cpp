@@ -191,14 +191,24 @@ class StepJudge {
     }
   }
 
+  // Noise hides a small effect, but not the setting that has it.
+  void judge_settings(const std::vector<EndComparison>& updates, Index step) {
+    const auto is_noisy = [](const EndComparison& end) {
+      return !end.is_zero && end.result.limit > kLargestTwinNoise;
+    };
+    std::optional<StepFault> fault;
+    if (step == 0 && std::ranges::any_of(first_ends_, is_noisy))
+      fault = fault_in_epsilons(scene(step));
+    if (!fault && std::ranges::any_of(updates, is_noisy))
+      fault = fault_in_optimizers(scene(step), updates);
+    if (fault) report(*fault);
+    has_ended_ = fault.has_value();
+  }
+
   void judge_updates(const std::vector<EndComparison>& updates, Index step) {
     if (has_ended_ || std::ranges::none_of(updates, has_fault)) {
       add_results(updates, std::max(judgement_.verdict, Verdict::inconclusive));
-      // Noise hides a small effect, but not the setting that has it.
-      if (has_ended_ || judgement_.sensitivity <= kLargestTwinNoise) return;
-      const auto fault = fault_in_settings(scene(step), updates);
-      if (fault) report(*fault);
-      has_ended_ = fault.has_value();
+      if (!has_ended_) judge_settings(updates, step);
       return;
     }
     StepFault fault = update_fault(scene(step), updates);

@@ -133,7 +133,7 @@ class Checkpoints(Saved):
 
     def test_no_tensor_hides_in_an_object_or_a_second_save(self):
         files = sorted(path.name for path in (self.root / "a").iterdir())
-        self.assertEqual(len(files), 19)
+        self.assertEqual(len(files), 20)
         for name in files:
             with self.subTest(name):
                 self.assertEqual(self.compare(f"a/{name}", f"a/{name}")["notes"], [])

@@ -56,6 +56,15 @@ class Sweep(Study):
         self.assertIn("ranks,3,10", (self.dir / "out" / "summary.csv").read_text())
         self.refuses("holds another sweep", "sweep", self.config(tokens=8), "--dir out")
 
+    def test_a_case_that_a_part_and_the_whole_both_ran_counts_once(self):
+        self.shardiff("sweep", self.config(), "--dir out")
+        self.shardiff("sweep", self.config(), "--dir other --part 1/2")
+        for path in (self.dir / "other").glob("results*.jsonl"):
+            path.rename(self.dir / "out" / path.name)
+        self.assertEqual(
+            self.report("sweep", self.config(), "--dir out")["counts"], {"rounding": 20}
+        )
+
     def test_a_case_that_cannot_run_is_recorded_and_the_rest_go_on(self):
         cases = [{"backend": "sim:v100"}, {"in": 1e12}, {"inject": "wrong-scale"}, {}]
         self.shardiff("sweep", self.config(axes={}, cases=cases), "--dir out", status=2)

@@ -40,6 +40,24 @@ TEST_CASE("a call in a pickle is skipped by name, and not made") {
   CHECK(file.warnings == Strings{"skipped 'hook', a builtins.print object"});
 }
 
+TEST_CASE("a storage that no tensor uses is not passed over") {
+  const TensorFile file =
+      parse_torch({{"data.pkl", bytes_from("\x80\x02}."s)}, {"data/7", bytes_from("1234")}}, "");
+  CHECK(file.unreached.at("storage 7") == "no tensor was found for these 4 bytes");
+}
+
+TEST_CASE("an array of records is set aside by name") {
+  const std::string header = "{'descr': [('a', '<i4')], 'fortran_order': False, 'shape': (0,), }";
+  const std::string array = "\x93NUMPY\x01\0"s + static_cast<char>(header.size()) + '\0' + header;
+  CHECK(parse_npz({{"rows.npy", bytes_from(array)}}).unsupported.contains("rows"));
+}
+
+TEST_CASE("a direction control in a name is shown as its code") {
+  const std::string reversing{'a', '\xe2', '\x80', '\xae', 'b'};
+  CHECK(printable(reversing) == "a\\u202eb");
+  CHECK(printable("entrée – x") == "entrée – x");
+}
+
 TEST_CASE("a sparse tensor is set aside by name") {
   const TensorFile file = torch_file("\x80\x02}U\x01wctorch._utils\n_rebuild_sparse_tensor\n)Rs.");
   CHECK(file.tensors.empty());

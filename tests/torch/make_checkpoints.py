@@ -147,7 +147,12 @@ def save_objects(folder, t):
     inner, layer = io.BytesIO(), nn.Linear(4, 1, bias=False)
     torch.save(t, inner)
     layer.weight.data = t[None]
+    family = [types.SimpleNamespace() for _ in range(12)]
+    for member in family:
+        member.others = family
+    family[5].value = t
     holders = {
+        "family": family,
         "namedtuple": Pair(1, t),
         "dataclass": Slotted(t),
         "namespace": types.SimpleNamespace(cache=[types.SimpleNamespace(keys=t)]),

@@ -19,8 +19,8 @@ struct StoredItem {
 
 bool is_optimizer_state(const std::string& name) {
   return std::ranges::any_of(split(name, '.'), [](const std::string& part) {
-    return part.starts_with("optim") || part == "exp_avg" || part == "exp_avg_sq" ||
-           part == "rng_state" || part.starts_with("rng_state/");
+    return part == "optim" || part.starts_with("optimizer") || part == "exp_avg" ||
+           part == "exp_avg_sq" || part == "rng_state" || part.starts_with("rng_state/");
   });
 }
 

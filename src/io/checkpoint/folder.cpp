@@ -96,6 +96,16 @@ Checkpoint parse_from(const Folder& folder, bool follows_latest) {
     return checkpoint;
   }
   Checkpoint checkpoint = read_by_kind(reader);
+  Strings unread;
+  for (const std::string_view kind : {".safetensors", ".pt", ".pth", ".bin"}) {
+    for (const auto& name : reader.ending_with(kind)) {
+      if (!reader.sources().contains(name) && !checkpoint.file.unreached.contains(name))
+        unread.push_back(name);
+    }
+  }
+  if (!unread.empty())
+    checkpoint.file.warnings.push_back(fmt::format(
+        "Other files lie beside {}, and were not read: {}.", checkpoint.format, listed(unread, 3)));
   checkpoint.sources = reader.sources();
   return checkpoint;
 }

@@ -44,18 +44,27 @@ std::pair<Shape, std::string> ContentIndex::key_of(const Tensor& tensor) const {
   return {tensor.shape(), hash_of(is_float(tensor.dtype()) ? converted(probe, coarsest_) : probe)};
 }
 
-std::vector<std::string> ContentIndex::find(const Tensor& tensor) const {
+auto ContentIndex::with_key_of(const Tensor& tensor) const {
   if (!by_key_) {
     by_key_.emplace();
     for (const auto& [name, each] : tensors_) by_key_->emplace(key_of(each), name);
   }
+  return by_key_->equal_range(key_of(tensor));
+}
+
+std::vector<std::string> ContentIndex::find(const Tensor& tensor) const {
   std::vector<std::string> names;
   std::size_t tried = 0;
-  for (auto [at, end] = by_key_->equal_range(key_of(tensor));
+  for (auto [at, end] = with_key_of(tensor);
        at != end && names.size() < kMostEqualTensors && ++tried <= 8 * kMostEqualTensors; ++at) {
     if (same_after_cast(tensors_.at(at->second), tensor)) names.push_back(at->second);
   }
   return names;
+}
+
+std::vector<std::string> ContentIndex::find_likely(const Tensor& tensor) const {
+  const auto [first, end] = with_key_of(tensor);
+  return first != end && std::next(first) == end ? std::vector{first->second} : find(tensor);
 }
 
 }  // namespace shardiff

@@ -22,7 +22,11 @@ class ContentIndex {
   // The first few names, in order, of the tensors that are the same after a cast.
   [[nodiscard]] std::vector<std::string> find(const Tensor& tensor) const;
 
+  // The same, but a tensor whose shape and sample no other has is not read any further.
+  [[nodiscard]] std::vector<std::string> find_likely(const Tensor& tensor) const;
+
  private:
+  [[nodiscard]] auto with_key_of(const Tensor& tensor) const;
   [[nodiscard]] std::pair<Shape, std::string> key_of(const Tensor& tensor) const;
 
   const TensorMap& tensors_;

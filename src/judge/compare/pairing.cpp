@@ -109,7 +109,7 @@ class NamePairer {
     const ContentIndex index(others, own);
     std::vector<NameRule> equal;
     for (const auto& [name, tensor] : own) {
-      for (const auto& other : index.find(tensor)) equal.emplace_back(name, other);
+      for (const auto& other : index.find_likely(tensor)) equal.emplace_back(name, other);
     }
     return equal;
   }

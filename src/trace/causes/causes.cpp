@@ -186,17 +186,21 @@ StepFault update_fault(const Scene& scene, const std::vector<EndComparison>& upd
   return fault;
 }
 
-std::optional<StepFault> fault_in_settings(const Scene& scene,
-                                           const std::vector<EndComparison>& updates) {
+std::optional<StepFault> fault_in_epsilons(const Scene& scene) {
   std::set<std::string> seen;
   for (const auto& call : scene.matcher.reference.calls) {
-    if (scene.step > 0 || !seen.insert(call.module).second ||
+    if (!seen.insert(call.module).second ||
         std::ranges::none_of(call.settings,
                              [](const auto& entry) { return is_epsilon(entry.first); }))
       continue;
     auto fault = settings_fault(scene, shown_name(call.module));
     if (fault && has_cause(*fault, Cause::wrong_epsilon)) return fault;
   }
+  return std::nullopt;
+}
+
+std::optional<StepFault> fault_in_optimizers(const Scene& scene,
+                                             const std::vector<EndComparison>& updates) {
   for (const auto& update : updates) {
     const auto difference =
         update.is_zero ? std::nullopt : optimizer_difference(scene, update.result.name);

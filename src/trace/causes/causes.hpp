@@ -16,7 +16,8 @@ void name_cause(const Scene& scene, const std::vector<EndComparison>& ends, Culp
 [[nodiscard]] StepFault update_fault(const Scene& scene, const std::vector<EndComparison>& updates);
 
 // A setting that makes the two sides compute different functions, however small its effect is.
-[[nodiscard]] std::optional<StepFault> fault_in_settings(const Scene& scene,
-                                                         const std::vector<EndComparison>& updates);
+[[nodiscard]] std::optional<StepFault> fault_in_epsilons(const Scene& scene);
+[[nodiscard]] std::optional<StepFault> fault_in_optimizers(
+    const Scene& scene, const std::vector<EndComparison>& updates);
 
 }  // namespace shardiff

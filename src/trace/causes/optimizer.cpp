@@ -12,7 +12,7 @@ struct OwnedGroup {
   const OptimizerStep::Group* group;
 };
 
-// Those that have the parameter, or that have only flat or master tensors, and so may have it.
+// Those that have the parameter, or else those with only flat or master tensors, which may.
 std::vector<OwnedGroup> groups_with(const Steps& steps, Index step, const std::string& parameter) {
   std::vector<OwnedGroup> groups;
   for (const auto& update : steps.optimizer_steps) {
@@ -22,6 +22,9 @@ std::vector<OwnedGroup> groups_with(const Steps& steps, Index step, const std::s
         groups.push_back({&update, &group});
     }
   }
+  const auto is_nameless = [](const OwnedGroup& each) { return each.group->parameters.empty(); };
+  if (!parameter.empty() && !std::ranges::all_of(groups, is_nameless))
+    std::erase_if(groups, is_nameless);
   return groups;
 }
 
