@@ -286,7 +286,7 @@ class TensorFinder {
 
 std::optional<std::string> torch_folder(const Archive& archive) {
   for (const auto& [name, member] : archive) {
-    const std::string folder = name.substr(0, name.find('/') + 1);
+    std::string folder = name.substr(0, name.find('/') + 1);
     if (name == folder + "data.pkl") return folder;
   }
   return std::nullopt;

@@ -85,7 +85,7 @@ TEST_CASE("a checkpoint without one of its files is never whole") {
     const FolderFiles all = files_of(form);
     const std::size_t count = checkpoint_from(all).file.tensors.size();
     for (const auto& entry : all) {
-      INFO(form, "/", entry.first);
+      INFO(form << "/" << entry.first);
       FolderFiles fewer = all;
       fewer.erase(entry.first);
       try {

@@ -51,10 +51,10 @@ class DistributedReader {
     checkpoint.may_hold_state = true;
     TensorFile& file = checkpoint.file;
     for (const auto& [key, item] : items_) {
+      const auto bounded = [](Index size) { return std::clamp<Index>(size, 0, Index{1} << 60); };
       Index& end = ends_of_objects_[item.file];
-      if (objects_.contains(key.first) && item.offset >= 0 && item.length >= 0 &&
-          item.offset < Index{1} << 60 && item.length < Index{1} << 60)
-        end = std::max(end, item.offset + item.length);
+      if (objects_.contains(key.first))
+        end = std::max(end, bounded(item.offset) + bounded(item.length));
     }
     for (const auto& name : objects_)
       attempt(name, file,

@@ -147,7 +147,7 @@ class ZeroReader {
   void cut_each_group(const std::string& before, const std::string& after,
                       const std::string& state) {
     for (std::size_t group = 0; group < groups_.size(); ++group) {
-      const std::string key = before + std::to_string(group) + after;
+      const std::string key = fmt::format("{}{}{}", before, group, after);
       std::vector<Tensor> parts;
       for (const auto& rank : ranks_) {
         if (!rank.tensors.contains(key)) throw InputError("an optimizer file has no '{}'", key);
@@ -173,8 +173,9 @@ class ZeroReader {
     std::vector<Tensor> flats;
     for (const auto& rank : ranks_) {
       std::vector<Tensor> parts;
-      for (auto at = rank.tensors.find(before + '0' + after); at != rank.tensors.end();
-           at = rank.tensors.find(before + std::to_string(parts.size()) + after))
+      for (auto at = rank.tensors.find(fmt::format("{}0{}", before, after));
+           at != rank.tensors.end();
+           at = rank.tensors.find(fmt::format("{}{}{}", before, parts.size(), after)))
         parts.push_back(at->second);
       flats.push_back(end_to_end(parts));
     }

@@ -38,6 +38,24 @@ auto near_value(Slots& sorted, HeadVector value, double noise) {
       std::ranges::upper_bound(first, sorted.end(), value.front() + reach, {}, first_feature));
 }
 
+// Ring attention gives the same queries to one kernel after another, each with a part of the keys.
+HeadSlots seen_by(const HeadSlot& query, const std::deque<AttentionOperands>& side) {
+  const AttentionCall& own = query.in->call;
+  HeadSlots seen;
+  for (const auto& operands : side) {
+    const AttentionCall& call = operands.call;
+    HeadSlot same = query;
+    same.in = &operands;
+    if (call.call != own.call || call.first_sequence != own.first_sequence ||
+        call.queries.shape() != own.queries.shape() ||
+        (&call != &own && !std::ranges::equal(same.query(), query.query())))
+      continue;
+    for (const Index key : call.visible_to(same.sequence, same.head, same.token))
+      seen.push_back({&operands, same.sequence, same.key_head(), key});
+  }
+  return seen;
+}
+
 }  // namespace
 
 AttentionOperands::AttentionOperands(const AttentionCall& attention)
@@ -82,25 +100,6 @@ HeadSlots SightFinder::with_key(HeadVector key) const {
     if (rotation && rotation->is_none) found.push_back(slot);
   }
   return found;
-}
-
-// Ring attention gives the same queries to one kernel after another, each with a part of the keys.
-HeadSlots SightFinder::seen_by(const HeadSlot& query,
-                               const std::deque<AttentionOperands>& side) const {
-  const AttentionCall& own = query.in->call;
-  HeadSlots seen;
-  for (const auto& operands : side) {
-    const AttentionCall& call = operands.call;
-    HeadSlot same = query;
-    same.in = &operands;
-    if (call.call != own.call || call.first_sequence != own.first_sequence ||
-        call.queries.shape() != own.queries.shape() ||
-        (&call != &own && !std::ranges::equal(same.query(), query.query())))
-      continue;
-    for (const Index key : call.visible_to(same.sequence, same.head, same.token))
-      seen.push_back({&operands, same.sequence, same.key_head(), key});
-  }
-  return seen;
 }
 
 // Moves the missing keys that are among those `seen`, and keeps the rest of these as extra ones.

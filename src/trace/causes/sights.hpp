@@ -61,8 +61,6 @@ class SightFinder {
 
  private:
   [[nodiscard]] bool are_equal(HeadVector a, HeadVector b) const;
-  [[nodiscard]] HeadSlots seen_by(const HeadSlot& query,
-                                  const std::deque<AttentionOperands>& side) const;
   void pair_up(HeadSlots seen, Sights& sights) const;
 
   std::deque<AttentionOperands> own_;

@@ -53,7 +53,7 @@ std::string origins_text(const PassTerms& terms, const std::vector<std::size_t>&
   };
   for (std::size_t term = 0; term < terms.origins.size(); ++term) add(term, all);
   for (const std::size_t term : chosen) add(term, own);
-  const std::string ranks = runs_text("rank", own[0], 0);
+  std::string ranks = runs_text("rank", own[0], 0);
   if (own[1] == all[1]) return ranks;
   const std::string passes = runs_text("micro-batch", own[1], 0);
   return own[0] == all[0] ? passes : fmt::format("{} of {}", passes, ranks);
