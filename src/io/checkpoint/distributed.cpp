@@ -59,8 +59,8 @@ class DistributedReader {
     for (const auto& name : objects_)
       attempt(name, file,
               [&] { file.add(parse_tensor_file(bytes_of_item(item_at(name, {}))), name); });
-    for (const auto& [name, entry] : tensors_)
-      attempt(name, file, [&] { add_tensor(name, entry, file); });
+    for (const auto& each : tensors_)
+      attempt(each.first, file, [&] { add_tensor(each.first, each.second, file); });
     for (const auto& [name, tensor] : file.tensors) {
       if (is_optimizer_state(name)) checkpoint.optimizer_state.insert(name);
     }
