@@ -48,7 +48,7 @@ unit = executable(
   build_by_default: false,
 )
 test('unit', unit, args: ['~[slow]'], env: environment, suite: ['unit', 'blas'], timeout: 900)
-test('tolerances', unit, args: ['[slow]'], env: environment, suite: 'slow', timeout: 900, priority: 1)
+test('tolerances', unit, args: ['[slow]'], env: environment, suite: 'long', timeout: 900, priority: 1)
 
 executable(
   'simulator-benchmark',
@@ -74,7 +74,8 @@ foreach suite, names : {
     'run', 'files', 'bad_input', 'faults', 'inconclusive', 'studies', 'show', 'logs', 'cuda', 'mpi', 'shared',
     'all_reduce', 'grad_sync', 'scales', 'capture_formats',
   ],
-  'slow': ['algos', 'docs', 'scenarios', 'gpu_check'],
+  'slow': ['algos', 'docs', 'scenarios'],
+  'long': ['gpu_check'],
   'torch': ['steps', 'frameworks', 'capture', 'verdicts', 'without_twins', 'checkpoints'],
 }
   foreach name : names
