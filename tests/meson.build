@@ -74,8 +74,8 @@ foreach suite, names : {
     'run', 'files', 'bad_input', 'faults', 'inconclusive', 'studies', 'show', 'logs', 'cuda', 'mpi', 'shared',
     'all_reduce', 'grad_sync', 'scales', 'capture_formats',
   ],
-  'slow': ['algos', 'docs', 'scenarios'],
-  'long': ['gpu_check'],
+  'slow': ['docs', 'scenarios'],
+  'long': ['algos', 'gpu_check'],
   'torch': ['steps', 'frameworks', 'capture', 'verdicts', 'without_twins', 'checkpoints'],
 }
   foreach name : names
