@@ -30,8 +30,10 @@ int algos(const Arguments& arguments) {
 Command algos_command() {
   return {
       .name = "algos",
-      .summary = "Group a linear layer's GEMM algorithms by the bits they give",
+      .summary =
+          "Run each algorithm for a layer's matrix products (GEMMs), and group equal results",
       .operands = "column-linear|row-linear",
+      .first_words = {"column-linear", "row-linear"},
       .examples =
           "  shardiff algos --tokens 7 --in 26 --out 34 --ranks 2 --dtype fp32\n"
           "  shardiff algos --log full.log --log sharded.log\n\n"
@@ -40,7 +42,8 @@ Command algos_command() {
       .settings = {"tokens", "in", "out", "ranks", "dtype", "out-dtype", "data", "scale", "seed",
                    "inputs", "Backend", "GEMM", "fail-on", "timeout"},
       .flags = with_report_flags(
-          {{"exhaustive", "", "Try every tile, cluster and option, with no time limit"},
+          {{"exhaustive", "",
+            "Also try variants that should give the same bits, with no time limit"},
            {"budget", "SECONDS", "Stop trying a GEMM's algorithms after this long [3 on a GPU]"},
            {"log", "FILE", "Read a cuBLASLt log; give two to see what changed", true}}),
       .run = algos};

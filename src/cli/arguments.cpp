@@ -24,7 +24,8 @@ Flag format_flag() {
 Flag layout_flag() {
   return {
       "layout", "NAME=LAYOUT",
-      "replica, partial, dim:D, fused:A,B,C or flat; on a --mesh, one for each axis: dim:0/dim:1",
+      "How the ranks hold NAME: replica, partial, dim:D, fused:A,B,C or flat. With --mesh, one for "
+      "each axis, as in dim:0/dim:1",
       true};
 }
 
@@ -37,6 +38,17 @@ Json config_from(const Arguments& arguments, const Strings& lists) {
   }
   if (arguments.has("mesh")) config["mesh"] = arguments.value("mesh");
   return config;
+}
+
+Options settings_taken(const Command& command) {
+  const auto takes = [&](std::string_view word) {
+    return std::ranges::count(command.settings, word) > 0;
+  };
+  Options taken;
+  for (const AnyOption* option : all_options()) {
+    if (takes(option->key) || takes(word_for(option->topic))) taken.push_back(option);
+  }
+  return taken;
 }
 
 Strings all_setting_groups() {

@@ -16,7 +16,7 @@ int print_capture_script(const Arguments& /*arguments*/) {
 
 Command capture_script_command() {
   return {.name = "capture-script",
-          .summary = "Print the Python module that captures a PyTorch model's layers",
+          .summary = "Print a one-file capture(), for a Python that lacks the package",
           .examples = "  shardiff capture-script > shardiff_capture.py",
           .run = print_capture_script};
 }

@@ -72,18 +72,21 @@ int check(const Arguments& arguments) {
 Command check_command() {
   return {
       .name = "check",
-      .summary = "Judge tensors, or a captured model, from your own code",
-      .operands = "OP FULL RANK... | FULL_DIR [SHARDED_DIR]",
+      .summary = "Judge two captured training steps, or one layer's saved tensors",
+      .operands = "FULL_DIR [SHARDED_DIR] | OP FULL RANK...",
+      .first_words = operator_names(),
       .examples =
+          "  shardiff check runs/full runs/sharded\n"
           "  shardiff check row-linear full.safetensors rank*.safetensors\n"
           "  shardiff check rmsnorm full.pt rank0.pt rank1.pt --eps 1e-6 --name "
           "input=hidden_states\n"
-          "  shardiff check captures/full captures/sharded\n"
           "  shardiff check clip --norms 1.8731 2.6490 --ranks 2 --dtype fp32\n\n"
-          "Tensors are named input, weight, bias, grad_output, output, grad_input, grad_weight "
-          "and\n"
-          "grad_bias, with input_scale and weight_scale for fp8. clip has grad.NAME, clipped.NAME\n"
-          "and total_norm; grad-sync has local.NAME too; all-reduce has input and output.\n"
+          "Folders come from python -m shardiff record, or from shardiff.capture(). They need no "
+          "flags.\n"
+          "In files, tensors are named input, weight, bias, grad_output, output, grad_input,\n"
+          "grad_weight and grad_bias, with input_scale and weight_scale for fp8. clip has\n"
+          "grad.NAME, clipped.NAME and total_norm. grad-sync also has local.NAME, a rank's\n"
+          "gradient before the reduction. all-reduce has input and output.\n"
           "For tensors that were saved with .float(), --dtype says what they were computed in.\n"
           "--ranks and --elements go with --norms.",
       .fewest_operands = 1,

@@ -37,6 +37,7 @@ struct Command {
   std::string name;
   std::string summary;
   std::string operands;  // for the usage line
+  Strings first_words;   // that the first operand may be, besides a path
   std::string examples;
   std::size_t fewest_operands = 0;
   std::size_t most_operands = 0;
@@ -56,6 +57,12 @@ inline constexpr std::size_t kAnyNumber = ~std::size_t{0};
 [[nodiscard]] Command show_command();
 [[nodiscard]] Command doctor_command();
 [[nodiscard]] Command capture_script_command();
+[[nodiscard]] Command completion_command();
+// In the order of --help.
+[[nodiscard]] std::vector<Command> all_commands();
+
+// The options of a case that are flags of the command.
+[[nodiscard]] Options settings_taken(const Command& command);
 
 // Nothing if the words asked for help, which has then been printed.
 [[nodiscard]] std::optional<Arguments> parse_arguments(const Command& command,

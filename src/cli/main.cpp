@@ -18,17 +18,19 @@ std::string overview(const std::vector<Command>& commands) {
   for (const auto& command : commands)
     text += fmt::format("  {:16}{}\n", command.name, command.summary);
   return text +
-         "\nExample:\n  shardiff run row-linear --ranks 8 --dtype bf16\n\n"
+         "\nWhy does my script's loss differ on two ranks?\n"
+         "  python -m shardiff record runs/full train.py\n"
+         "  torchrun --nproc-per-node 2 -m shardiff record runs/sharded train.py\n"
+         "  shardiff check runs/full runs/sharded\n"
+         "\nHow far may a sharded layer of this shape differ?\n"
+         "  shardiff run row-linear --in 4096 --out 1024 --ranks 8 --dtype bf16\n\n"
          "shardiff COMMAND --help lists a command's flags.\n"
          "Exit status: 0 passed, 1 found a fault or a change, 2 bad input, 3 backend missing or "
          "failed,\n4 inconclusive.\n";
 }
 
 int dispatch(Strings words) {
-  const std::vector<Command> commands{run_command(),           check_command(), compare_command(),
-                                      algos_command(),         sweep_command(), diff_command(),
-                                      replay_command(),        show_command(),  doctor_command(),
-                                      capture_script_command()};
+  const std::vector<Command> commands = all_commands();
   if (words.empty()) throw InputError("no command was given. shardiff --help lists them");
   if (words.size() == 2 && words[0] == "help") words = {words[1], "--help"};
   if (words[0] == "--help" || words[0] == "-h" || words[0] == "help") {
@@ -38,6 +40,9 @@ int dispatch(Strings words) {
   if (words[0] == kWorkerArgument) {
     serve_as_worker();
     return 0;
+  }
+  if (words[0] == "record") {
+    throw InputError("record runs inside your Python: python -m shardiff {}", joined(words, " "));
   }
   if (words[0] == "--version") {
     write_file("-", fmt::format("shardiff {}\n", shardiff_version()));
@@ -55,6 +60,13 @@ int dispatch(Strings words) {
 }
 
 }  // namespace
+
+std::vector<Command> all_commands() {
+  return {run_command(),    check_command(),          compare_command(),   algos_command(),
+          sweep_command(),  diff_command(),           replay_command(),    show_command(),
+          doctor_command(), capture_script_command(), completion_command()};
+}
+
 }  // namespace shardiff
 
 int main(int argc, char** argv) {

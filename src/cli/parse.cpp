@@ -27,12 +27,7 @@ class Parser {
                                 command.operands.empty() ? "FLAGS" : "FLAGS] [" + command.operands);
 
     for (const auto& flag : command.flags) declare(flag, "Options", false);
-    for (const AnyOption* option : all_options()) {
-      const auto takes = [&](std::string_view word) {
-        return std::ranges::count(command.settings, word) > 0;
-      };
-      if (takes(option->key) || takes(word_for(option->topic))) declare_setting(*option);
-    }
+    for (const AnyOption* option : settings_taken(command)) declare_setting(*option);
   }
 
   std::optional<Arguments> parse(const Strings& words) {

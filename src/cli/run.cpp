@@ -68,8 +68,9 @@ int run(const Arguments& arguments) {
 
 Command run_command() {
   return {.name = "run",
-          .summary = "Compute an operator sharded and unsharded, and judge both",
+          .summary = "Compute an operator sharded and unsharded, and judge both against fp64",
           .operands = "OP|CONFIG.json",
+          .first_words = operator_names(),
           .examples =
               "  shardiff run row-linear --in 4096 --out 1024 --ranks 4 --dtype bf16\n"
               "  shardiff run layernorm --split hidden --sharded.norm apex --trials 100\n"

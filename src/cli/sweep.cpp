@@ -40,25 +40,26 @@ int run_sweep(const Arguments& arguments) {
 }  // namespace
 
 Command sweep_command() {
-  return {.name = "sweep",
-          .summary = "Run a config's axes, resumably, into a folder",
-          .operands = "CONFIG.json",
-          .examples =
-              "  shardiff sweep configs/sweep-small.json --dir results/laptop\n"
-              "  shardiff sweep configs/sweep-llama.json --dir results/h100 --part 3/8 --devices "
-              "0,1,2,3\n\n"
-              "A config holds flags, and lists of their values under axes:\n"
-              "  {\"op\": \"row-linear\", \"axes\": {\"ranks\": [2, 4, 8], \"dtype\": [\"fp32\", "
-              "\"bf16\"]}}\n"
-              "An installed shardiff has the examples in PREFIX/share/shardiff/configs.",
-          .fewest_operands = 1,
-          .most_operands = 1,
-          .settings = all_setting_groups(),
-          .flags = with_report_flags(
-              {{"dir", "DIR", "Where results go. Run the same command again to resume"},
-               {"part", "I/N", "Run every Nth case, as one task of an array"},
-               {"devices", "LIST", "Share the cases among these GPUs, a process each"}}),
-          .run = run_sweep};
+  return {
+      .name = "sweep",
+      .summary = "Run every combination of a config's settings into a folder. It can be resumed",
+      .operands = "CONFIG.json",
+      .examples =
+          "  shardiff sweep configs/sweep-small.json --dir results/laptop\n"
+          "  shardiff sweep configs/sweep-llama.json --dir results/h100 --part 3/8 --devices "
+          "0,1,2,3\n\n"
+          "A config holds flags, and lists of their values under axes:\n"
+          "  {\"op\": \"row-linear\", \"axes\": {\"ranks\": [2, 4, 8], \"dtype\": [\"fp32\", "
+          "\"bf16\"]}}\n"
+          "An installed shardiff has the examples in PREFIX/share/shardiff/configs.",
+      .fewest_operands = 1,
+      .most_operands = 1,
+      .settings = all_setting_groups(),
+      .flags = with_report_flags(
+          {{"dir", "DIR", "Where results go. Run the same command again to resume"},
+           {"part", "I/N", "Run every Nth case, as one task of an array"},
+           {"devices", "LIST", "Share the cases among these GPUs, a process each"}}),
+      .run = run_sweep};
 }
 
 }  // namespace shardiff

@@ -94,9 +94,9 @@ Report check_alone(const Capture& capture, const Json& config) {
     evidence = layers_alone(capture, layouts_from(config));
   }
   judge_layers_only(std::move(evidence), account, config, report);
-  std::set<Index> vocabulary = vocabulary_of(capture);
+  std::set<Index> vocabulary;
   for (const Index shard : vocabulary_of(capture))
-    vocabulary.insert(shard * std::ssize(capture.ranks));
+    vocabulary.insert({shard, shard * std::ssize(capture.ranks)});
   hide_token_ids(vocabulary, std::get<JudgedBody>(report.body));
   add_notes(report, capture.notes);
   return report;

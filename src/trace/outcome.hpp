@@ -29,6 +29,8 @@ struct EndComparison {
   std::array<double, 2> overflowed{};
   std::array<std::string, 2> dtypes{};
   std::array<std::string, 2> casts{};  // to a narrower dtype, after its last recorded ancestor
+
+  [[nodiscard]] bool is_wrong() const { return fault.has_value(); }
 };
 
 inline constexpr std::array kSideNames{"unsharded", "sharded"};

@@ -17,6 +17,9 @@ struct PartialTensor {
   std::vector<Box> boxes;
 };
 
+// Stands in `unreached` for tensors whose very names are unknown, as those of a missing file are.
+inline const std::string kUnknownTensors = "*";
+
 struct TensorFile {
   TensorMap tensors;
   std::map<std::string, std::string> metadata;

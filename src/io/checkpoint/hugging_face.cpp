@@ -93,7 +93,8 @@ void note_missing_files(const Strings& names, TensorFile& file) {
                          ? std::nullopt
                          : to_integer(first.substr(of + 4, first.find('.', of) - of - 4));
   if (total && *total > std::ssize(names) && !first.starts_with("shard-"))
-    file.unreached["*"] = fmt::format("only {} of its {} files are there", names.size(), *total);
+    file.unreached[kUnknownTensors] =
+        fmt::format("only {} of its {} files are there", names.size(), *total);
 }
 
 }  // namespace

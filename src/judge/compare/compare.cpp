@@ -122,7 +122,7 @@ class FileComparer {
                          kComparedSides[side], name, reason);
     }
     for (const auto& [name, reason] : file_of(side).unreached) {
-      if ((is_wanted(side, name) || name == "*") && !is_spare_state(side, name))
+      if ((is_wanted(side, name) || name == kUnknownTensors) && !is_spare_state(side, name))
         comparison_.missing.push_back(
             {fmt::format("The {} '{}' could not be read: {}", kComparedSides[side], name, reason),
              "Save or copy it again, or leave it out with --only."});
@@ -187,7 +187,7 @@ class FileComparer {
         continue;
       }
       // It may be in a file that is missing.
-      if (file_of(1 - side).unreached.contains("*")) continue;
+      if (file_of(1 - side).unreached.contains(kUnknownTensors)) continue;
       const auto tied = actual_.size() == 1 ? tied_to(side, name, index) : std::nullopt;
       if (tied && sides_[1 - side]->ties_weights) {
         comparison_.notes.push_back(

@@ -3,11 +3,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <atomic>
-#include <mutex>
 
-#include "shardiff/numeric/parallel.hpp"
-#include "shardiff/numeric/rounding.hpp"
+#include "../slice_order.hpp"
 #include "shardiff/numeric/text.hpp"
 #include "shardiff/numeric/views.hpp"
 
@@ -16,75 +13,6 @@ namespace {
 
 constexpr Index kMostHashedSlices = Index{1} << 21;
 constexpr Index kLargestHead = 1024;
-
-std::uint64_t scrambled(std::uint64_t bits) {
-  bits = (bits ^ (bits >> 31U)) * 0x9e3779b97f4a7c15U;
-  return (bits ^ (bits >> 29U)) * 0xbf58476d1ce4e5b9U;
-}
-
-// Calls `use` with each run's first position and values, on several threads.
-void for_each_run(const Tensor& tensor,
-                  const std::function<void(Index, const std::vector<float>&)>& use) {
-  parallel_runs(tensor.size(), kGrain, [&](Index begin, Index count) {
-    std::vector<float> values(count);
-    tensor.read(begin, count, values.data());
-    use(begin, values);
-  });
-}
-
-// The same for the same values in any order.
-std::uint64_t unordered_hash(const Tensor& tensor) {
-  std::atomic<std::uint64_t> total = 0;
-  for_each_run(tensor, [&](Index /*begin*/, const std::vector<float>& values) {
-    std::uint64_t sum = 0;
-    for (const float value : values) sum += scrambled(same_bits<std::uint32_t>(value) + 1ULL);
-    total += sum;
-  });
-  return total;
-}
-
-// A hash of each row, column or other slice, which does not depend on where that lies.
-std::vector<std::uint64_t> slice_hashes(const Tensor& tensor, int dim) {
-  const Index inner = stride_of(tensor.shape(), dim);
-  const Index extent = tensor.extent(dim);
-  std::vector<std::uint64_t> hashes(extent);
-  std::mutex mutex;
-  for_each_run(tensor, [&](Index begin, const std::vector<float>& values) {
-    Index within = begin % inner;
-    Index index = begin / inner % extent;
-    Index outer = begin / inner / extent;
-    const std::scoped_lock lock(mutex);
-    for (const float value : values) {
-      const auto place = static_cast<std::uint64_t>((outer * inner) + within);
-      hashes[index] += scrambled(scrambled(place + 1) + same_bits<std::uint32_t>(value));
-      if (++within < inner) continue;
-      within = 0;
-      if (++index < extent) continue;
-      index = 0;
-      ++outer;
-    }
-  });
-  return hashes;
-}
-
-// For each of the actual slices, the expected one that it is. Equal ones are taken in runs.
-std::optional<std::vector<Index>> origins_of(const std::vector<std::uint64_t>& expected,
-                                             const std::vector<std::uint64_t>& actual) {
-  std::vector<std::pair<std::uint64_t, Index>> sorted;
-  sorted.reserve(expected.size());
-  for (const std::uint64_t hash : expected) sorted.emplace_back(hash, std::ssize(sorted));
-  std::ranges::sort(sorted);
-  std::vector<Index> origins;
-  for (const std::uint64_t hash : actual) {
-    auto found =
-        std::ranges::lower_bound(sorted, std::pair(hash, origins.empty() ? 0 : origins.back() + 1));
-    if (found == sorted.end() || found->first != hash)
-      found = std::ranges::lower_bound(sorted, std::pair(hash, Index{0}));
-    if (found == sorted.end() || found->first != hash) return std::nullopt;
-    origins.push_back(found->second);
-  }
-  return origins;
-}
 
 // A rotary embedding pairs a head's features either as neighbours, or across its two halves.
 std::optional<Finding> rotary_order(const std::vector<std::uint64_t>& expected,
@@ -111,16 +39,6 @@ std::optional<Finding> rotary_order(const std::vector<std::uint64_t>& expected,
     }
   }
   return std::nullopt;
-}
-
-std::string origins_text(const std::vector<Index>& origins) {
-  Strings runs;
-  for (std::size_t first = 0, last = 0; first < origins.size(); first = ++last) {
-    while (last + 1 < origins.size() && origins[last + 1] == origins[last] + 1) ++last;
-    runs.push_back(first == last ? std::to_string(origins[first])
-                                 : fmt::format("{}-{}", origins[first], origins[last]));
-  }
-  return listed(runs, 8);
 }
 
 Tensor swapped_last_two(const Tensor& tensor) {
@@ -209,11 +127,10 @@ std::optional<Reordering> reordering_of(const Tensor& expected, const Tensor& ac
     const auto other_hashes = slice_hashes(other, dim);
     if (own_hashes == other_hashes) return std::nullopt;
     if (auto finding = rotary_order(own_hashes, other_hashes)) return Reordering{*finding, true};
-    if (const auto origins = origins_of(own_hashes, other_hashes))
+    if (const auto origins = order_of_slices(own_hashes, other_hashes, 8))
       return Reordering{
           {Cause::shard_order,
-           fmt::format("along dimension {} it holds the expected one's {}", dim,
-                       origins_text(*origins)),
+           fmt::format("along dimension {} it holds the expected one's {}", dim, *origins),
            {},
            "Join the shards in rank order. In a fused weight, such as QKV or gate and up, "
            "join each section's shards first."},

@@ -3,15 +3,14 @@
 
 #include <algorithm>
 #include <cmath>
-#include <map>
 
 #include "../differences.hpp"
+#include "../slice_order.hpp"
 #include "pattern.hpp"
 #include "shardiff/diff/gap.hpp"
 #include "shardiff/judge/few_roundings.hpp"
 #include "shardiff/judge/shard_match.hpp"
 #include "shardiff/judge/thresholds.hpp"
-#include "shardiff/numeric/hash.hpp"
 
 namespace shardiff {
 namespace {
@@ -38,33 +37,16 @@ std::optional<Finding> other_tensor_in_its_place(const Evidence& evidence, const
 
 // The rows or columns of the expected tensor in another order, however they were cut and joined.
 std::optional<Finding> reordered_slices(const Tensor& expected, const Tensor& actual, int dim) {
-  const Index extent = expected.extent(dim);
-  if (expected.dtype() != actual.dtype() || expected.size() < kFewestInShard * extent)
+  if (expected.dtype() != actual.dtype() ||
+      expected.size() < kFewestInShard * expected.extent(dim) ||
+      unordered_hash(expected) != unordered_hash(actual))
     return std::nullopt;
-  const auto start_of = [&](const Tensor& tensor, Index at) {
-    return hash_of(first_elements(slice(tensor, dim, {at, 1}), 64));
-  };
-  std::multimap<std::string, Index> places;
-  for (Index at = 0; at < extent; ++at) places.emplace(start_of(expected, at), at);
-  std::vector<Range> runs;
-  for (Index at = 0; at < extent; ++at) {
-    const auto [source, end] = places.equal_range(start_of(actual, at));
-    if (source == end) return std::nullopt;
-    if (runs.empty() || runs.back().end() != source->second) runs.push_back({source->second, 0});
-    ++runs.back().size;
-    places.erase(source);
-  }
-  std::vector<Tensor> parts;
-  Strings order;
-  for (const Range run : runs) {
-    parts.push_back(slice(expected, dim, run));
-    order.push_back(run.size == 1 ? std::to_string(run.begin)
-                                  : fmt::format("{}-{}", run.begin, run.end() - 1));
-  }
-  if (!bitwise_equal(concatenate(parts, dim), actual)) return std::nullopt;
-  return Finding{
-      Cause::shard_order,
-      fmt::format("along dimension {} it holds the unsharded one's {}", dim, listed(order, 6))};
+  const auto own = slice_hashes(expected, dim);
+  const auto other = slice_hashes(actual, dim);
+  const auto order = own == other ? std::nullopt : order_of_slices(own, other, 6);
+  if (!order) return std::nullopt;
+  return Finding{Cause::shard_order,
+                 fmt::format("along dimension {} it holds the unsharded one's {}", dim, *order)};
 }
 
 std::optional<Finding> changed_operand(const Evidence& evidence, const Side& sharded,

@@ -14,8 +14,6 @@ bool has_cause(const StepFault& fault, Cause cause) {
   return fault.cause && fault.cause->cause == cause;
 }
 
-bool is_wrong(const EndComparison& end) { return end.fault.has_value(); }
-
 // One rank from each set of those that agree: a named group if there is one.
 std::vector<Index> unreduced_ranks(const Scene& scene, const EndResult& gradient) {
   const Steps& steps = scene.matcher.candidate;
@@ -101,7 +99,8 @@ void name_in_gradient(const Scene& scene, const std::vector<EndComparison>& ends
     return;
   }
   // Ranks may scale their losses as they like, if the reduction makes up for it.
-  const bool most_are_wrong = 2 * std::ranges::count_if(ends, is_wrong) > std::ssize(ends);
+  const bool most_are_wrong =
+      2 * std::ranges::count_if(ends, &EndComparison::is_wrong) > std::ssize(ends);
   if (const auto weights =
           most_are_wrong && !fault.cause ? token_weights_fault(scene) : std::nullopt) {
     fault = *weights;
@@ -154,13 +153,13 @@ void name_cause(const Scene& scene, const std::vector<EndComparison>& ends, Culp
 }
 
 StepFault update_fault(const Scene& scene, const std::vector<EndComparison>& updates) {
-  const EndComparison& first = *std::ranges::find_if(updates, is_wrong);
+  const EndComparison& first = *std::ranges::find_if(updates, &EndComparison::is_wrong);
   StepFault fault = first.fault.value_or(StepFault{});
   fault.place.module = "optimizer";
   fault.place.factor.reset();
   const auto factor = narrow_down(scene, first.result, fault.place);
   const std::string share = fmt::format("From equal gradients, {} of {} got other values.",
-                                        std::ranges::count_if(updates, is_wrong),
+                                        std::ranges::count_if(updates, &EndComparison::is_wrong),
                                         counted(std::ssize(updates), "parameter"));
   fault.place.observation = share;
   if (const auto difference = optimizer_difference(scene, first.result.name)) {
