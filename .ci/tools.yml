@@ -9,12 +9,14 @@ dependencies:
   - numpy
   - safetensors
   - packaging
+  - accelerate=1.13
+  - transformers=5.17
+  - pytest
   - ruff
   - mypy
   - clang-tools=22
   - clang-22
   # For the frameworks in frameworks.txt.
-  - accelerate=1.13
   - pip
   - setuptools
   - ninja

@@ -72,11 +72,11 @@ environment.set('PYTHONDONTWRITEBYTECODE', '1')
 foreach suite, names : {
   'cli': [
     'run', 'files', 'bad_input', 'faults', 'inconclusive', 'studies', 'show', 'logs', 'cuda', 'mpi', 'shared',
-    'all_reduce', 'grad_sync', 'scales', 'capture_formats',
+    'all_reduce', 'grad_sync', 'scales', 'capture_formats', 'completion',
   ],
   'slow': ['docs', 'scenarios'],
   'long': ['algos', 'gpu_check'],
-  'torch': ['steps', 'frameworks', 'capture', 'verdicts', 'without_twins', 'checkpoints'],
+  'torch': ['steps', 'frameworks', 'record', 'capture', 'verdicts', 'without_twins', 'checkpoints'],
 }
   foreach name : names
     test(

@@ -6,39 +6,91 @@ import json
 import os
 import shutil
 import subprocess
+import sys
+from functools import partial
+from importlib import metadata
+from pathlib import Path
 from typing import Any
 
+from shardiff.ledger import CAPTURES_BEGUN, first_late_rank
+
 Folder = str | os.PathLike[str]
-FAULT, INCONCLUSIVE = 1, 4  # the exit statuses, besides 0, that come with a report
+PASSED, FAULT, BAD_INPUT, INCONCLUSIVE = 0, 1, 2, 4  # the exit statuses
+WITH_REPORT = (PASSED, FAULT, INCONCLUSIVE)
 
 
 class ShardiffError(RuntimeError):
     """The binary is missing, or could not judge the captures."""
 
 
-def run_check(full: Folder, sharded: Folder, *flags: str) -> subprocess.CompletedProcess[str]:
-    binary = shutil.which(os.environ.get("SHARDIFF", "shardiff"))
+def installed_binary() -> str | None:
+    """The one that came in this package's wheel. Its environment need not be active."""
+    site = str(Path(__file__).parents[1])
+    wheels = metadata.distributions(name="shardiff", path=[site])
+    files = (file for wheel in wheels for file in wheel.files or () if file.name == "shardiff")
+    return next((str(Path(str(file.locate())).resolve()) for file in files), None)
+
+
+def find_binary() -> str:
+    name = os.environ.get("SHARDIFF") or installed_binary() or "shardiff"
+    binary = shutil.which(name)
     if binary is None:
-        raise ShardiffError("the shardiff binary was not found: put it on PATH, or set SHARDIFF")
+        raise ShardiffError(
+            f"the shardiff binary was not found as '{name}': install the wheel, or set SHARDIFF "
+            "to the binary's path"
+        )
+    return binary
+
+
+def run_check(full: Folder, sharded: Folder, *flags: str) -> tuple[int, str]:
+    """The exit status, with the report or else the error."""
+    for folder in (full, sharded):
+        rank = first_late_rank(Path(folder).resolve())
+        if rank is not None:
+            return BAD_INPUT, (
+                f"rank {rank} has not saved its capture in {folder}. Every rank must have left the "
+                "`with`, and must see the same folder"
+            )
     # With "./" in front, a relative name cannot be taken for a flag or an operator.
     folders = [os.path.join(os.curdir, folder) for folder in (full, sharded)]
-    done = subprocess.run(
-        [binary, "check", *folders, *flags], capture_output=True, encoding="utf-8", errors="replace"
-    )
-    if done.returncode not in (0, FAULT, INCONCLUSIVE):
-        raise ShardiffError(done.stderr.strip() or f"shardiff ended with status {done.returncode}")
-    return done
+    command = [find_binary(), "check", *folders, *flags]
+    done = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace")
+    if done.returncode in WITH_REPORT:
+        return done.returncode, done.stdout
+    return done.returncode, done.stderr.strip() or f"shardiff ended with status {done.returncode}"
 
 
 def check(full: Folder, sharded: Folder, *flags: str) -> dict[str, Any]:
     """The JSON report on two captures. `flags` are those of `shardiff check`."""
-    report: dict[str, Any] = json.loads(run_check(full, sharded, *flags, "--json", "-").stdout)
+    __tracebackhide__ = True  # pytest then shows the caller's line
+    status, text = run_check(full, sharded, *flags, "--json", "-")
+    if status not in WITH_REPORT:
+        raise ShardiffError(text)
+    report: dict[str, Any] = json.loads(text)
     return report
 
 
 def assert_same(full: Folder, sharded: Folder, *flags: str) -> None:
-    """Raises AssertionError with the report's text, unless it is `identical` or `rounding`."""
-    __tracebackhide__ = True  # pytest then shows the caller's line
-    done = run_check(full, sharded, *flags)
-    if done.returncode != 0:
-        raise AssertionError(done.stdout)
+    """Raises AssertionError with the report's text, unless it is `identical` or `rounding`.
+
+    Call it on one rank or on all. It waits for every rank's file, and all get the same answer.
+    """
+    __tracebackhide__ = True
+    ask = partial(run_check, full, sharded, *flags)
+    if "torch" in sys.modules:
+        from shardiff.shared_answer import answer_once
+
+        folders = [Path(folder).resolve() for folder in (full, sharded)]
+        status, text = answer_once(repr([(f, CAPTURES_BEGUN[f]) for f in folders] + [*flags]), ask)
+    else:
+        status, text = ask()
+    if status not in WITH_REPORT:
+        raise ShardiffError(text)
+    if status != PASSED:
+        raise AssertionError(short_report(text))
+
+
+def short_report(text: str) -> str:
+    """With the verdict first, since pytest's summary shows only that line."""
+    heading, _, rest = text.partition("\n\n")
+    return (rest if heading.startswith("check ") else text).rstrip()

@@ -75,6 +75,10 @@ class Observer:
         """What a gradient was multiplied by after a norm of the gradients had been taken."""
         return 1
 
+    def forget_values(self) -> None:
+        """Says that the recorded values are gone, and that their numbers will be used again."""
+        self.since_last = frozenset()
+
     def begin_step(self) -> None:
         self.step += 1
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 import traceback
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -21,18 +20,17 @@ from shardiff.calls import CallRecorder
 from shardiff.ends import EndRecorder
 from shardiff.folder import remove_earlier_files, write_rank
 from shardiff.layers import LayerRecorder
+from shardiff.ledger import CAPTURES_BEGUN, WRITERS
 from shardiff.losses import LossRecorder
 from shardiff.names import Names
 from shardiff.observer import Observer
 from shardiff.settings import torch_settings
+from shardiff.tensors import unobserved
 
 FORMAT = 2
 COMPILED_NOTE = (
     "Compiled code ran eagerly while it was captured, so its own kernels were not tested."
 )
-
-# How many captures this process has begun in each folder. Ranks that agree are in one capture.
-CAPTURES_BEGUN: Counter[Path] = Counter()
 
 
 def raised_in_backward(error: BaseException) -> bool:
@@ -48,6 +46,8 @@ class Capture:
     def __init__(self, names: Names, observer: Observer, compact: bool) -> None:
         self.names, self.observer, self.compact = names, observer, compact
         self.cleanup = ExitStack()
+        self.outside: set[str] = set()  # classes of modules that belong in it, and were not found
+        self.is_discarded = False
         self.calls = CallRecorder(names, observer, self.cleanup)
         self.ends = EndRecorder(names, observer, self.cleanup)
         self.layers = LayerRecorder(names, observer, self.cleanup)
@@ -83,11 +83,15 @@ class Capture:
             return clip_gradients()
         return self.layers.clip(clip_gradients, max_norm, norm_type)
 
+    def updated_steps(self) -> int:
+        return self.observer.step + self.ends.has_updated
+
     def is_compiled(self) -> bool:
         return any("_orig_mod" in module._modules for _, module in self.names.wrappers) or any(
             module._compiled_call_impl is not None for _, module in self.names.modules
         )
 
+    @unobserved()  # the shadow run of a recorded script outlives its capture
     def save(self, path: Path, facts: dict[str, Any]) -> None:
         manifest, tensors = self.layers.contents()
         manifest["notes"] += [COMPILED_NOTE] * self.is_compiled()
@@ -103,6 +107,7 @@ class Capture:
             entries, summaries = recorder.contents()
             step, tensors = step | entries, tensors | summaries
         manifest |= {"format": FORMAT, "settings": torch_settings(), "only": self.names.only}
+        manifest |= {"outside": sorted(self.outside)} if self.outside else {}
         manifest |= facts | {"step": step}
         write_rank(path, tensors, manifest)
 
@@ -126,9 +131,10 @@ def record(
     path = Path(folder).resolve() / f"rank{rank}.safetensors"
     path.parent.mkdir(parents=True, exist_ok=True)
     writes = 0 <= rank < world
-    if writes:
+    if rank >= 0:
         remove_earlier_files(path.parent, rank, world)
     CAPTURES_BEGUN[path.parent] += 1
+    WRITERS[path.parent] = 0 if (rank, world) == (0, 1) else world
     facts: dict[str, Any] = {"world": world, "number": CAPTURES_BEGUN[path.parent]}
     facts["global_rank"] = dist.get_rank() if distributed else 0
     recorder = Capture(
@@ -149,10 +155,13 @@ def record(
             if writes:
                 recorder.save(path, facts | {"raised": type(error).__name__})
         raise
+    if recorder.is_discarded:
+        CAPTURES_BEGUN[path.parent] -= 1
+        return
     # One rank of several may run nothing that `only` selects.
     if writes and not recorder.calls.calls and not (world > 1 and recorder.names.only):
-        raise RuntimeError(
-            "no module was captured: check `only`, and run the model inside the with"
-        )
+        patterns = ", ".join(recorder.names.only)
+        why = f"none that ran matches {patterns}" if patterns else "the model was never called"
+        raise RuntimeError(f"no module was captured: {why}")
     if writes:
         recorder.save(path, facts)

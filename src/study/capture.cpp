@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <filesystem>
 #include <set>
+#include <utility>
 
 #include "shardiff/io/tensor_file.hpp"
 #include "shardiff/numeric/error.hpp"
@@ -34,15 +35,21 @@ Layer layer_from(const Json& entry) {
           .autocast = parse_dtype(entry.value("autocast", "fp64"))};
 }
 
-// ", such as a/full, a/sharded", for someone who gave their parent.
-std::string captures_inside(const std::string& folder) {
+std::string hint_for_no_capture(const std::string& folder) {
   Strings inner;
+  bool has_other_ranks = false;
   for (const auto& entry : std::filesystem::directory_iterator(folder)) {
     if (std::error_code ignored; std::filesystem::exists(rank_file(entry.path(), 0), ignored))
       inner.push_back(entry.path());
+    has_other_ranks = has_other_ranks || name_matches("rank*.safetensors", entry.path().filename());
   }
   std::ranges::sort(inner);
-  return inner.empty() ? "" : ", such as " + listed(inner, 2);
+  if (has_other_ranks) return "Did rank 0 finish, and are all nodes' files in this folder?";
+  if (std::filesystem::is_empty(folder))
+    return "It is empty: did the script fail before its model ran?";
+  const std::string hint = "Give the folders that record or capture() wrote";
+  return inner.empty() ? hint + ". For checkpoints, use shardiff compare"
+                       : hint + ", such as " + listed(inner, 2);
 }
 
 void add_account(const Json& manifest, Capture& capture) {
@@ -85,10 +92,12 @@ void add_manifest(const Json& manifest, const std::string& path, std::size_t wor
   if (manifest.at("format") > kCaptureFormat)
     throw InputError("{} is in a newer capture format. Use a newer shardiff", path);
   if (manifest.at("world") != world) {
-    throw InputError(
-        "{} is one of {} ranks, and its folder has {}. Did every rank finish, and in an empty "
-        "folder?",
-        path, plain_text(manifest["world"]), world);
+    const auto written = manifest["world"].get<Index>();
+    throw InputError("{} is from a run with {}, and its folder has {}. {}", path,
+                     counted(written, "rank"), world,
+                     std::cmp_less(world, written)
+                         ? "Did every rank finish, and are all nodes' files in this folder?"
+                         : "The others are from another run: capture into an empty folder");
   }
   for (const auto& entry : manifest.at("layers")) {
     if (seen.insert(entry.at("name")).second) capture.layers.push_back(layer_from(entry));
@@ -127,13 +136,12 @@ void add_step(const Json& manifest, const std::string& path, TensorMap& tensors,
 
 Strings capture_files(const std::string& folder) {
   if (!std::filesystem::is_directory(folder))
-    throw InputError("{} is not a folder. Give the folders that capture() wrote", folder);
+    throw InputError("{} is not a folder. Give the folders that record or capture() wrote", folder);
   Strings files;
   for (Index rank = 0; std::filesystem::exists(rank_file(folder, rank)); ++rank)
     files.push_back(rank_file(folder, rank));
   if (files.empty())
-    throw InputError("{} has no rank0.safetensors. Give the folders that capture() wrote{}", folder,
-                     captures_inside(folder));
+    throw InputError("{} has no rank0.safetensors. {}", folder, hint_for_no_capture(folder));
   if (std::ssize(files) > kMaxRanks)
     throw InputError("{} has {} ranks; the limit is {}", folder, files.size(), kMaxRanks);
   return files;
@@ -146,9 +154,8 @@ Capture read_capture(const Strings& files) {
   for (const auto& path : files) {
     TensorFile file = read_tensor_file(path);
     if (!file.metadata.contains("shardiff"))
-      throw InputError(
-          "{} was not written by capture(). For plain tensor files, use check OP FULL RANK...",
-          path);
+      throw InputError("{} is not a capture. For plain tensor files, use check OP FULL RANK...",
+                       path);
     try {
       const Json manifest = parse_json(file.metadata["shardiff"], path);
       add_manifest(manifest, path, files.size(), seen, capture);
@@ -156,7 +163,7 @@ Capture read_capture(const Strings& files) {
       const auto number = manifest.value("number", Index{0});
       if (!first_number) first_number = number;
       if (number != first_number) {
-        throw InputError("{} and {} are from different captures. Did every rank enter the with?",
+        throw InputError("{} and {} are from different captures. Did every rank begin each one?",
                          files.front(), path);
       }
     } catch (const Json::exception& error) {

@@ -28,8 +28,9 @@ void add_own_gaps(const Capture& capture, std::string_view which, const auto& wa
                   CaptureAccount& account) {
   if (!capture.raised.empty()) {
     account.missing.push_back(
-        {fmt::format("{} is incomplete: {} inside the with", which, capture.raised),
-         "Fix that error, or move the failing assertion after the with, and capture again."});
+        {fmt::format("{} is incomplete: {} before it ended", which, capture.raised),
+         "Fix that error, and capture again. An assertion on the results belongs after the "
+         "capture."});
   }
   Strings unseen;
   Strings without_gradients;

@@ -25,13 +25,14 @@ std::string_view remedy_for_loss(const std::string& what) {
 const char* remedy_for_unread(const std::string& why) {
   if (why == "flat")
     return "The optimizer has tensors in which the parameters were not found. Use a learning rate "
-           "above zero, and copy the result back inside the with.";
+           "above zero, and copy the result back before the capture ends.";
   if (why == "scattered")
     return "Megatron's distributed optimizer reduces only each rank's part of it. Call "
-           "optimizer.step() inside the with.";
+           "optimizer.step() before the capture ends.";
   if (why == "freed")
-    return "It was cleared or moved before an optimizer got it. End the with before zero_grad(), "
-           "or turn offloading off. With DeepSpeed, call engine.step() inside the with.";
+    return "It was cleared or moved before an optimizer got it. End the capture before "
+           "zero_grad(), "
+           "or turn offloading off. With DeepSpeed, capture engine.step() too.";
   return "It has another shape or placement than its parameter had at the start, or is offloaded. "
          "Begin and end the capture while the parameters are sharded.";
 }
@@ -45,8 +46,8 @@ void add_unpaired(const Starts& starts, StepJudgement& judgement) {
     judgement.missing.push_back(
         {fmt::format("{} ({}) {} in the {} capture only", counted(std::ssize(names), "parameter"),
                      listed(names, 3), names.size() == 1 ? "is" : "are", kSideNames[side]),
-         "If the other calls them otherwise, give capture() a rename function. If they are "
-         "offloaded, turn that off. To leave them out, give it only=."});
+         "If the other calls them otherwise, rename them: --rename OLD=NEW for record, rename= for "
+         "capture(). If they are offloaded, turn that off. --only or only= leaves them out."});
   }
   Strings buffers;
   Strings parameters;
@@ -108,9 +109,20 @@ void add_lost_twins(const Matcher& matcher, StepJudgement& judgement) {
         "On the {} side, rounding entered the twins through {} ({}). From there on, only "
         "differences above {:.1g} are sure to be found. {}",
         lost.side, lost.what, listed(lost.modules, 2), judgement.sensitivity,
-        lost.what.starts_with("a number") ? "Compute it inside the with, with torch.tensor()."
-                                          : remedy_for_loss(lost.what)));
+        lost.what.starts_with("a number")
+            ? "Make it with torch.tensor(), after the capture has begun."
+            : remedy_for_loss(lost.what)));
   }
+}
+
+void add_outside(const Matcher& matcher, StepJudgement& judgement) {
+  std::set<std::string> classes = matcher.reference.outside;
+  classes.insert(matcher.candidate.outside.begin(), matcher.candidate.outside.end());
+  if (classes.empty()) return;
+  judgement.missing.push_back(
+      {fmt::format("The script also ran {}, outside the model that was captured",
+                   listed({classes.begin(), classes.end()}, 3)),
+       "Choose the model with record's --model CLASS, or put its parts into one nn.Module."});
 }
 
 void add_near_ties(const Matcher& matcher, StepJudgement& judgement) {

@@ -9,6 +9,7 @@ namespace shardiff {
 void add_unpaired(const Starts& starts, StepJudgement& judgement);
 void add_unread(const Matcher& matcher, StepJudgement& judgement);
 void add_lost_twins(const Matcher& matcher, StepJudgement& judgement);
+void add_outside(const Matcher& matcher, StepJudgement& judgement);
 void add_near_ties(const Matcher& matcher, StepJudgement& judgement);
 [[nodiscard]] Compared module_coverage(const Matcher& matcher,
                                        const std::function<bool(const std::string&)>& is_wanted);

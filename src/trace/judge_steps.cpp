@@ -17,8 +17,6 @@
 namespace shardiff {
 namespace {
 
-bool has_fault(const EndComparison& end) { return end.fault.has_value(); }
-
 // Goes through the steps, and stops at the first that is wrong: later ones only inherit from it.
 class StepJudge {
  public:
@@ -144,7 +142,7 @@ class StepJudge {
                               is_unread(matcher_.reference) || is_unread(matcher_.candidate);
     auto ends = has_backward ? ends_.gradients(step)
                              : compare_outputs(matcher_, standings_, step, judgement_.missing);
-    const bool is_wrong = std::ranges::any_of(ends, has_fault);
+    const bool is_wrong = std::ranges::any_of(ends, &EndComparison::is_wrong);
     if (step == 0) note_real_errors(ends);
     if (step == 0) first_ends_ = ends;
     add_results(ends, is_wrong ? explain(ends, step) : Verdict::defect);
@@ -155,7 +153,7 @@ class StepJudge {
       judgement_.missing.push_back(
           {fmt::format("In step {}, only the {} capture has an update", step + 1,
                        kSideNames[pieces_[0].has(update, step) ? 0 : 1]),
-           "Call the optimizer inside the with on both sides, or on neither."});
+           "Capture the optimizer's step on both sides, or on neither."});
       has_ended_ = true;
     }
     const auto updates = ends_.updates(step);
@@ -206,7 +204,7 @@ class StepJudge {
   }
 
   void judge_updates(const std::vector<EndComparison>& updates, Index step) {
-    if (has_ended_ || std::ranges::none_of(updates, has_fault)) {
+    if (has_ended_ || std::ranges::none_of(updates, &EndComparison::is_wrong)) {
       add_results(updates, std::max(judgement_.verdict, Verdict::inconclusive));
       if (!has_ended_) judge_settings(updates, step);
       return;
@@ -222,15 +220,16 @@ class StepJudge {
   void finish() {
     add_unpaired(starts_, judgement_);
     add_unread(matcher_, judgement_);
+    add_outside(matcher_, judgement_);
     if (nothing_compared_ && judgement_.missing.empty())
       judgement_.missing.push_back(
           {"No gradient and no output with values other than zero was compared",
-           "Run the model inside the with, and let `only` select a module that has parameters."});
+           "Run the model during the capture, and let `only` select a module with parameters."});
     const bool is_partial = judgement_.gradients.compared < judgement_.gradients.total ||
                             judgement_.updates.compared < judgement_.updates.total;
     if (is_partial && judgement_.missing.empty())
       judgement_.missing.push_back({"Some gradients or updates are in one capture only",
-                                    "Run the same code inside the with on both sides."});
+                                    "Capture the same passes and optimizer steps on both sides."});
     if (!judgement_.missing.empty())
       judgement_.verdict = std::max(judgement_.verdict, Verdict::inconclusive);
     if (judgement_.sensitivity == 0) judgement_.sensitivity = HUGE_VAL;

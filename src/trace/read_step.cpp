@@ -277,6 +277,7 @@ void add_rank(Steps& steps, const Json& manifest, const TensorMap& tensors) {
   RankReader(steps, step, tensors).read();
   steps.has_twins = steps.has_twins && step.at("twins").get<bool>();
   steps.compact = steps.compact || step.at("compact").get<bool>();
+  steps.outside.merge(manifest.value("outside", std::set<std::string>{}));
   steps.global_ranks.push_back(manifest.at("global_rank"));
 }
 

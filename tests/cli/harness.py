@@ -26,17 +26,15 @@ HASWELL = {"OPENBLAS_CORETYPE": "Haswell", "OPENBLAS_NUM_THREADS": "1"}
 SMALL = "--tokens 8 --in 64 --out 24 --hidden 48 --ffn 32 --vocab 32 --elements 500"
 
 
+def needs_packages(*names):
+    find = f"from importlib.util import find_spec; assert all(map(find_spec, {names}))"
+    found = subprocess.run([TORCH_PYTHON, "-c", find], capture_output=True)
+    reason = f"needs {', '.join(names)}: set SHARDIFF_TORCH_PYTHON, as .ci/run does"
+    return unittest.skipIf(found.returncode, reason)
+
+
 def needs_torch():
-    found = subprocess.run([TORCH_PYTHON, "-c", "import safetensors, torch"], capture_output=True)
-    reason = "PyTorch with safetensors is missing: set SHARDIFF_TORCH_PYTHON"
-    return unittest.skipIf(found.returncode, reason)
-
-
-def needs_frameworks():
-    find = "from importlib.util import find_spec as f; assert f('deepspeed') and f('megatron')"
-    found = subprocess.run([TORCH_PYTHON, "-c", f"{find} and f('accelerate')"], capture_output=True)
-    reason = "DeepSpeed, megatron-core or Accelerate is missing: see .ci/run"
-    return unittest.skipIf(found.returncode, reason)
+    return needs_packages("torch", "safetensors")
 
 
 def make_captures(test_class, script, *arguments):
@@ -143,6 +141,20 @@ class Case(unittest.TestCase):
                 process.returncode, status, f"{words(arguments)}\n{out and out[:2000]}{err}"
             )
         return subprocess.CompletedProcess(arguments, process.returncode, out, err)
+
+    def python(self, *arguments, ranks=1, status=0):
+        """Runs the Python that has PyTorch, with the package. Several ranks are torchrun's."""
+        env = self.env | WITHOUT_PERTURBING | {"SHARDIFF": SHARDIFF, "OMP_NUM_THREADS": "1"}
+        env |= {"PYTHONPATH": str(ROOT / "python"), "GLOO_SOCKET_IFNAME": "lo"}
+        torchrun = (
+            f"-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node {ranks}"
+        )
+        command = [TORCH_PYTHON, *words([torchrun] * (ranks > 1) + [*arguments])]
+        done = subprocess.run(
+            command, cwd=self.dir, env=env, capture_output=True, text=True, timeout=600
+        )
+        self.assertEqual(done.returncode, status, done.stdout + done.stderr)
+        return done
 
     def report(self, *arguments, **options):
         """Every report that a test looks at is checked against the schema."""

@@ -1,10 +1,10 @@
 """Training steps in DeepSpeed, megatron-core and Accelerate: tests/torch/frameworks."""
 
 from captured_jobs import CapturedJobs
-from harness import main, make_captures, needs_frameworks
+from harness import main, make_captures, needs_packages
 
 
-@needs_frameworks()
+@needs_packages("deepspeed", "megatron", "accelerate")
 class Frameworks(CapturedJobs):
     @classmethod
     def setUpClass(cls):

@@ -1,20 +1,10 @@
 """Whole training steps: the jobs in tests/torch/jobs, and the shadow run's own tests."""
 
 import json
-import os
-import subprocess
+from pathlib import Path
 
 from captured_jobs import CapturedJobs
-from harness import (
-    ROOT,
-    SHARDIFF,
-    TORCH_PYTHON,
-    WITHOUT_PERTURBING,
-    Case,
-    main,
-    make_captures,
-    needs_torch,
-)
+from harness import ROOT, SHARDIFF, Case, main, make_captures, needs_torch
 
 
 @needs_torch()
@@ -139,12 +129,7 @@ class Jobs(CapturedJobs):
 @needs_torch()
 class Package(Case):
     def run_tests(self, script, *arguments):
-        env = os.environ | {"PYTHONPATH": str(ROOT / "python"), "SHARDIFF": SHARDIFF}
-        env |= WITHOUT_PERTURBING
-        done = subprocess.run(
-            [TORCH_PYTHON, ROOT / script, *arguments], env=env, capture_output=True, text=True
-        )
-        self.assertEqual(done.returncode, 0, done.stdout + done.stderr)
+        self.python(ROOT / script, *arguments)
 
     def test_the_shadow_run(self):
         self.run_tests("tests/torch/shadow_test.py")
@@ -153,7 +138,7 @@ class Package(Case):
         self.run_tests("tests/torch/wide_forms_test.py")
 
     def test_gpu_checks_capture_of_attention_passes_with_the_cpus_kernel(self):
-        self.run_tests("scripts/capture_attention.py", SHARDIFF, self.dir, "cpu")
+        self.run_tests("scripts/capture_attention.py", Path(SHARDIFF), self.dir, "cpu")
 
     def test_suggested_tolerances_hold_on_other_data(self):
         self.run_tests("tests/torch/tolerance_test.py")

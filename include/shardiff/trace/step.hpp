@@ -216,8 +216,9 @@ struct Steps {
   std::vector<AttentionCall> attentions;
   std::vector<GradientTerm> terms;
   std::vector<StepLoss> losses;
-  bool has_errors = true;               // whether RowSums::errors were kept, or are truly zero
-  std::set<std::vector<Index>> groups;  // of global ranks that communicated
+  std::set<std::string> outside;  // classes of modules that ran beside a model that was guessed
+  bool has_errors = true;         // whether RowSums::errors were kept, or are truly zero
+  std::set<std::vector<Index>> groups;                       // of global ranks that communicated
   std::map<std::vector<Index>, std::set<std::string>> axes;  // the names of groups of global ranks
   std::vector<std::shared_ptr<const void>> memory;
 

@@ -46,6 +46,9 @@ class ShadowRun(Observer):
 
     @contextmanager
     def active(self) -> Iterator[None]:
+        if self.mode in ACTIVE:  # a recorded script's run begins before its capture
+            yield
+            return
         if any(not mode.is_over for mode in ACTIVE):
             raise RuntimeError(
                 "captures with a shadow run cannot be nested: use one after the other"
@@ -96,6 +99,11 @@ class ShadowRun(Observer):
     def clip_factor(self, local: Tensor) -> float:
         factor = self.mode.repeater.clipping.factor_on(local)
         return factor if math.isfinite(factor) else 1
+
+    def forget_values(self) -> None:
+        for memory in list(self.twins.memories.values()):
+            memory.sources = frozenset(source for source in memory.sources if source < 0)
+            memory.is_marked = False
 
     def begin_step(self) -> None:
         """What the last step left is compared as its end results, so its history can go."""

@@ -1,0 +1,1 @@
+"""Capturing a script that knows nothing of shardiff: `python -m shardiff record`."""

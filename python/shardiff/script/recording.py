@@ -1,0 +1,192 @@
+"""When the capture of a script begins and ends. running.py tells it what the script does."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from contextlib import ExitStack, suppress
+from weakref import WeakValueDictionary
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from shardiff.observer import Observer
+from shardiff.recorder import Capture, record
+from shardiff.script.model_search import (
+    has_parameters,
+    module_of_class,
+    trained_model,
+    whole_around,
+)
+from shardiff.script.request import Request
+from shardiff.script.roll_call import RollCall
+from shardiff.script.summary import summary_of
+from shardiff.shadow.presence import warn
+from shardiff.shadow.run import ShadowRun
+
+# How long a rank that has saved waits for the rest, before it runs on in case they need it.
+WAIT_SECONDS = 5.0
+# How long rank 0 waits, at the script's end, to add up the other ranks' files.
+LAST_WAIT_SECONDS = 60.0
+
+
+class StepsRecorded(SystemExit):
+    """Ends the script as sys.exit(0) would: `finally` runs, and `except Exception` does not."""
+
+
+def exit_now() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(0)
+
+
+def lacks_process_group() -> bool:
+    return os.environ.get("WORLD_SIZE", "1") != "1" and not dist.is_initialized()
+
+
+class Recording:
+    """The shadow run may begin before the capture and outlive it, for the other ranks' sake."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.optimizers: WeakValueDictionary[int, Optimizer] = WeakValueDictionary()
+        self.optimizer_count = 0
+        self.has_new_optimizer = False
+        self.shadow_exit, self.capture_exit = ExitStack(), ExitStack()
+        self.observer: Observer | None = None
+        self.capture: Capture | None = None
+        self.modules: set[int] = set()
+        self.is_guessed = False  # neither an optimizer nor the user chose the model
+        self.has_trained = False  # a captured pass was one that can have gradients
+        self.passed_over: set[str] = set()  # classes of the modules that ran before any capture
+        self.roll_call: RollCall | None = None  # from when this rank has saved
+        self.runs_on = False
+        self.summary = ""
+
+    @property
+    def is_saved(self) -> bool:
+        return self.roll_call is not None
+
+    def is_setting_up(self) -> bool:
+        """Until a gradient arrives, what has run may have been a trial or an evaluation."""
+        ends = None if self.capture is None else self.capture.ends
+        return ends is None or not (ends.arrived or ends.has_updated or ends.observer.step)
+
+    def note_optimizer(self, optimizer: Optimizer) -> None:
+        self.optimizers[self.optimizer_count] = optimizer
+        self.optimizer_count += 1
+        self.has_new_optimizer = True
+
+    def begin_shadow(self) -> None:
+        """Also before a receive, which is how a later stage of a pipeline begins its step."""
+        if self.is_saved or lacks_process_group():
+            return
+        # Since an earlier pass, the model may have been cast, loaded or sharded.
+        if self.has_new_optimizer and self.is_setting_up():
+            self.discard_capture()
+            self.end_shadow()
+        self.has_new_optimizer = False
+        if self.observer is None:
+            self.observer = ShadowRun() if self.request.shadow else Observer()
+            self.shadow_exit.enter_context(self.observer.active())
+
+    def before_pass(self, module: nn.Module) -> None:
+        """Before each call of a module that is inside no other."""
+        if self.is_saved or not (id(module) in self.modules or has_parameters(module)):
+            return
+        if self.capture is not None and self.capture.updated_steps() >= self.request.steps:
+            self.finish()
+            return self.stop()
+        self.begin_shadow()
+        trains = torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
+        if trains and not self.has_trained and self.is_setting_up():
+            self.discard_capture()
+        if self.capture is None:
+            self.begin_capture(module)
+        if self.capture is None:
+            self.passed_over.add(type(module).__name__)
+        elif id(module) in self.modules:
+            self.has_trained |= trains
+        elif self.is_guessed and (trains or not self.has_trained):
+            self.capture.outside.add(type(module).__name__)
+
+    def begin_capture(self, called: nn.Module) -> None:
+        request = self.request
+        if request.model is not None:
+            model = module_of_class(called, request.model)
+        else:
+            model = trained_model(called, list(self.optimizers.values()))
+            self.is_guessed = model is None
+            model = whole_around(called) if model is None else model
+        if model is None or self.observer is None:
+            return
+        self.modules = set(map(id, model.modules()))
+        self.capture = self.capture_exit.enter_context(
+            record(
+                model,
+                request.folder,
+                request.only,
+                sharded=True,
+                group=None,
+                rename=request.rename,
+                observer=self.observer,
+                compact=request.compact,
+            )
+        )
+
+    def discard_capture(self) -> None:
+        if self.capture is not None:
+            self.capture.is_discarded = True
+            self.capture_exit.close()
+            self.capture.observer.forget_values()
+        self.capture, self.modules, self.has_trained = None, set(), False
+
+    def finish(self, error: BaseException | None = None) -> None:
+        """Saves the capture, as incomplete if the script raised `error`."""
+        capture, self.capture = self.capture, None
+        if capture is None:
+            return
+        if error is not None:
+            self.capture_exit.__exit__(type(error), error, error.__traceback__)
+            return
+        self.summary = summary_of(capture, self.request.steps)
+        self.capture_exit.close()
+        self.roll_call = RollCall()
+        path = self.request.folder / f"rank{self.roll_call.rank}.safetensors"
+        self.roll_call.answer(path.stat().st_size)
+
+    def stop(self) -> None:
+        """A later stage of a pipeline reaches its next pass only when this rank has sent to it."""
+        roll_call = self.roll_call
+        assert roll_call is not None
+        if roll_call.wait(WAIT_SECONDS):
+            raise StepsRecorded(0)
+
+        def exit_with_the_last_rank() -> None:
+            roll_call.wait()
+            self.announce()
+            exit_now()
+
+        self.runs_on = True
+        threading.Thread(target=exit_with_the_last_rank, daemon=True).start()
+
+    def end_shadow(self) -> None:
+        self.observer = None
+        with suppress(dist.DistError):  # the rank that hosts the store has ended
+            self.shadow_exit.close()
+
+    def announce(self) -> None:
+        roll_call, summary, self.summary = self.roll_call, self.summary, ""
+        if roll_call is None or roll_call.rank != 0 or not summary:
+            return
+        roll_call.wait(LAST_WAIT_SECONDS)
+        megabytes = (roll_call.total_bytes or roll_call.own_bytes) / 1e6
+        ranks = f"{roll_call.world} ranks" if roll_call.world > 1 else "1 rank"
+        if roll_call.total_bytes is None:
+            ranks = f"rank 0. Not all {ranks} have saved yet"
+        size = f"{megabytes:,.0f}" if megabytes >= 10 else f"{megabytes:.2g}"
+        warn(f"{summary}\nshardiff: {self.request.shown_folder} has {size} MB from {ranks}.")

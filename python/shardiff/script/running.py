@@ -1,0 +1,190 @@
+"""Runs a script as `python` would, and tells its Recording what it does."""
+
+from __future__ import annotations
+
+import multiprocessing.process
+import os
+import runpy
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial, wraps
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from shardiff.binary import ShardiffError
+from shardiff.folder import remove_earlier_files
+from shardiff.script.recording import Recording, StepsRecorded, exit_now, lacks_process_group
+from shardiff.script.request import Request
+from shardiff.tensors import in_backward
+
+# A script that was cut short has not told its own threads to end.
+THREAD_WAIT_SECONDS = 10.0
+PATCHES = ExitStack()  # a forked rank undoes its parent's
+
+
+class Watch:
+    """The patches through which a Recording hears of passes, optimizers and ranks."""
+
+    def __init__(self, recording: Recording) -> None:
+        self.recording = recording
+        self.thread = threading.current_thread()
+        self.depth = 0
+        self.has_started_ranks = False
+
+    def install(self) -> None:
+        def wrap(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+            original = getattr(owner, name)
+
+            @wraps(original)
+            def patched(*args: Any, **kwargs: Any) -> Any:
+                return replacement(original, *args, **kwargs)
+
+            PATCHES.enter_context(patch.object(owner, name, patched))
+
+        PATCHES.close()
+        # A global hook would be too late: a call lists its hooks before it runs the first.
+        wrap(nn.Module, "_call_impl", self.call_module)
+        wrap(torch.optim.Optimizer, "__init__", self.make_optimizer)
+        wrap(dist.ProcessGroup, "recv", self.receive)
+        wrap(dist.ProcessGroup, "recv_anysource", self.receive)
+        wrap(dist, "destroy_process_group", self.destroy_group)
+        wrap(multiprocessing.process.BaseProcess, "start", self.start_process)
+        # Dynamo would trace the patch, and a capture runs compiled code eagerly anyway.
+        PATCHES.enter_context(torch.compiler.set_stance("force_eager"))
+
+    def is_between_passes(self) -> bool:
+        return not self.depth and threading.current_thread() is self.thread and not in_backward()
+
+    def call_module(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_between_passes():
+            return original(module, *args, **kwargs)
+        self.recording.before_pass(module)
+        self.depth += 1
+        try:
+            return original(module, *args, **kwargs)
+        finally:
+            self.depth -= 1
+
+    def make_optimizer(self, original: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(optimizer, *args, **kwargs)
+        self.recording.note_optimizer(optimizer)
+
+    def receive(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self.is_between_passes():
+            self.recording.begin_shadow()
+        return original(*args, **kwargs)
+
+    def destroy_group(self, original: Any, group: Any = None) -> None:
+        """Saving asks the process group for this rank's place."""
+        if group is None or group is dist.group.WORLD:
+            error = sys.exc_info()[1]  # this may be a `finally`
+            self.end(error if error is not None and is_failure(error) else None)
+        original(group)
+
+    def start_process(self, original: Any, process: Any) -> None:
+        """A script may start its own ranks. Loaders' and pools' workers are daemons."""
+        is_rank = not (process.daemon or dist.is_initialized() or self.recording.capture)
+        if is_rank and process._target is not None:
+            process._target = partial(record_rank, self.recording.request, process._target)
+            self.has_started_ranks = True
+        original(process)
+
+    def end(self, error: BaseException | None) -> None:
+        try:
+            self.recording.finish(error)
+            self.recording.announce()
+        finally:
+            self.recording.end_shadow()
+
+
+def is_failure(error: BaseException) -> bool:
+    return not isinstance(error, SystemExit) or error.code not in (0, None)
+
+
+def run_watched(request: Request, program: Callable[[], object]) -> Watch:
+    watch = Watch(Recording(request))
+    watch.install()
+    try:
+        program()
+    except BaseException as error:
+        if watch.recording.runs_on:  # then the error is that another rank has ended
+            watch.end(None)
+            exit_now()
+        if is_failure(error):
+            watch.end(error)
+            raise
+        if isinstance(error, StepsRecorded):
+            timer = threading.Timer(THREAD_WAIT_SECONDS, exit_now)
+            timer.daemon = True
+            timer.start()
+    watch.end(None)
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    return watch
+
+
+def record_rank(request: Request, target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+    run_watched(request, partial(target, *args, **kwargs))
+
+
+def run_as_main(request: Request) -> None:
+    sys.argv = [request.script, *request.arguments]
+    if request.is_module:
+        runpy.run_module(request.script, run_name="__main__", alter_sys=True)
+    else:
+        sys.path[0] = str(Path(request.script).resolve().parent)
+        runpy.run_path(os.path.abspath(request.script), run_name="__main__")
+
+
+def why_nothing_was_captured(recording: Recording) -> str:
+    request, ran = recording.request, ", ".join(sorted(recording.passed_over))
+    if ran and lacks_process_group():
+        return (
+            f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but {request.script} ran its model with "
+            "no process group. Start it with python, or have it call init_process_group"
+        )
+    if ran and request.model is not None:
+        return f"no module of the class {request.model} ran. The script called {ran}"
+    return f"{request.script} ended without calling an nn.Module that has parameters"
+
+
+def show_script_error(error: Exception) -> None:
+    """Its traceback, from the script's first frame on."""
+    frames = error.__traceback__
+    while frames is not None and frames.tb_frame.f_globals.get("__name__", "").startswith(
+        ("shardiff.", "runpy", "pkgutil")
+    ):
+        frames = frames.tb_next
+    traceback.print_exception(type(error), error, frames)
+
+
+def record_script(request: Request) -> None:
+    if request.is_module and find_spec(request.script.partition(".")[0]) is None:
+        raise ShardiffError(f"there is no module '{request.script}'")
+    try:
+        request.folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ShardiffError(f"cannot make {request.shown_folder}: {error.strerror}") from error
+    # If the script fails early, `check` must not find an earlier run's capture.
+    remove_earlier_files(request.folder, rank=-1, world=sys.maxsize)
+    try:
+        watch = run_watched(request, partial(run_as_main, request))
+    except ShardiffError:
+        raise
+    except Exception as error:
+        show_script_error(error)
+        sys.exit(1)
+    is_empty = not watch.recording.is_saved and not (
+        watch.has_started_ranks and any(request.folder.glob("rank*.safetensors"))
+    )
+    if is_empty:
+        raise ShardiffError(f"nothing was captured: {why_nothing_was_captured(watch.recording)}")
