@@ -3,7 +3,7 @@ project(
   'cpp',
   version: '0.1.0',
   meson_version: '>=0.61',
-  default_options: ['cpp_std=c++20', 'buildtype=release', 'warning_level=2', 'unity=on', 'unity_size=12'],
+  default_options: ['cpp_std=c++20', 'buildtype=release', 'warning_level=2', 'unity=on', 'unity_size=29'],
 )
 
 cpp = meson.get_compiler('cpp')
@@ -61,7 +61,15 @@ shardiff = executable(
   override_options: lightly,
   install: true,
 )
-install_subdir('python/shardiff', install_dir: get_option('datadir') / 'shardiff', exclude_directories: ['__pycache__', 'shadow/__pycache__'])
+package_dir = get_option('datadir') / 'shardiff'
+if get_option('wheel')
+  package_dir = import('python').find_installation().get_install_dir(pure: true)
+endif
+install_subdir(
+  'python/shardiff',
+  install_dir: package_dir,
+  exclude_directories: ['__pycache__', 'frameworks/__pycache__', 'script/__pycache__', 'shadow/__pycache__'],
+)
 install_data('docs/report.schema.json', install_dir: get_option('datadir') / 'shardiff')
 install_subdir('configs', install_dir: get_option('datadir') / 'shardiff')
 

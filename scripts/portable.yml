@@ -5,6 +5,7 @@ channels:
   - nodefaults
 dependencies:
   - gxx=13
+  - python
   - sysroot_linux-64=2.28
   - cuda-version=12.8
   - cuda-nvcc-tools

@@ -2,11 +2,12 @@
 
 import os
 import re
+import shutil
 import sys
 import unittest
 from pathlib import Path
 
-from harness import SMALL, Case, main
+from harness import SHARDIFF, SMALL, Case, main
 from stand_in import SHAPE, STAND_IN, StandIn
 
 NEW_TORCH = """
@@ -106,6 +107,16 @@ class Backend(StandIn):
             self.assertEqual(
                 self.report("run row-linear", SMALL, flags)["environment"]["cublas"], "13.0.0"
             )
+
+    def test_an_installed_binary_takes_the_libraries_of_its_environment(self):
+        self.move_libraries_into_wheels()
+        site = self.dir / "venv" / "lib" / "python3.12" / "site-packages"
+        for folder in (site / "shardiff", site / "nvidia" / "cu13", self.dir / "venv" / "bin"):
+            folder.mkdir(parents=True)
+        (self.dir / "own").rename(site / "nvidia" / "cu13" / "lib")
+        installed = shutil.copy(SHARDIFF, self.dir / "venv" / "bin")
+        report = self.report("run row-linear --collective nccl", SMALL, executable=installed)
+        self.assertEqual(report["environment"]["cublas"], "13.0.0")
 
     def test_workspaces_are_pytorchs(self):
         def sizes(flags="", **variables):

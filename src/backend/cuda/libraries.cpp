@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include <filesystem>
+#include <set>
 
 #include "logger.hpp"
 #include "shardiff/numeric/error.hpp"
@@ -10,6 +11,30 @@
 
 namespace shardiff {
 namespace {
+
+// Where pip and conda put NVIDIA's libraries, in the environment whose bin/ holds this program.
+// They come before the system's, as they do for that environment's PyTorch.
+std::vector<std::filesystem::path> environment_folders() {
+  namespace fs = std::filesystem;
+  const auto entries = [](const fs::path& folder) {
+    std::error_code absent;
+    return std::set<fs::path>(fs::directory_iterator(folder, absent), fs::directory_iterator());
+  };
+  std::error_code unknown;
+  const fs::path prefix = fs::read_symlink("/proc/self/exe", unknown).parent_path().parent_path();
+  std::vector<fs::path> folders;
+  for (const auto& python : entries(prefix / "lib")) {
+    if (!python.filename().string().starts_with("python3")) continue;
+    for (const char* site : {"site-packages", "dist-packages"}) {
+      // ~/.local is shared by every Python, and only one of them has this package.
+      if (!fs::exists(python / site / "shardiff", unknown)) continue;
+      for (const auto& package : entries(python / site / "nvidia"))
+        folders.push_back(package / "lib");
+    }
+  }
+  if (fs::exists(prefix / "conda-meta", unknown)) folders.push_back(prefix / "lib");
+  return folders;
+}
 
 // `given` is the library itself, its companion or their folder.
 Strings library_candidates(const std::string& stem, const Strings& versions,
@@ -23,6 +48,12 @@ Strings library_candidates(const std::string& stem, const Strings& versions,
     const auto suffix = file.find(".so");
     return {path.parent_path() /
             (suffix == std::string::npos || stem == "libnccl" ? file : stem + file.substr(suffix))};
+  }
+  for (const auto& version : given.empty() ? versions : Strings{}) {
+    for (const auto& folder : environment_folders()) {
+      if (std::error_code absent; std::filesystem::exists(folder / (name + version), absent))
+        candidates.push_back(folder / (name + version));
+    }
   }
   for (const auto& version : versions) candidates.push_back(path / (name + version));
   for (std::size_t i = 0; given.empty() && i < versions.size(); ++i)
