@@ -14,27 +14,34 @@ const Option<double> kTimeout{
     "timeout",
     Topic::processes,
     BackendSettings{}.timeout,
-    "Seconds to wait for another rank; in algos, where it is 10, for one algorithm",
+    "Seconds to wait for another rank. In algos, for one algorithm, and 10 by default",
     {0.1, 1e6}};
 
-const Option<std::string> kAlgo{"algo", Topic::gemm, "",
-                                "Pin an algorithm that algos lists; PASS@ALGO;... pins one a pass"};
-const Option<bool> kReducedPrecisionReduction{"reduced-precision-reduction", Topic::gemm, true,
-                                              "cuda: split-K may add in 16 bits"};
-const Option<bool> kAllowSplitK{"allow-split-k", Topic::gemm, true, "cuda: cuBLASLt may split k"};
+const Option<std::string> kAlgo{
+    "algo", Topic::gemm, "",
+    "Use this algorithm, as algos lists it. PASS@ALGO;... sets one for each pass"};
+const Option<bool> kReducedPrecisionReduction{
+    "reduced-precision-reduction", Topic::gemm, true,
+    "cuda: the partial sums of split-K may be added in 16 bits"};
+const Option<bool> kAllowSplitK{"allow-split-k", Topic::gemm, true,
+                                "cuda: cuBLASLt may cut each sum into slices (split-K)"};
 const Option<bool> kPreferCublasLt{"prefer-cublaslt", Topic::gemm, false,
                                    "cuda: GEMMs without a bias use cuBLASLt too"};
 
-const Option<Index> kSplitK{
-    "split-k", Topic::kernels, Schedule{}.split_k, "cpu, sim: cut k into N slices", {1, 65536}};
+const Option<Index> kSplitK{"split-k",
+                            Topic::kernels,
+                            Schedule{}.split_k,
+                            "cpu, sim: cut each sum into N slices",
+                            {1, 65536}};
 const Option<Index> kSplitGrain{"split-grain", Topic::kernels, Schedule{}.grain,
-                                "Slices are multiples of N", kSizeLimits};
+                                "Each slice has a multiple of N terms", kSizeLimits};
 const Option<SplitScheme> kSplitScheme{"split-scheme", Topic::kernels, Schedule{}.scheme,
                                        "The type in which slices are kept and added"};
-const Option<Remainder> kRemainder{"remainder", Topic::kernels, Schedule{}.remainder,
-                                   "sim: where a slice's short k-block goes"};
+const Option<Remainder> kRemainder{
+    "remainder", Topic::kernels, Schedule{}.remainder,
+    "sim: whether a slice's incomplete block of terms is added first or last"};
 const Option<Index> kKBlock{"k-block", Topic::kernels, Schedule{}.k_block,
-                            "sim: the k-block, for --remainder first", kSizeLimits};
+                            "sim: terms in a block, for --remainder first", kSizeLimits};
 const Option<Index> kPromoteEvery{
     "promote-every", Topic::kernels, 0, "sim: add into an fp32 total every N products", {0, 1e15}};
 

@@ -9,11 +9,15 @@ const Option<std::optional<double>> kRtol{
     "rtol",
     Topic::judgement,
     {},
-    "With --atol: the tolerance to test (default: assert_close's)",
+    "With --atol: the relative tolerance to test (default: assert_close's)",
     {0}};
-const Option<std::optional<double>> kAtol{"atol", Topic::judgement, {}, "With --rtol", {0}};
+const Option<std::optional<double>> kAtol{
+    "atol", Topic::judgement, {}, "With --rtol: the absolute tolerance", {0}};
 const Option<std::vector<Allowance>> kAllow{
-    "allow", Topic::judgement, {}, "Accept these causes as intended, such as tf32"};
+    "allow",
+    Topic::judgement,
+    {},
+    "Pass these causes as intended, such as tf32 or low-precision-reduction"};
 const Option<Index> kSample{"sample",
                             Topic::judgement,
                             0,

@@ -35,11 +35,17 @@ Tensor assemble_from(int dim, const Shape& full, const std::vector<const Chunk*>
     parts.push_back(assemble_from(dim + 1, full, slab));
     end += place.second;
   }
+  if (end != full[dim] && held.size() == 1 && held.front()->rank == 0) {
+    throw InputError(
+        "its size along dimension {} is {}, and the full size is {}. With one rank, the two must "
+        "be equal",
+        dim, end, full[dim]);
+  }
   if (end != full[dim]) {
     throw InputError(
-        "its shards add up to {} along dimension {}, and the full size is {}. Is a rank's file "
-        "missing or repeated?",
-        end, dim, full[dim]);
+        "its shards add up to {} along dimension {}, and the full size is {}. Is a rank {}, or do "
+        "the two sides have other sizes?",
+        end, dim, full[dim], end > full[dim] ? "repeated" : "missing");
   }
   return parts.size() == 1 ? parts.front() : concatenate(parts, dim);
 }
