@@ -19,22 +19,22 @@ add_project_arguments(
   '-Wno-missing-field-initializers',
   # GCC 12 reports these falsely, inside fmt and std::optional.
   cpp.get_supported_arguments('-Wno-stringop-overflow', '-Wno-maybe-uninitialized'),
+  '-DFMT_HEADER_ONLY',
   '-DSHARDIFF_VERSION="@0@"'.format(meson.project_version()),
   language: 'cpp',
 )
 
 libraries = [dependency('threads'), cpp.find_library('dl', required: false)]
-foreach name : ['CLI11', 'nlohmann_json', 'libxxhash']
+foreach name : ['CLI11', 'fmt', 'nlohmann_json', 'libxxhash']
   libraries += dependency(name, include_type: 'system').partial_dependency(compile_args: true, includes: true)
 endforeach
 
 link_arguments = []
-foreach name : ['fmt', 'openblas', 'libarchive']
+foreach name : ['openblas', 'libarchive']
   library = dependency(name, include_type: 'system')
   libraries += portable ? library.partial_dependency(compile_args: true, includes: true) : library
 endforeach
 if portable
-  add_project_arguments('-DFMT_HEADER_ONLY', language: 'cpp')
   link_arguments = ['-static-libstdc++', '-static-libgcc', '-s']
   libraries += [cpp.find_library('openblas', static: true), cpp.find_library('archive', static: true)]
   # Which of these libarchive's zip reader needs depends on how it was built.
@@ -52,6 +52,14 @@ endif
 nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: get_option('cuda'))
 headers = include_directories('include')
 
+data_dir = get_option('datadir') / 'shardiff'
+package_dir = data_dir
+if get_option('wheel')
+  # In a wheel, datadir is the environment's root.
+  data_dir = get_option('datadir') / 'share' / 'shardiff'
+  package_dir = import('python').find_installation().get_install_dir(pure: true)
+endif
+
 subdir('src')
 shardiff = executable(
   'shardiff',
@@ -61,17 +69,13 @@ shardiff = executable(
   override_options: lightly,
   install: true,
 )
-package_dir = get_option('datadir') / 'shardiff'
-if get_option('wheel')
-  package_dir = import('python').find_installation().get_install_dir(pure: true)
-endif
 install_subdir(
   'python/shardiff',
   install_dir: package_dir,
   exclude_directories: ['__pycache__', 'frameworks/__pycache__', 'script/__pycache__', 'shadow/__pycache__'],
 )
-install_data('docs/report.schema.json', install_dir: get_option('datadir') / 'shardiff')
-install_subdir('configs', install_dir: get_option('datadir') / 'shardiff')
+install_data('docs/report.schema.json', install_dir: data_dir)
+install_subdir('configs', install_dir: data_dir)
 
 if get_option('tests')
   subdir('tests')

@@ -296,7 +296,7 @@ capture_module = custom_target(
   depfile: 'shardiff_capture.d',
   command: [find_program('python3'), files('../scripts/bundle.py'), '@INPUT@', '@OUTPUT@', '@DEPFILE@'],
   install: true,
-  install_dir: get_option('datadir') / 'shardiff',
+  install_dir: data_dir,
 )
 capture_script = custom_target(
   'capture_script.o',

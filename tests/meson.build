@@ -77,6 +77,7 @@ foreach suite, names : {
   'slow': ['docs', 'scenarios'],
   'long': ['algos', 'gpu_check'],
   'torch': ['steps', 'frameworks', 'record', 'capture', 'verdicts', 'without_twins', 'checkpoints'],
+  'tutorials': ['tutorials'],
 }
   foreach name : names
     test(
@@ -87,6 +88,7 @@ foreach suite, names : {
       depends: programs,
       suite: [suite] + (name in ['run', 'studies', 'shared', 'docs', 'scenarios'] ? ['blas'] : []),
       timeout: 900,
+      priority: suite == 'torch' ? 1 : 0,  # the longest start first
     )
   endforeach
 endforeach

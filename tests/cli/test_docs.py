@@ -14,11 +14,12 @@ class Docs(Case):
         (self.dir / "configs").symlink_to(ROOT / "configs")
         (self.dir / "tests").symlink_to(ROOT / "tests")
         ran = 0
-        for page in PAGES:
+        # test_tutorials.py follows the tutorials, and makes the captures in runs/.
+        for page in (page for page in PAGES if not page.name.startswith("tutorial")):
             for block, shown in re.findall(
                 r"```sh\n(.*?)```\n(?:\n```text\n(.*?)```)?", page.read_text(), re.DOTALL
             ):
-                for line in re.findall(r"^shardiff (.*)", block, re.MULTILINE):
+                for line in re.findall(r"^shardiff (?!.*runs/)(.*)", block, re.MULTILINE):
                     with self.subTest(page=page.name, command=line):
                         # As Paths, each is kept as one word.
                         arguments = map(Path, shlex.split(line, comments=True))
@@ -31,10 +32,23 @@ class Docs(Case):
                         ran += 1
         self.assertGreater(ran, 20)
 
-    def test_links_lead_somewhere(self):
+    def test_links_lead_to_a_file_and_its_heading(self):
         for page in PAGES:
-            for target in re.findall(r"\]\(([^)#:]+)\)", page.read_text()):
-                self.assertTrue((page.parent / target).exists(), f"{page.name}: {target}")
+            for name, anchor in re.findall(r"\]\(([^)#:]*)(?:#([\w-]+))?\)", page.read_text()):
+                target = page.parent / name if name else page
+                self.assertTrue(target.exists(), f"{page.name}: {name}")
+                if anchor:
+                    headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
+                    anchors = [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+                    self.assertIn(anchor, anchors, page.name)
+
+    def test_every_cause_has_an_example_and_a_fix(self):
+        causes = re.findall(r'Cause::\w+, "([\w-]+)"', (ROOT / "src/config/causes.cpp").read_text())
+        rows = re.findall(
+            r"(?m)^\| `([\w-]+)` \| .+ \| .+ \|$", (ROOT / "docs/causes.md").read_text()
+        )
+        self.assertGreater(len(causes), 20)
+        self.assertCountEqual(rows, causes)
 
     def test_includes_flow_one_way(self):
         order = re.findall(
