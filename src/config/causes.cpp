@@ -24,8 +24,8 @@ constexpr std::array kCauses{
     CauseRow{Cause::inherited, "inherited", Verdict::rounding},
     CauseRow{Cause::low_precision_operands, "low-precision-operands", Verdict::precision_loss,
              "Keep the operands in their dtype: for TF32, set "
-             "torch.backends.cuda.matmul.allow_tf32 = False. If it is intended, pass --allow "
-             "tf32."},
+             "torch.backends.cuda.matmul.allow_tf32 = False. If it is intended, pass --allow tf32 "
+             "for TF32, or --allow low-precision-operands for a narrower dtype."},
     CauseRow{Cause::low_precision_accumulation, "low-precision-accumulation",
              Verdict::precision_loss,
              "Accumulate in fp32: leave allow_fp16_accumulation off, and widen before PyTorch's "

@@ -27,7 +27,7 @@ void parse_value(const std::string& text, std::string& out) { out = trimmed(text
 void parse_value(const std::string& text, DType& out) {
   out = parse_dtype(text);
   if (!is_float(out) || out == DType::fp64) {
-    throw InputError("kernels do not run in {}: use fp32, tf32, fp16, bf16, e4m3 or e5m2",
+    throw InputError("{} is not supported here: use fp32, tf32, fp16, bf16, e4m3 or e5m2",
                      name_of(out));
   }
 }

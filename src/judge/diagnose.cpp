@@ -24,7 +24,8 @@ void locate_error(const Suspect& suspect, Index copy, Index sample, Diagnosis& d
   assumptions.bound = true;
   assumptions.compute = coarser(suspect.lenient.partial, suspect.lenient.compute);
   const auto& [rank, tensor] = suspect.held.copies[copy];
-  const Reference reference = suspect.side.problem().reference(suspect.role.name, assumptions);
+  const Reference reference =
+      in_shape_of(suspect.side.problem().reference(suspect.role.name, assumptions), tensor.shape());
   const Score located =
       score(reference, {{tensor, suspect.strict}}, {.sample = sample, .locate = true}).front();
   diagnosis.location = locate(located.outliers, suspect.held, rank, reference.shape);

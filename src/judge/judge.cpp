@@ -127,7 +127,8 @@ void add_doubtful_results(Judgement& judgement) {
 
 // What a pass would have needed.
 void add_missing_evidence(const Evidence& evidence, Judgement& judgement) {
-  judgement.missing = evidence.missing;
+  judgement.missing.insert(judgement.missing.begin(), evidence.missing.begin(),
+                           evidence.missing.end());
   add_doubtful_results(judgement);
   Strings tensors;
   Index unjudged = 0;
@@ -210,7 +211,7 @@ void report_cause(std::vector<Finding>& causes, Finding finding) {
   // Each layer answers for its own faults. One entry is enough for each kind of rounding, and
   // one for each kind of allowance.
   const auto same = std::ranges::find_if(causes, [&](const Finding& other) {
-    if (other.cause != finding.cause) return false;
+    if (other.cause != finding.cause || other.allowed != finding.allowed) return false;
     return finding.is_fault() ? other.layer == finding.layer
                               : other.basis.has_value() == finding.basis.has_value();
   });

@@ -149,8 +149,9 @@ class LayerJudge {
   }
 
   // In the order of `sides_`. Sides with the same operands share one pass over the reference.
-  [[nodiscard]] std::vector<Scored> strict_scores(const Role& role, bool same_bits) const {
-    const ScoreOptions options{.sample = options_.sample};
+  [[nodiscard]] std::vector<Scored> strict_scores(const Role& role, bool same_bits,
+                                                  Index sample) const {
+    const ScoreOptions options{.sample = sample};
     const bool shared = sides_.size() == 2 && sharded_ && sharded_->shares_problem &&
                         sharded_->compute_dtype() == unsharded_.compute_dtype();
     std::vector<Scored> scored;
@@ -181,13 +182,34 @@ class LayerJudge {
         role.needs, [&](const auto& need) { return side.tensors.at(need).replicas_agree(); });
   }
 
+  // The two sides were compared in full, so a sample must not pass over their largest difference.
+  [[nodiscard]] bool fails_at(Index element, const Role& role,
+                              const std::vector<Scored>& scored) const {
+    for (std::size_t i = 0; element >= 0 && i < sides_.size(); ++i) {
+      const Standard& standard = scored[i].standard;
+      const ScoreOptions there{.only = probe_around(element, standard.reference)};
+      for (const Score& spot :
+           score(standard.reference, subjects_of(*sides_[i].side, role, standard), there)) {
+        if (!(spot.max.value <= spot.max_limit)) return true;
+      }
+    }
+    return false;
+  }
+
   void diagnose_sides(const Role& role, const TensorJudgement& tensor) {
-    const auto scored = strict_scores(role, tensor.verdict == Verdict::identical);
+    const bool same_bits = tensor.verdict == Verdict::identical;
+    JudgeOptions options = options_;
+    auto scored = strict_scores(role, same_bits, options.sample);
+    if (options.sample > 0 && evidence_.chain != Chain::vouched &&
+        fails_at(tensor.difference.max_abs.at, role, scored)) {
+      options.sample = 0;
+      scored = strict_scores(role, same_bits, 0);
+    }
     for (std::size_t i = 0; i < sides_.size(); ++i) {
       SideRecord& record = sides_[i];
       if (!can_judge(*record.side, role)) continue;
       Diagnosis diagnosis =
-          diagnose(record, role, scored[i].standard, expected(role), scored[i].scores, options_);
+          diagnose(record, role, scored[i].standard, expected(role), scored[i].scores, options);
       const auto known = record.side->hints.narrow_accumulator.find(tensor.name);
       if (!diagnosis.faulty() && known != record.side->hints.narrow_accumulator.end()) {
         diagnosis.finding = {
@@ -289,6 +311,14 @@ class LayerJudge {
       unjudged = unjudged || diagnosis->score.unjudged > 0 || diagnosis->missing;
     }
     report_causes(role, tensor, shared_power.has_value());
+    if (sharded_ && !can_judge(*sharded_, role) && is_pass(tensor.verdict) &&
+        evidence_.chain != Chain::vouched) {
+      unjudged = true;
+      judgement_.missing.push_back(
+          {fmt::format("The ranks' copies of an operand of {} differ, so it has no reference",
+                       tensor.name),
+           "Check each rank's file alone, or make the replicas equal."});
+    }
     if (unjudged && is_pass(tensor.verdict)) {
       tensor.verdict = Verdict::inconclusive;
       tensor.inherited = false;
@@ -320,6 +350,20 @@ class LayerJudge {
   std::map<Cause, Finding> operand_causes_;  // the first of each kind
 };
 
+// A result whose name ends in NAME stands for one result for each parameter.
+std::set<std::string> results_on_ranks(const Evidence& evidence, const Layer& layer) {
+  std::set<std::string> names;
+  for (const auto& result : layer.formula->result_names()) {
+    const std::string stem = result.substr(0, result.find("NAME"));
+    for (const auto& rank : evidence.ranks) {
+      if (rank.contains(layer.prefix + result)) names.insert(result);
+      for (const auto& rest : stem == result ? Strings{} : names_after(layer.prefix + stem, rank))
+        names.insert(stem + rest);
+    }
+  }
+  return names;
+}
+
 }  // namespace
 
 bool judge_layer(const Evidence& evidence, const Layer& layer, const JudgeOptions& options,
@@ -337,11 +381,10 @@ bool judge_layer(const Evidence& evidence, const Layer& layer, const JudgeOption
           "the unsharded file holds no result of a {}, only: {}. Map names with --name {}=NAME",
           layer.formula->name(), joined(found, ", "), layer.formula->result_names().front());
     }
-    for (const auto& result : layer.formula->result_names()) {
-      if (own.contains(result) || chunks_of(evidence.ranks, layer.prefix + result).empty())
-        continue;
-      judgement.notes.push_back(fmt::format(
-          "The unsharded side has no '{}{}', so it was not judged.", layer.prefix, result));
+    for (const auto& result : results_on_ranks(evidence, layer)) {
+      if (!own.contains(result))
+        judgement.notes.push_back(fmt::format(
+            "The unsharded side has no '{}{}', so it was not judged.", layer.prefix, result));
     }
     LayerJudge(evidence, layer, options, with_maps, std::move(roles), judgement).run();
   } catch (const InputError& error) {

@@ -5,13 +5,6 @@
 namespace shardiff {
 namespace {
 
-// A little of the row that holds the worst error: enough to reject most hypotheses at once.
-Region probe_around(Index worst, const Reference& reference) {
-  constexpr Index kWidth = 128;
-  const Index col = worst % reference.cols() / kWidth * kWidth;
-  return {{worst / reference.cols(), 1}, {col, std::min(kWidth, reference.cols() - col)}};
-}
-
 Problem cast_operands(const Side& side, Cast cast) {
   using enum Role::Use;
   TensorMap operands = side.problem().operands;

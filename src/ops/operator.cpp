@@ -55,7 +55,7 @@ const OperatorKernel& Operator::runnable() const {
 }
 
 Case settled_case(const Operator& op, Case config) {
-  // Operands once and results twice.
+  // The sides share the operands, and each keeps its own results.
   const auto width =
       static_cast<double>(std::max(bytes_of(config[kDtype]), bytes_of(result_dtype(config))));
   const OperatorKernel::Cost cost = op.runnable().cost(config);

@@ -263,9 +263,7 @@ AlgorithmsBody& add_algorithms(Report& report, const AlgorithmStudy& study) {
 
 NormsBody& add_norms(Report& report, const NormsJudgement& judgement) {
   report.verdict = outcome_for(judgement.verdict);
-  if (judgement.verdict == Verdict::inconclusive)
-    report.missing = {
-        {"Both norms are zero", "Take them after the backward pass, and before zero_grad()."}};
+  if (judgement.missing) report.missing = {*judgement.missing};
   auto& body = report.body.emplace<NormsBody>();
   body.norms = {judgement.ratio, figure(judgement.rounding_limit)};
   for (Finding candidate : judgement.candidates) {

@@ -2,6 +2,8 @@
 
 import json
 import math
+import operator
+import random
 
 from harness import FILES, Case, faults, main, save, tensor
 
@@ -48,6 +50,18 @@ class Compare(Case):
             self.assertEqual(
                 faults(self.report("compare", self.full(), *self.ranks(*shards), status=1)), [cause]
             )
+
+    def test_a_hint_about_missing_ranks_is_only_for_several(self):
+        self.refuses(
+            "With one rank, the two must be equal",
+            "compare",
+            self.full(),
+            *self.ranks(VALUES[:16]),
+            "--layout w=dim:0",
+        )
+        two_of_three = self.ranks(VALUES[:16], VALUES[16:32])
+        shown = self.shardiff("compare", self.full(), *two_of_three, status=1).stdout
+        self.assertIn("Is a rank missing", " ".join(shown.split()))
 
     def test_a_later_rank_that_disagrees_fails_every_test(self):
         ranks = self.ranks(VALUES, [0] + VALUES[1:])
@@ -164,10 +178,73 @@ class Check(Case):
         self.assertEqual(judged("2.0 2.015625 --dtype bf16", 0)["verdict"], "rounding")
         self.assertEqual(judged("2.0 2.015625 --dtype fp32", 1)["verdict"], "defect")
         self.assertEqual(judged("1.873 1.874 --dtype fp32", 0)["verdict"], "rounding")
+        for norms in ("0.01 0.02", "0.00 0.01", "1.2 1.3", "0.02 0.02"):
+            self.assertIn(
+                "too few digits", judged(f"{norms} --dtype fp32", 4)["missing"][0]["what"]
+            )
         self.assertIn(
             {"times": 4},
             [fit["fit"] for fit in judged("1.5 3.0 --dtype fp32", 1)["norms"]["candidates"]],
         )
+
+
+class ColumnParallel(Case):
+    """A layer of 64 tokens and 64 outputs, whose ranks each save 32 columns."""
+
+    def setUp(self):
+        super().setUp()
+        dice = random.Random(0)
+        self.x, self.w = ([dice.gauss(0, 1) for _ in range(64 * 16)] for _ in range(2))
+        self.y = self.product(self.x, self.w)
+
+    def product(self, x, w):
+        rows = [[tensor[at : at + 16] for at in range(0, 1024, 16)] for tensor in (x, w)]
+        return [[sum(map(operator.mul, a, b)) for b in rows[1]] for a in rows[0]]
+
+    def check(self, status, *flags, y=None, whole=None, shapes=([64], [64]), inputs=()):
+        """`shapes` are the token dimensions of the input and of the output."""
+        operands = {"input": ([*shapes[0], 16], self.x), "weight": ([64, 16], self.w)}
+        output = {"output": ([*shapes[1], 64], [v for row in whole or self.y for v in row])}
+        files = [save(self.dir / "full", operands | output)]
+        for rank in range(2):
+            own = [v for row in y or self.y for v in row[32 * rank : 32 * rank + 32]]
+            tensors = {"input": ([64, 16], inputs[rank])} if inputs else {}
+            files.append(
+                save(self.dir / f"rank{rank}", tensors | {"output": ([*shapes[1], 32], own)})
+            )
+        return self.report("check column-linear", *files, *flags, status=status)
+
+    def test_a_sample_does_not_pass_over_the_largest_difference(self):
+        self.check(0, "--sample 1000")
+        for wrong in (math.nan, 1000):
+            for row in (0, 63):
+                y = [list(each) for each in self.y]
+                y[row][40] = wrong
+                self.check(1, "--sample 1000", y=y)
+
+    def test_a_result_may_have_other_token_dimensions_than_its_operand(self):
+        swapped = [row[32:] + row[:32] for row in self.y]
+        nudged = [[*row[:40], row[40] + 5, *row[41:]] for row in self.y]
+        for shapes in (([64], [2, 32]), ([2, 32], [64])):
+            self.assertEqual(faults(self.check(1, y=swapped, shapes=shapes)), ["shard-order"])
+            error = tensor(self.check(1, y=nudged, shapes=shapes), "output")["error"]["sharded"]
+            self.assertEqual(error["location"]["ranks"], [1])
+
+    def test_allowing_replicas_that_disagree_leaves_their_results_unjudged(self):
+        inputs = (self.x, [self.x[0] + 1e-6, *self.x[1:]])
+        report = self.check(4, "--allow replicas-disagree", inputs=inputs)
+        self.assertIn("no reference", report["missing"][0]["what"])
+
+    def test_an_allowed_cause_does_not_hide_the_same_one_where_it_is_not_allowed(self):
+        def with_bits(bits):
+            def cut(value):
+                fraction, exponent = math.frexp(value)
+                return math.ldexp(round(fraction * 2**bits), exponent - bits)
+
+            return self.product([cut(v) for v in self.x], [cut(v) for v in self.w])
+
+        cause = self.check(1, "--allow tf32", whole=with_bits(11), y=with_bits(8))["causes"][0]
+        self.assertEqual((cause["side"], cause["fit"]["mantissa_bits"]), ("sharded", 7))
 
 
 if __name__ == "__main__":

@@ -51,6 +51,14 @@ class OnePass(Case):
         self.assertEqual(self.check(4, noise=1e-3)["verdict"], "inconclusive")
         self.assertEqual(faults(self.check(1, noise=1)), ["inputs-differ"])
 
+    def test_what_cannot_be_judged_is_not_passed_over_in_silence(self):
+        own, other = (([SIZE], values) for values in self.local[:2])
+        full = save(self.dir / "full", {"grad.w": own, "gathered.w": own})
+        tensors = {"local.w": own, "grad.w": own, "gathered.w": other, "grad.b": other}
+        report = self.report("check grad-sync", full, save(self.dir / "rank", tensors), status=4)
+        self.assertIn("gathered.w", report["missing"][0]["what"])
+        self.assertIn("has no 'grad.b'", " ".join(report["notes"]))
+
     def test_gradients_alone_are_refused(self):
         files = [save(self.dir / n, {"grad.w": ([SIZE], self.local[0])}) for n in ("full", "rank")]
         self.refuses("local.NAME", "check grad-sync", *files)

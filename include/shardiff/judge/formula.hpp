@@ -115,7 +115,8 @@ struct Problem {
   }
 };
 
-// The roles that are present, and whose operands are. A result without its operands is an error.
+// The roles that have a tensor. Optional operands that are absent are taken out of `needs`. A
+// result without its operands is an error.
 [[nodiscard]] std::vector<Role> present_roles(const std::vector<Role>& all,
                                               const TensorMap& tensors);
 

@@ -11,8 +11,8 @@ namespace shardiff {
 // Gives nothing if the account does not fit.
 using Test = std::optional<Diagnosis> (*)(const Suspect& suspect);
 
-// A hypothesis either predicts other values, or only allows more noise. Rounded operands are
-// values that --allow tf32 adds noise for.
+// A hypothesis either predicts other values, or only allows more noise. `operands` counts as
+// `values`, or as `noise` under --allow tf32.
 enum class Predicts : std::uint8_t { values, operands, noise };
 
 struct Hypothesis {

@@ -100,4 +100,11 @@ struct Reference {
 // With `factor` times the other's value added, and the first one's noise.
 [[nodiscard]] Reference shifted(const Reference& reference, const Reference& other, double factor);
 
+// A small region that holds the element `at`, and that the reference can compute alone.
+[[nodiscard]] Region probe_around(Index at, const Reference& reference);
+
+// A result may be saved as [batch, tokens, n] and its operand as [batch * tokens, n], or the
+// reverse. This gives the reference the result's dimensions. Rows and columns stay as they are.
+[[nodiscard]] Reference in_shape_of(Reference reference, const Shape& saved);
+
 }  // namespace shardiff

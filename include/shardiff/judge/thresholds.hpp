@@ -67,8 +67,8 @@ inline constexpr Index kElementsThatShowSpread = 64;
 // Noise above this share of a result's size gets a note, and is too coarse to fit a constant in.
 inline constexpr double kWeakPass = 0.05;
 
-// A result that is this noisy, as the gradient of an attention key's offset is, has no size to be
-// wrong by.
+// A result that is this noisy, as the gradient of an attention key's offset is, is all noise, so a
+// relative error in it means nothing.
 inline constexpr double kAllNoise = 0.5;
 
 // ---- When a hypothesis counts

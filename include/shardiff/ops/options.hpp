@@ -65,8 +65,9 @@ inline const Option<Index> kElements{"elements", Topic::sizes, 65536,
                                      kSizeLimits};
 inline const Option<std::optional<DType>> kOutDtype{
     "out-dtype", Topic::inputs, {}, "Results of a linear layer (default: --dtype; bf16 for fp8)"};
-inline const Option<bool> kInvariant{"invariant", Topic::kernels, false,
-                                     "One fixed summation tree, the same at 1, 2, 4 and 8 ranks"};
+inline const Option<bool> kInvariant{
+    "invariant", Topic::kernels, false,
+    "Linear layers add in one fixed order, the same at 1, 2, 4 and 8 ranks"};
 inline const Option<Index> kMicroBatches{
     "micro-batches", Topic::kernels, 1, "Accumulate gradients over N steps", {1, 65536}};
 inline const Option<std::optional<DType>> kMainGrad{

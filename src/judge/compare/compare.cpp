@@ -28,7 +28,8 @@ std::string some_names(const TensorFile& file) {
 void merge_equal_causes(std::vector<Finding>& causes) {
   std::map<std::pair<Cause, std::string>, std::size_t> places;
   for (Finding& cause : std::exchange(causes, {})) {
-    const bool is_shared = !cause.remedy.empty();  // only the causes of conversions bring their own
+    // Those with a remedy of their own are about the conversion, and not about one tensor.
+    const bool is_shared = !cause.remedy.empty();
     const auto [place, is_new] = places.try_emplace({cause.cause, cause.evidence}, causes.size());
     if (is_new || !is_shared) {
       causes.push_back(std::move(cause));
@@ -122,10 +123,15 @@ class FileComparer {
                          kComparedSides[side], name, reason);
     }
     for (const auto& [name, reason] : file_of(side).unreached) {
-      if ((is_wanted(side, name) || name == kUnknownTensors) && !is_spare_state(side, name))
+      if (name == kUnknownTensors) {
+        comparison_.missing.push_back(
+            {fmt::format("Some {} tensors could not be read: {}", kComparedSides[side], reason),
+             "Copy or download the missing files again."});
+      } else if (is_wanted(side, name) && !is_spare_state(side, name)) {
         comparison_.missing.push_back(
             {fmt::format("The {} '{}' could not be read: {}", kComparedSides[side], name, reason),
              "Save or copy it again, or leave it out with --only."});
+      }
     }
   }
 

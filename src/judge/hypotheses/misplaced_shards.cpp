@@ -24,7 +24,8 @@ std::optional<Diagnosis> misplaced_shards(const Suspect& suspect) {
   if (flat_reference ? match->dim > 0 : match->dim < 0) return std::nullopt;
   const int dim = std::max(match->dim, 0);
   const auto score = suspect.fits_leniently([&](const Assumptions& assumptions) {
-    const Reference reference = suspect.problem.reference(suspect.role.name, assumptions);
+    const Reference reference = in_shape_of(
+        suspect.problem.reference(suspect.role.name, assumptions), suspect.counterpart.shape());
     const auto stretched = [&](Range range) {
       return Range{range.begin * step, range.size * step};
     };

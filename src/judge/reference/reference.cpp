@@ -44,6 +44,18 @@ std::vector<double> read_region(const Tensor& tensor, const Region& region) {
   return values;
 }
 
+Region probe_around(Index worst, const Reference& reference) {
+  constexpr Index kWidth = 128;
+  const Index col = worst % reference.cols() / kWidth * kWidth;
+  return {{worst / reference.cols(), 1}, {col, std::min(kWidth, reference.cols() - col)}};
+}
+
+Reference in_shape_of(Reference reference, const Shape& saved) {
+  const bool are_matrices = reference.shape.size() > 1 && saved.size() > 1;
+  if (are_matrices && saved.back() == reference.cols()) reference.shape = saved;
+  return reference;
+}
+
 Reference sliced(const Reference& reference, int dim, Range range) {
   Reference result = reference;
   result.shape[dim] = range.size;

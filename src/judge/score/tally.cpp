@@ -75,7 +75,7 @@ class RowTallier {
         n_(tally.region.cols.size),
         zeros_(n_),
         value_(n_),
-        error_(n_),
+        actual_(n_),
         variance_(n_),
         systematic_(n_),
         inner_(n_),
@@ -87,7 +87,7 @@ class RowTallier {
     offset_ = ((tally_.region.rows.begin + i - tile_.rows.begin) * tile_.cols.size) +
               tally_.region.cols.begin - tile_.cols.begin;
     first_ = ((tally_.region.rows.begin + i) * full_cols_) + tally_.region.cols.begin;
-    subject_.actual.read(first_, n_, error_.data());
+    subject_.actual.read(first_, n_, actual_.data());
     std::copy_n(field(&Terms::value), n_, value_.begin());
     measure();
     double worst = largest_magnitude(z2_.data(), n_);
@@ -118,7 +118,6 @@ class RowTallier {
     return (terms_.*which).empty() ? zeros_.data() : (terms_.*which).data() + offset_;
   }
 
-  // On entry error_ holds the actual values, and it still does afterwards.
   void measure() {
     const NoiseWeights w = weights_;
     const double* squares = field(&Terms::squares);
@@ -139,13 +138,13 @@ class RowTallier {
       running_[j] = running;
       const double precision = 1 / variance_[j];
       clearness_[j] = value2 * precision;
-      z2_[j] = square(error_[j] - value_[j]) * precision;
+      z2_[j] = square(actual_[j] - value_[j]) * precision;
     }
   }
 
   [[nodiscard]] Index count_occupied() const {
     Index count = 0;
-    for (Index j = 0; j < n_; ++j) count += std::abs(value_[j]) + std::abs(error_[j]) > 0 ? 1 : 0;
+    for (Index j = 0; j < n_; ++j) count += std::abs(value_[j]) + std::abs(actual_[j]) > 0 ? 1 : 0;
     return count;
   }
 
@@ -153,9 +152,9 @@ class RowTallier {
     if (!options_.overflow) return false;
     const double largest = format_of(*options_.overflow).largest;
     const double peak = std::max(field(&Terms::peak)[j], std::abs(value_[j]));
-    const bool saturated = std::abs(error_[j]) == largest && std::abs(value_[j]) > largest;
+    const bool saturated = std::abs(actual_[j]) == largest && std::abs(value_[j]) > largest;
     const double margin = 1 + (2 * unit_roundoff(*options_.overflow));
-    if ((std::isfinite(error_[j]) && !saturated) ||
+    if ((std::isfinite(actual_[j]) && !saturated) ||
         (peak * margin) + (kMaxSigmas * std::sqrt(variance_[j])) < largest)
       return false;
     tally_.excused_peak.offer(peak, first_ + j);
@@ -166,7 +165,7 @@ class RowTallier {
   Index set_aside_special_elements() {
     Index left_out = 0;
     for (Index j = 0; j < n_; ++j) {
-      const bool finite = std::isfinite(error_[j]);
+      const bool finite = std::isfinite(actual_[j]);
       const bool undefined = std::isfinite(value_[j])
                                  ? std::isinf(variance_[j])
                                  : !finite || std::isinf(field(&Terms::wide)[j]);
@@ -176,7 +175,7 @@ class RowTallier {
       tally_.excused += excused ? 1 : 0;
       left_out += undefined || excused ? 1 : 0;
       z2_[j] = undefined || excused ? 0 : HUGE_VAL;
-      value_[j] = error_[j] = variance_[j] = systematic_[j] = inner_[j] = running_[j] =
+      value_[j] = actual_[j] = variance_[j] = systematic_[j] = inner_[j] = running_[j] =
           clearness_[j] = 0;
     }
     return left_out;
@@ -185,7 +184,7 @@ class RowTallier {
   void note_outliers() {
     for (Index j = 0; j < n_; ++j) {
       if (z2_[j] > limit2_) tally_.outliers.push_back(first_ + j);
-      if (!terms_.bound.empty() && std::abs(error_[j] - value_[j]) > field(&Terms::bound)[j])
+      if (!terms_.bound.empty() && std::abs(actual_[j] - value_[j]) > field(&Terms::bound)[j])
         ++tally_.beyond_bound;
     }
   }
@@ -196,10 +195,10 @@ class RowTallier {
     std::ranges::copy(value_, products.begin());
     round_all(subject_.arithmetic.result, products.data(), n_);
     Index inexact = 0;
-    for (Index j = 0; j < n_; ++j) inexact += error_[j] != products[j] ? 1 : 0;
+    for (Index j = 0; j < n_; ++j) inexact += actual_[j] != products[j] ? 1 : 0;
     tally_.inexact += inexact;
 #pragma GCC ivdep
-    for (Index j = 0; j < n_; ++j) products[j] = (error_[j] - products[j]) * value_[j] * weight;
+    for (Index j = 0; j < n_; ++j) products[j] = (actual_[j] - products[j]) * value_[j] * weight;
     const double value_squared = dot(value_.data(), value_.data(), n_);
     tally_.value_squared += value_squared;
     tally_.vv_squared += lane_sum(n_, [&](Index j) { return square(weight * square(value_[j])); });
@@ -229,7 +228,7 @@ class RowTallier {
   Index n_;
   Index offset_ = 0;
   Index first_ = 0;
-  std::vector<double> zeros_, value_, error_, variance_, systematic_, inner_, running_, clearness_,
+  std::vector<double> zeros_, value_, actual_, variance_, systematic_, inner_, running_, clearness_,
       z2_;
 };
 

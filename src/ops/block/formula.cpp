@@ -43,7 +43,10 @@ Reference GeluFormula::reference(const Problem& problem, const std::string& resu
 }
 
 std::vector<Role> ResidualFormula::roles(const TensorMap& tensors) const {
-  return elementwise_roles(tensors, {"input", "branch"}, {"input", "branch"});
+  auto roles = elementwise_roles(tensors, {"input", "branch"}, {});
+  std::erase_if(roles,
+                [](const Role& role) { return role.phase == Phase::backward && role.is_result(); });
+  return roles;
 }
 
 Reference ResidualFormula::reference(const Problem& problem, const std::string& /*result*/,

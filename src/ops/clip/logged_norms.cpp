@@ -18,17 +18,29 @@ double logged_value(const std::string& text) {
   return *value;
 }
 
-// Half of the last printed decimal. A number with none, or one, is taken to be exact.
-double printing_error(const std::string& text) {
+struct PrintedDigits {
+  Index decimals = 0;
+  double error = 0;  // half of the last one
+};
+
+PrintedDigits digits_of(const std::string& text) {
   const std::string number = lower_case(trimmed(text));
   const auto exponent_at = std::min(number.find('e'), number.size());
   const auto point = number.find('.');
-  if (point == std::string::npos || exponent_at - point <= 2) return 0;
+  if (point == std::string::npos) return {};
+  const auto decimals = static_cast<Index>(exponent_at - point - 1);
   const Index exponent =
       exponent_at < number.size() ? to_integer(number.substr(exponent_at + 1)).value_or(0) : 0;
-  return std::pow(10.0,
-                  static_cast<double>(exponent - static_cast<Index>(exponent_at - point - 1))) /
-         2;
+  return {decimals, std::pow(10.0, static_cast<double>(exponent - decimals)) / 2};
+}
+
+// How far printing may have moved the two apart. Python prints an exact 2 as 2.0, so one decimal
+// counts as rounded only if both numbers have one, and they differ.
+double printing_error(const LoggedNorms& norms, bool are_equal) {
+  const PrintedDigits a = digits_of(norms.expected);
+  const PrintedDigits b = digits_of(norms.actual);
+  const Index fewest = a.decimals == 1 && b.decimals == 1 && !are_equal ? 1 : 2;
+  return (a.decimals >= fewest ? a.error : 0) + (b.decimals >= fewest ? b.error : 0);
 }
 
 std::vector<Finding> counting_faults(double ratio, double limit, Index ranks, NormType type) {
@@ -93,12 +105,21 @@ NormsJudgement judge_logged_norms(const LoggedNorms& norms) {
   const double casts = (4 + std::sqrt(ranks - 1)) * unit_roundoff(norms.dtype);
   const double sums =
       3 * kFp32Unit * std::sqrt(static_cast<double>(std::min(norms.elements, kClipChunk)) + ranks);
-  judgement.rounding_limit =
-      casts + sums +
-      (expected > 0 ? (printing_error(norms.expected) + printing_error(norms.actual)) / expected
-                    : 0);
+  const double printing = printing_error(norms, actual == expected);
+  judgement.rounding_limit = casts + sums + (expected > 0 ? printing / expected : 0);
   // Gradients that are all zeros agree however they are counted.
-  if (expected == 0 && actual == 0) judgement.verdict = Verdict::inconclusive;
+  if (expected == 0 && actual == 0) {
+    judgement.missing = {"Both norms are zero",
+                         "Take them after the backward pass, and before zero_grad()."};
+  } else if (printing > kWeakPass * expected &&
+             std::abs(actual - expected) <= printing + ((casts + sums) * expected)) {
+    judgement.missing = {"The norms have too few digits to show a fault",
+                         "Log them with at least four significant digits."};
+  }
+  if (judgement.missing) {
+    judgement.verdict = Verdict::inconclusive;
+    return judgement;
+  }
   if (actual == expected) return judgement;
   judgement.verdict = std::abs(judgement.ratio - 1) <= judgement.rounding_limit ? Verdict::rounding
                                                                                 : Verdict::defect;

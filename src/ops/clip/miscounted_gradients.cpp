@@ -33,7 +33,10 @@ Finding counted_too_often(const GradientCounts& counts) {
   }
 
   if (most == 0)
-    return {Cause::missing_reduction, fmt::format("the norm leaves out {}", listed(names, 3))};
+    return {Cause::missing_reduction,
+            fmt::format("the norm leaves out {}", listed(names, 3)),
+            {},
+            "Count each of those gradients in the norm, on exactly one of the ranks that hold it."};
   return {
       Cause::double_count,
       fmt::format("the norm counts {} once for every copy that the ranks hold (up to {:g} times)",

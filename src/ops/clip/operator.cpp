@@ -55,7 +55,7 @@ Ranks execute_clip(Execution& run, const TensorMap& operands) {
   for (Index position = 0; const auto& parameter : model_parameters(run.config)) {
     placements[parameter.name] = parameter.placement;
     Tensor gradient = operands.at("grad." + parameter.name);
-    // An ordinary fp16 number whose square is not one.
+    // 384 fits in fp16, but its square overflows.
     if (position == 0 && plants(run.config, Cause::out_of_range))
       gradient = with_element(gradient, 0, 384);
     const int dim = parameter.placement == Holding::dim1 ? 1 : 0;

@@ -163,9 +163,10 @@ std::optional<Diagnosis> from_one_pass(const Suspect& suspect) {
   return Diagnosis{
       .score = suspect.failed,
       .missing = Missing{
-          fmt::format("the unsharded gradient is {} away from the mean of the ranks' own. That is "
-                      "more than a few roundings to {}, and less than a model can make of them",
-                      percent(apart), name_of(dtype)),
+          fmt::format(
+              "the unsharded gradient is {} away from the mean of the ranks' own. That is "
+              "more than a few roundings to {}, but a deep model can amplify rounding that far",
+              percent(apart), name_of(dtype)),
           "Compute both in fp32, with autocast and TF32 off, or in fp64."}};
 }
 

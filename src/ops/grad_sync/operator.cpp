@@ -31,7 +31,18 @@ std::vector<Layer> grad_sync_layers(const Case& c) {
           {"flat.clip", kFlatPrefix, clip_formula(c), "", true}};
 }
 
+void require_gathered_sources(Evidence& evidence) {
+  Strings without_source;
+  for (const auto& name : names_after("gathered.", evidence.full)) {
+    if (!evidence.full.contains("param." + name)) without_source.push_back("gathered." + name);
+  }
+  if (!without_source.empty())
+    evidence.missing.push_back({fmt::format("{} could not be judged", listed(without_source, 3)),
+                                "Save the whole parameter as param.NAME in the unsharded file."});
+}
+
 void arrange_gradients(Evidence& evidence) {
+  require_gathered_sources(evidence);
   evidence.unsharded.other_pass = !evidence.ranks.empty();
   Strings without_terms;
   const Strings names = names_after("grad.", evidence.full);

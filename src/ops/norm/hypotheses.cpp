@@ -13,7 +13,7 @@ std::optional<Diagnosis> rounded_before_gain(const Suspect& suspect) {
   for (const auto& [cast, what] : {std::pair{NormFormula::Cast::normalised, "the normalised input"},
                                    {NormFormula::Cast::statistic, "each row's scale"}}) {
     const auto evidence =
-        fmt::format("{} is rounded to {} before the gain", what, name_of(compute));
+        fmt::format("{} is rounded to {} before the weight is applied", what, name_of(compute));
     if (auto found = fits_with_cast(suspect, suspect.problem.with(&NormFormula::cast, cast),
                                     suspect.assumed, evidence))
       return found;
@@ -80,7 +80,7 @@ std::optional<Diagnosis> rounded_statistic(const Suspect& suspect) {
   return std::nullopt;
 }
 
-// The terms of the gain's gradient are rounded themselves, which would look the same.
+// Only for the bias: the weight's terms may be rounded to 16 bits, which looks like narrow sums.
 std::optional<Diagnosis> narrow_partials_of_bias(const Suspect& suspect) {
   return suspect.role.name == "grad_bias" ? passing_narrow_partials(suspect) : std::nullopt;
 }
@@ -95,7 +95,7 @@ std::optional<Diagnosis> epsilon_or_factor(const Suspect& suspect, Cause found) 
 
 Finding why_norms_differ(const Side& sharded, const Role& result, const TensorJudgement& tensor) {
   if (auto split = sum_is_split(sharded, result)) return *split;
-  if (flips_too_often(tensor)) return rounded_elsewhere(tensor, "before the gain");
+  if (flips_too_often(tensor)) return rounded_elsewhere(tensor, "before the weight is applied");
   if (!result.has_tokens()) return why_sums_differ(sharded, result, tensor);
   return {Cause::reduction_order, "each row's statistics are added up in another order"};
 }

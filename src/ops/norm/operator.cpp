@@ -29,7 +29,7 @@ std::vector<Operand> norm_operands(const Case& c) {
 Ranks execute_norm(Execution& run, const TensorMap& operands) {
   const Case& c = run.config;
   Tensor input = operands.at("input");
-  // An ordinary fp16 number whose square is not one.
+  // 384 fits in fp16, but its square overflows.
   if (plants(c, Cause::out_of_range)) input = with_element(input, 0, 384);
   const int dim = norm_split(c) == NormSplit::tokens ? 0 : 1;
   NormLayer layer(run, norm_kind(c), norm_split(c), operands.at("weight"),

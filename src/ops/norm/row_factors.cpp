@@ -97,7 +97,9 @@ std::optional<Diagnosis> follows_narrow_statistics(const Suspect& suspect) {
     if (score && is_mostly_scatter(*score))
       return allowed(
           score,
-          precision_finding(*known, "it has the noise of the output's narrow statistics", dtype));
+          precision_finding(
+              *known, "its error follows from the rounded mean and variance that the output shows",
+              dtype));
   }
   return std::nullopt;
 }

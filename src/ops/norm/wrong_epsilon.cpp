@@ -79,10 +79,14 @@ std::optional<Diagnosis> other_variance(const Suspect& suspect) {
         {Cause::wrong_scale,
          fmt::format("the variance is divided by {:g}, not {:g}, as torch.var does by default",
                      width - 1, width),
-         {{"factor", std::sqrt(1 - (1 / width))}}});
+         {{"factor", std::sqrt(1 - (1 / width))}},
+         "Divide the variance by the number of features: x.var(-1, correction=0)."});
   }
   return explained(fits_with(NormFormula::Variance::epsilon_outside),
-                   {Cause::wrong_epsilon, "epsilon is added after the square root, not under it"});
+                   {Cause::wrong_epsilon,
+                    "epsilon is added after the square root, not under it",
+                    {},
+                    "Compute rsqrt(variance + eps), and not 1 / (sqrt(variance) + eps)."});
 }
 
 std::optional<Diagnosis> customary_epsilon(const Suspect& suspect) {

@@ -21,6 +21,7 @@ struct NormsJudgement {
   double rounding_limit = 0;  // the largest |ratio - 1| that rounding explains
   // Faults that give this ratio. Two numbers cannot confirm one, so these are not causes.
   std::vector<Finding> candidates;
+  std::optional<Missing> missing;
 };
 
 [[nodiscard]] NormsJudgement judge_logged_norms(const LoggedNorms& norms);
