@@ -1,6 +1,6 @@
 """What capturing and checking a training step cost.
 
-    steps.py SHARDIFF [model RELEASE_BINARY | growth]
+    steps.py SHARDIFF (model RELEASE_BINARY | growth)
 
 `model` is SmolLM2-135M in bf16 at 128 tokens, in one process and on 3 tensor-parallel ranks. It
 needs transformers, and the binary of a release whose capture-script writes format 1.

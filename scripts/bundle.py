@@ -1,4 +1,4 @@
-"""Prints a module with the package's modules that it imports in front, as one file.
+"""Writes a module with the package's modules that it imports in front, as one file.
 
 bundle.py MODULE OUTPUT DEPFILE
 """

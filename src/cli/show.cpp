@@ -5,6 +5,7 @@
 #include "shardiff/report/render.hpp"
 #include "shardiff/report/report.hpp"
 #include "shardiff/study/summary.hpp"
+#include "shardiff/study/sweep.hpp"
 
 namespace shardiff {
 namespace {
@@ -24,6 +25,10 @@ int show(const Arguments& arguments) {
     last = summary.report();
     set_arguments(last, {"show", arguments.positional.front()});
   }
+  if (const Index planned = planned_cases(arguments.positional.front()).value_or(0);
+      planned > count)
+    add_notes(last, {fmt::format("This sweep is unfinished: only {} of its {} cases have run.",
+                                 count, planned)});
   print_report(last, format);
   return 0;
 }

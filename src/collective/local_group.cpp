@@ -145,7 +145,7 @@ class LocalGroup : public Group {
   }
 
  private:
-  // Every member of a comm gets what `combine` makes of the group's tensors.
+  // Every member of a group gets what `combine` makes of the group's tensors.
   [[nodiscard]] PerRank by_group(
       const PerRank& parts, const MeshAxis& axis,
       const std::function<Tensor(const std::vector<Tensor>&)>& combine) const {

@@ -24,7 +24,8 @@ inline constexpr std::size_t kScreenRows = 12;
 [[nodiscard]] std::string relative_size(double size);
 [[nodiscard]] std::string problem_title(const Report& report);
 [[nodiscard]] std::string gemm_shape(const GemmEntry& gemm);
-// A tensor's name, the share of its bits that differ, their largest gap, and assert_close's answer.
+// A tensor's name, the share of its elements that differ, their largest gap, and assert_close's
+// answer.
 [[nodiscard]] Strings difference_cells(const TensorEntry& tensor);
 // Shows a screenful: faults, then differences, spread over the table so that their growth shows.
 // The whole table goes with the details. `verdicts` has one for each row. Rows that the text

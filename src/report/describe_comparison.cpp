@@ -71,8 +71,7 @@ void add_mapping(const ComparedBody& body, Document& document) {
 
 void describe(const Report& report, const ComparedBody& body, Document& document) {
   document.title = problem_title(report);
-  document.summary =
-      "Some tensors do not match. Without operands, compare cannot say which side is wrong.";
+  document.summary = "Some tensors do not match. compare cannot say which side is wrong.";
   if (report.verdict == Outcome::identical) document.summary = "Every tensor has the same bits.";
   if (report.verdict == Outcome::close)
     document.summary =

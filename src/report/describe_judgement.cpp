@@ -136,7 +136,7 @@ std::string jump_text(const JumpEntry& jump) {
 void add_layer_statements(const JudgedBody& body, Document& document) {
   if (body.first_different)
     document.statements.push_back(
-        {"First", fmt::format("Bits part at {}.", *body.first_different)});
+        {"First", fmt::format("The bits first differ at {}.", *body.first_different)});
   if (body.jump) document.statements.push_back({"Where", jump_text(*body.jump)});
   if (const auto& layer = body.first_faulty) {
     document.statements.push_back(

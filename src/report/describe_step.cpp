@@ -90,7 +90,7 @@ void describe_rounding(const RoundingAccount& account, Document& document) {
     sources.push_back(fmt::format("{} {} ({:.0f}%)", module, pass, 100 * share));
   if (!sources.empty())
     document.statements.push_back(
-        {"Error", fmt::format("Most is added by {}.", joined(sources, ", "))});
+        {"Error", fmt::format("Most rounding error comes from {}.", joined(sources, ", "))});
   document.statements.push_back({"Error", accuracy_text(account)});
   for (const auto& [what, comment] : {std::pair{"loss", "the loss"},
                                       {"outputs", "the outputs"},
@@ -108,9 +108,11 @@ void describe_rounding(const RoundingAccount& account, Document& document) {
                                   listed(account.all_noise, 2))});
   if (!account.tolerances.contains(account.measured_on))
     document.statements.push_back(
-        {"Tolerance", fmt::format("None on the {} would both pass rounding and catch a fault. Use "
-                                  "shardiff.assert_same, or test in fp32.",
-                                  account.measured_on)});
+        {"Tolerance",
+         fmt::format(
+             "Rounding error in the {} is so large that no tolerance could also catch a fault. Use "
+             "shardiff.assert_same, or test in fp32.",
+             account.measured_on)});
 }
 
 void describe_step(const Report& report, const StepEntry& step, Document& document) {
@@ -126,7 +128,7 @@ void describe_step(const Report& report, const StepEntry& step, Document& docume
   Table results{
       "End results", {"name", "kind", "step", "differs by", "limit", "verdict"}, {}, true};
   for (const auto& result : step.results) {
-    // Equal first values are the rule, and would double the table.
+    // Starting weights that are equal are left out, since nearly all are.
     if (result.verdict == Verdict::identical &&
         (result.kind == "parameter" || result.kind == "buffer"))
       continue;
@@ -137,7 +139,7 @@ void describe_step(const Report& report, const StepEntry& step, Document& docume
   std::string named = step.fault ? step.fault->tensor : "";
   if (step.rounding && step.rounding->first_different) {
     named = *step.rounding->first_different;
-    document.statements.push_back({"First", fmt::format("Bits part at {}.", named)});
+    document.statements.push_back({"First", fmt::format("The bits first differ at {}.", named)});
   }
   auto shown = neighbours_table(step, named);
   if (!shown && step.fault) shown = wrong_results_table(results, named);

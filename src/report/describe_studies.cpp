@@ -26,6 +26,7 @@ void describe(const Report& report, const SweepBody& body, Document& document) {
     by_axis.header.push_back(verdict);
   }
   document.summary = fmt::format("{}: {}.", counted(body.cases, "case"), joined(totals, ", "));
+  if (body.cases == 0) document.summary = "No case has run yet.";
   const bool all_listed = std::ssize(body.listed) == body.cases;
   for (const auto& row : body.by_axis) {
     if (all_listed && row.axis == "case") continue;
@@ -48,7 +49,7 @@ void describe(const Report& /*report*/, const DiffBody& body, Document& document
   document.summary =
       fmt::format("Of {} in common, {} changed bits and {} changed verdict.",
                   counted(body.compared, "case"), body.bits_changed, body.verdicts_changed);
-  Table changes{"", {"case", "first tensor to part", "agree", "verdicts"}};
+  Table changes{"", {"case", "first tensor that differs", "agree", "verdicts"}};
   for (const auto& change : body.changes) {
     Strings groups;
     for (const auto& group : change.groups) groups.push_back(joined(group, " = "));

@@ -35,7 +35,9 @@ int exit_status(const Report& report) {
   if (judged == nullptr || judged->one_side == true) return by_verdict;
   // A step's tensors are only those of some layers, in layouts that can be joined.
   if (judged->step && by_verdict != 0) return by_verdict;
-  if (judged->step && fail_on == FailOn::bits) return report.verdict == Outcome::identical ? 0 : 1;
+  if (judged->step && report.verdict == Outcome::identical) return 0;
+  if (judged->step && fail_on == FailOn::bits) return 1;
+  if (judged->step && !tests_any_tolerance(report)) return kInconclusiveStatus;
   const TrialsEntry trials = judged->trials.value_or(TrialsEntry{});
   return tensor_fails || (fail_on == FailOn::bits ? trials.bits_differ : trials.failed) > 0 ? 1 : 0;
 }
@@ -58,6 +60,11 @@ Tone tone_of(std::string_view cell) {
   const auto found = std::ranges::find(words, cell);
   return found == words.end() ? Tone::neutral
                               : tone_of(static_cast<Outcome>(found - words.begin()));
+}
+
+bool tests_any_tolerance(const Report& report) {
+  return std::ranges::any_of(
+      report.tensors(), [](const TensorEntry* tensor) { return tensor->tolerance.has_value(); });
 }
 
 bool any_tensor_fails_tolerance(const Report& report) {

@@ -1,6 +1,5 @@
 #include "shardiff/report/privacy.hpp"
 
-#include <pwd.h>
 #include <unistd.h>
 
 #include <algorithm>

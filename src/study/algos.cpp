@@ -136,7 +136,7 @@ std::string find_nearby_shape(const Experiment& experiment, Pass pass) {
               .defaults_agree(experiment.backend()))
         return fmt::format("--{} {}", size.key, padded_size);
     } catch (const WorkerLost&) {
-      return "";  // a shape that fails is no way out, and the study does not rest on it
+      return "";  // a size that crashes is not suggested, and does not change the verdict
     }
   }
   return "";
@@ -206,6 +206,8 @@ void sum_up_classes(AlgorithmStudy& study) {
         {fmt::format("Up to {} of a result could not be judged: the operands hold NaN or infinity",
                      counted(unjudged, "element")),
          "Give --inputs whose values are finite."});
+  } else if (study.verdict == Verdict::inconclusive && study.missing.empty()) {
+    study.missing.push_back({"A GEMM's result is all zero", "Use operands that are not zero."});
   }
 }
 

@@ -48,7 +48,7 @@ void add_own_gaps(const Capture& capture, std::string_view which, const auto& wa
   }
   account.layers.insert(unseen.begin(), unseen.end());
   add_missing_layers(unseen, "had no weight that could be read",
-                     "Turn offloading off, or leave them out with capture(only=...).", account);
+                     "Turn offloading off, or leave them out with --only or only=.", account);
   add_missing_layers(without_gradients,
                      "got gradients in a second forward pass, which is not captured",
                      "Checkpoint with use_reentrant=False, or not at all.", account);

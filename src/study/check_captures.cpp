@@ -7,6 +7,7 @@
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/ops/registry.hpp"
 #include "shardiff/report/findings.hpp"
+#include "shardiff/report/outcome.hpp"
 #include "shardiff/report/privacy.hpp"
 #include "shardiff/study/check.hpp"
 #include "shardiff/study/given_files.hpp"
@@ -59,7 +60,7 @@ void judge_layers_only(Evidence evidence, const CaptureAccount& account, const J
   if (odd != judgement.tensors.end()) {
     judgement.notes.push_back(fmt::format(
         "The unsharded {} is off too. If its class computes another formula by design, such as 1 + "
-        "weight or a fused activation, leave it out with capture(only=...).",
+        "weight or a fused activation, leave it out with --only or only=.",
         odd->layer));
   }
   if (is_pass(judgement.verdict))
@@ -88,8 +89,9 @@ Report check_alone(const Capture& capture, const Json& config) {
     account.missing.push_back({"The ranks ran other data or other modules, so they make no whole",
                                "Give the unsharded capture too."});
   } else if (capture.layers.empty() && capture.raised.empty()) {
-    account.missing.push_back({"The capture has no operands of a linear or norm layer",
-                               "Give the other capture too, or capture without compact=True."});
+    account.missing.push_back(
+        {"The capture has no operands of a linear or norm layer",
+         "Give the other capture too, or capture without --compact or compact=True."});
   } else {
     evidence = layers_alone(capture, layouts_from(config));
   }
@@ -144,6 +146,10 @@ Report check_captures(const Strings& files, const Json& config) {
         fmt::format("check  {}  {}  {}", counted(step.modules.total, "module"),
                     counted(step.steps, "step"), counted(std::ssize(sharded.ranks), "rank"));
     add_step(report, whole, step).one_side = false;
+    if (config.value("fail-on", "") == "tolerance" && report.verdict == Outcome::rounding &&
+        !tests_any_tolerance(report))
+      add_notes(report, {"--fail-on tolerance has nothing to test, since no layer's shards could "
+                         "be joined. Leave it out, and the verdict decides."});
   } else {
     check_layers(full, sharded, config, report);
   }

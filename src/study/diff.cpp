@@ -20,7 +20,16 @@ namespace {
 struct CaseResult {
   std::string verdict;
   std::vector<ResultHashes> hashes;
+  std::string choices;  // what the user chose that may change bits, and that the case's key lacks
 };
+
+std::string choices_of(const Report& report) {
+  std::string choices;
+  for (const char* key : {"collective", "algo", "unsharded.algo", "sharded.algo"})
+    choices += json_text(report.config.value(key, Json())) + ' ';
+  for (const auto& file : report.files) choices += file.hash;
+  return choices;
+}
 
 struct CaseResults {
   std::string name;
@@ -120,6 +129,9 @@ class ReportDiff {
     if (partial > 0)
       add_notes(report, {fmt::format("Missing from at least one source, or not run there: {}.",
                                      counted(partial, "case"))});
+    if (has_steps_)
+      add_notes(report, {"Of a training step, only the verdict and the linear, norm and clipping "
+                         "layers were compared. check compares two captures in full."});
     return report;
   }
 
@@ -127,6 +139,12 @@ class ReportDiff {
   void add(std::size_t source, const Report& report) {
     if (report.as<NotRunBody>()) return;
     auto hashes = result_hashes(report);
+    const auto* judged = report.as<JudgedBody>();
+    const bool is_step = judged != nullptr && judged->step;
+    has_steps_ = has_steps_ || is_step;
+    if (hashes.empty() && is_step)
+      throw InputError("{} has no layer's bits to compare. Give the captures themselves to check",
+                       names_[source]);
     if (hashes.empty()) {
       throw InputError("{} is a {} report with no results in it. For a sweep, give its folder",
                        names_[source], report.command);
@@ -138,7 +156,8 @@ class ReportDiff {
     if (is_new)
       cases_.push_back(
           {(report.problem.empty() ? key : report.problem) + further_axes(report), {}});
-    cases_[entry->second].by_source[source] = {word_for(report.verdict), std::move(hashes)};
+    cases_[entry->second].by_source[source] = {word_for(report.verdict), std::move(hashes),
+                                               choices_of(report)};
   }
 
   [[nodiscard]] std::vector<Strings> named(
@@ -153,7 +172,10 @@ class ReportDiff {
 
   // Machines with equal environments must agree. One that parts from a majority of them is suspect.
   void find_outliers(const std::vector<std::size_t>& sources, const CaseResults& results) {
-    for (const auto& twins : grouped(sources, [&](std::size_t s) { return environments_[s]; })) {
+    const auto set_up_of = [&](std::size_t s) {
+      return std::pair(environments_[s], results.by_source.at(s).choices);
+    };
+    for (const auto& twins : grouped(sources, set_up_of)) {
       const auto camps =
           grouped(twins, [&](std::size_t s) { return results.by_source.at(s).hashes; });
       const std::size_t largest =
@@ -200,6 +222,7 @@ class ReportDiff {
   std::map<std::string, std::size_t> numbers_;
   std::vector<CaseResults> cases_;
   std::set<std::string> outliers_;
+  bool has_steps_ = false;
 };
 
 }  // namespace

@@ -41,7 +41,7 @@ bool is_read_in_sections(const Finding& cause, const Judgement& layers, const Te
   if (layers.layers.end() - own < 2) return false;
   const auto before = rank.find(own[0].name + "/input");
   const auto after = rank.find(own[1].name + "/input");
-  // A layer beside it, as k is beside q, shows nothing.
+  // A next layer with the same input, as k_proj has after q_proj, does not read this output.
   if (before == rank.end() || after == rank.end() || bitwise_equal(before->second, after->second))
     return false;
   const double inherited = own == layers.layers.begin() ? 0 : own[-1].output_difference;

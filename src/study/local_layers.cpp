@@ -14,7 +14,8 @@ using Sides = std::array<std::optional<Diagnosis>, 2>;
 // whole, or as a term of a sum that it may have reduced already.
 Evidence own_results(const Capture& capture, std::size_t rank, const TensorMap& wholes) {
   Evidence evidence{.full = capture.ranks[rank], .chain = Chain::vouched, .skips_misfits = true};
-  // One call of each shape shows the kernel. The first may be a pipeline's trial on any memory.
+  // One call of each shape shows the kernel. The last is taken, since the first may be a pipeline's
+  // trial on uninitialised memory.
   std::map<std::pair<std::string, Shape>, const Layer*> last_calls;
   const auto call_of = [&](const Layer& layer) -> const Layer*& {
     return last_calls[{module_of(layer.name), evidence.full.at(layer.prefix + "input").shape()}];

@@ -132,10 +132,10 @@ void compare_logs(const std::vector<CublasLog>& logs, Report& report) {
   std::get<LogBody>(report.body).compared = std::ssize(by_shape);
   std::get<LogBody>(report.body).changed = changed;
   if (unpaired > 0)
-    add_notes(
-        report,
-        {fmt::format("In one log only, as shard shapes are: {}. --format markdown lists them all.",
-                     counted(unpaired, "shape"))});
+    add_notes(report,
+              {fmt::format(
+                  "Only one log has {}, as is usual for shards. --format markdown lists them all.",
+                  counted(unpaired, "shape"))});
 }
 
 }  // namespace

@@ -27,7 +27,8 @@ Report run_planned_case(const Plan& plan, Index number, const Json& overrides) {
   Report report;
   try {
     if (parse_case(settings)[kCollective] != Collective::in_process)
-      throw InputError("--collective runs one case at a time");
+      throw InputError(
+          "--collective runs one case at a time: leave it out, or use run CONFIG --case N");
     report = run_case(settings, {.brief = true});
   } catch (const Unsupported& error) {
     report = failure_report(settings, Outcome::unsupported, 0, error.what());

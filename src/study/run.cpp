@@ -33,7 +33,7 @@ void prepare_save_folder(const std::string& folder, Index ranks) {
   }
 }
 
-// Notes those that add in 16 bits.
+// Also adds a note if any GEMM adds its split-K partial sums in 16 bits.
 std::vector<GemmEntry> list_gemms(const Experiment::Run& run, Judgement& judgement) {
   std::vector<GemmEntry> entries;
   Strings notes;

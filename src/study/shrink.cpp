@@ -68,7 +68,6 @@ Report shrink(const Report& report, const Json& given, const RunRequest& request
       std::vector<Index> candidates;
       for (Index candidate = 1; candidate < size; candidate *= 2) candidates.push_back(candidate);
       for (Index step = size / 4; step > 0; step /= 2) candidates.push_back(size - step);
-      if (size == 3) candidates.push_back(2);
       const auto found = std::ranges::find_if(candidates, [&](Index candidate) {
         ++runs;
         progress.update("shrinking: run", runs, runs);

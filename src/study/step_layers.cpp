@@ -152,8 +152,8 @@ Judgement judge_with_layers(StepJudgement& step, Capture& full, Capture& sharded
   }
   if (!step.has_twins && is_pass(whole.verdict))
     whole.notes.emplace_back(
-        "Without twins, a fault that is smaller than rounding is not seen. shardiff.capture() "
-        "finds far smaller ones.");
+        "Without twins, a fault that is smaller than rounding is not seen. python -m shardiff "
+        "record and shardiff.capture() make twins by default, and find far smaller ones.");
   return whole;
 }
 

@@ -72,7 +72,7 @@ Report SweepSummary::report() const {
   const std::string backend = value_in(environment_, "backend").value_or("");
   report.problem =
       fmt::format("sweep  {}{}", backend, backend.starts_with("sim:") ? " (simulated)" : "");
-  if (!counts_.empty()) report.verdict = counts_.rbegin()->first;
+  report.verdict = counts_.empty() ? Outcome::listed : counts_.rbegin()->first;
   report.status = report.verdict == Outcome::unsupported ? 3 : status_;
   auto& body = report.body.emplace<SweepBody>();
   body = {.cases = cases_,

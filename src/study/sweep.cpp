@@ -153,4 +153,11 @@ Report sweep(const Plan& plan, const std::string& folder, SweepPart part,
   return report;
 }
 
+std::optional<Index> planned_cases(const std::string& folder) {
+  const std::string path = folder + "/sweep.json";
+  if (std::error_code absent; !std::filesystem::exists(path, absent)) return std::nullopt;
+  const Json manifest = parse_json(read_text(path), path);
+  return manifest.contains("cases") ? to_integer(plain_text(manifest["cases"])) : std::nullopt;
+}
+
 }  // namespace shardiff

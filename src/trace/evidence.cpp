@@ -31,8 +31,7 @@ const char* remedy_for_unread(const std::string& why) {
            "optimizer.step() before the capture ends.";
   if (why == "freed")
     return "It was cleared or moved before an optimizer got it. End the capture before "
-           "zero_grad(), "
-           "or turn offloading off. With DeepSpeed, capture engine.step() too.";
+           "zero_grad(), or turn offloading off. With DeepSpeed, capture engine.step() too.";
   return "It has another shape or placement than its parameter had at the start, or is offloaded. "
          "Begin and end the capture while the parameters are sharded.";
 }
@@ -135,11 +134,12 @@ void add_near_ties(const Matcher& matcher, StepJudgement& judgement) {
     }
   }
   if (places.empty() || is_fault(judgement.verdict)) return;
-  Finding finding{Cause::near_tie,
-                  fmt::format("rounding would have changed {}, which followed the twins in this "
-                              "capture. Without it, the two runs can choose differently there",
-                              counted(judgement.near_ties, "choice")),
-                  {{"count", static_cast<double>(judgement.near_ties)}}};
+  Finding finding{
+      Cause::near_tie,
+      fmt::format("rounding would have changed {}, which followed the twins in this "
+                  "capture. In plain training, the two runs can choose differently there",
+                  counted(judgement.near_ties, "choice")),
+      {{"count", static_cast<double>(judgement.near_ties)}}};
   finding.basis = Basis::recomputed;
   finding.side = "both";
   finding.layer = places.front();

@@ -199,11 +199,10 @@ class FaultSearch {
 
   [[nodiscard]] static std::optional<Missing> random_doubt(const StepEvent* event) {
     if (event == nullptr) return std::nullopt;
-    return Missing{
-        fmt::format("The runs part where random numbers are drawn, {}, as for dropout",
-                    event_place(*event)),
-        "Other layouts draw other masks. Set every dropout to 0, or call model.eval(), on both "
-        "sides."};
+    return Missing{fmt::format("The runs part where random numbers are drawn, {}, as for dropout",
+                               event_place(*event)),
+                   "Sharded and unsharded runs draw different masks. Set every dropout to 0, or "
+                   "call model.eval(), on both sides."};
   }
 
   [[nodiscard]] std::optional<Missing> choice_doubt() const {
@@ -213,7 +212,8 @@ class FaultSearch {
     return Missing{fmt::format("The runs part in a few tokens, and rounding may have changed a "
                                "choice ({} {})",
                                event->what, event_place(*event)),
-                   "Capture with twins that reach that choice, or in fp32."};
+                   "Capture with fp64 twins, and switch off any custom kernel before that choice. "
+                   "Or run both sides in fp32."};
   }
 
   // Without its twins, a correct fused kernel's gradients can look like a fault.
@@ -230,7 +230,7 @@ class FaultSearch {
     return Missing{fmt::format("The runs part at {}, where a fused attention kernel can "
                                "be that far off and still correct",
                                fault.place.tensor),
-                   "Capture with twins."};
+                   "Capture with fp64 twins: leave out --no-shadow or shadow=False."};
   }
 
   [[nodiscard]] std::optional<Missing> doubt_about(Index value) const {

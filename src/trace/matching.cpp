@@ -49,7 +49,7 @@ class RowSearch {
   void look_in(const Assembly& assembly, std::optional<double> factor) {
     std::erase_if(match_.missing, [&](Index number) {
       const RowSums& row = value_.rows[number];
-      // Nearly any row points in nearly the direction of one that is mostly noise.
+      // With a free factor, a row that is smaller than the tolerance would match any other.
       const double most = factor ? HUGE_VAL : kLargestStepLimit * size_of(row);
       const auto hit = assembly.index.find(key_of(row, assembly.likeness, value_.width()),
                                            std::min(tolerance(number), most), factor);
@@ -327,8 +327,8 @@ std::vector<Strays> Matcher::strays_of(Index value) const {
     }
     strays.push_back(std::move(found));
   }
-  // A pipeline runs once on any memory to learn its shapes. Such a call comes on top of others on
-  // its rank, which are right and already have as many rows as the reference.
+  // A pipeline first runs on uninitialised memory, to learn its shapes. Such a call comes on top of
+  // others on its rank, which are right and already have as many rows as the reference.
   std::set<Index> right_ranks;
   std::size_t right_rows = 0;
   for (const auto& each : strays) {

@@ -46,7 +46,8 @@ Noise NoiseSources::entering(const Ancestry& from, const std::string& dtype, Ind
   for (const Index number : from.events) {
     const StepEvent& event = steps_.events[number];
     if (brings_rounding(event)) noise.include({unit_of(event.dtype), loses_twin(event)});
-    // Ranks that run the same code lose twins at the same places. Others hear nothing of it.
+    // A collective may bring a twin that another rank lost. A rank that loses its own has counted
+    // that.
     if (event.kind == StepEvent::Kind::collective && !by_rank_[rank].lost) noise.include(anywhere_);
   }
   return noise;

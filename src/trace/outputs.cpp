@@ -12,7 +12,7 @@ namespace shardiff {
 namespace {
 
 // A pipeline's last stage is not the whole model, but its last module has the same output.
-Index comparable_twin_of(const Matcher& matcher, Index value) {
+Index comparable_copy_of(const Matcher& matcher, Index value) {
   const auto& values = matcher.reference.values;
   for (Index same = value; !matcher.match_of(same).comparable;) {
     const auto& sources = values[same].from.values;
@@ -89,7 +89,7 @@ std::vector<EndComparison> compare_outputs(const Matcher& matcher, const Standin
       }
     }
     if (outer.role != StepValue::Role::output) continue;
-    const Index value = comparable_twin_of(matcher, number);
+    const Index value = comparable_copy_of(matcher, number);
     const Match& match = matcher.match_of(value);
     const bool lacks_rows = !standings.missing_rows(value).empty();
     const bool is_wrong =

@@ -22,7 +22,7 @@ struct Whole {
   double count = 0;
   std::vector<HeldPiece> held;
 
-  // As large as the sums' own rounding errors are proportional to.
+  // The scale against which differences are measured: the sums' rounding errors grow with it.
   [[nodiscard]] double size() const;
 };
 

@@ -11,7 +11,8 @@ double key_dot(const RowKey& a, const RowKey& b) {
   return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
 }
 
-// Rows are sorted along a unit vector that no single column of zeros can blind.
+// Rows are sorted by their position along this unit vector. It has no small entry, so rows that
+// differ in any one sum lie apart.
 double along_axis(const RowKey& key) {
   constexpr RowKey kAxis{0.41,  -0.37, 0.33, 0.31,  -0.29, 0.27,
                          -0.26, 0.25,  0.24, -0.23, 0.21,  0.19};

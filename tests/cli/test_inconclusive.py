@@ -27,6 +27,11 @@ class Inconclusive(Case):
         report = self.report("check clip --norms 0 0 --ranks 2 --dtype fp32", status=4)
         self.assertEqual(report["missing"][0]["what"], "Both norms are zero")
 
+    def test_algorithms_that_all_give_zero_show_nothing(self):
+        save(self.dir / "zeros", NAN_INPUT | {"input": ([2, 2], [0, 0, 0, 0])})
+        report = self.report("algos row-linear --ranks 2 --inputs zeros", status=4)
+        self.assertIn("all zero", report["missing"][0]["what"])
+
     def test_an_empty_batch_shows_nothing(self):
         save(
             self.dir / "e",

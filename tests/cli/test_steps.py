@@ -103,6 +103,10 @@ class Jobs(CapturedJobs):
         for what in ("bits", "tolerance"):
             self.check(self.folder_of("convolutions-mean_of_means"), "--fail-on", what, status=1)
 
+    def test_no_tolerance_passes_untested(self):
+        report = self.check(self.folder_of("key_biases-ok"), "--fail-on tolerance", status=4)
+        self.assertIn("has nothing to test", " ".join(report["notes"]))
+
     def test_a_report_is_shown_and_replayed_as_it_was(self):
         folder = self.root / self.folder_of("packing-sees_earlier_documents")
         text = self.shardiff(

@@ -56,6 +56,16 @@ class Sweep(Study):
         self.assertIn("ranks,3,10", (self.dir / "out" / "summary.csv").read_text())
         self.refuses("holds another sweep", "sweep", self.config(tokens=8), "--dir out")
 
+    def test_an_unfinished_sweep_says_so(self):
+        self.shardiff("sweep", self.config(), "--dir out --part 1/2")
+        self.assertIn("only 10 of its 20 cases", self.shardiff("show out").stdout)
+        self.shardiff("sweep", self.config(), "--dir out --part 2/2")
+        self.assertNotIn("unfinished", self.shardiff("show out").stdout)
+
+    def test_a_part_without_cases_is_no_pass(self):
+        report = self.report("sweep", self.config(axes={}), "--dir out --part 2/2")
+        self.assertEqual((report["verdict"], report["counts"]), ("listed", {}))
+
     def test_a_case_that_a_part_and_the_whole_both_ran_counts_once(self):
         self.shardiff("sweep", self.config(), "--dir out")
         self.shardiff("sweep", self.config(), "--dir other --part 1/2")
@@ -111,6 +121,12 @@ class Diff(Study):
                 report["tensors"][0]["hash"]["sharded"] = "0" * 16
             (self.dir / name).write_text(json.dumps(report))
         self.assertEqual(self.report("diff a b c", status=1)["outliers"], ["c"])
+
+    def test_a_run_with_another_algorithm_is_no_outlier(self):
+        for name, flags in (("a", ""), ("b", ""), ("c", "--algo ordered")):
+            self.shardiff(f"run row-linear --dtype fp32 --backend cpu {flags} --json {name}")
+        report = self.report("diff a b c", status=1)
+        self.assertEqual((report["agree"], report["outliers"]), ([["a", "b"], ["c"]], []))
 
     def test_cases_are_not_merged_and_summaries_are_refused(self):
         for name in "ab":

@@ -93,7 +93,7 @@ struct MapEntry {
   std::vector<Index> column_cuts{};
 };
 
-// One that could not be compared has no layout, and nothing after it.
+// If the tensor could not be compared, `layout` and the fields below it are empty.
 struct TensorEntry {
   std::string name{};
   std::string dtype{};

@@ -22,6 +22,7 @@ enum class Tone : std::uint8_t { good, bad, neutral };
 [[nodiscard]] Tone tone_of(std::string_view cell);
 [[nodiscard]] inline bool is_bad(Outcome verdict) { return tone_of(verdict) == Tone::bad; }
 
+[[nodiscard]] bool tests_any_tolerance(const Report& report);
 [[nodiscard]] bool any_tensor_fails_tolerance(const Report& report);
 
 }  // namespace shardiff

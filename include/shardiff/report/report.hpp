@@ -13,7 +13,7 @@ inline constexpr int kSchemaVersion = 1;
 
 // What a command found. json.hpp writes and reads it, and everything else sees these types.
 struct Report {
-  // The first stands for a process that leaves the report to rank 0's.
+  // monostate means that this process is not rank 0, and prints no report.
   using Body = std::variant<std::monostate, JudgedBody, NotRunBody, NormsBody, ComparedBody,
                             AlgorithmsBody, LogBody, SweepBody, DiffBody, ReplayBody, DoctorBody>;
 

@@ -18,4 +18,7 @@ struct SweepPart {
 [[nodiscard]] Report sweep(const Plan& plan, const std::string& folder, SweepPart part,
                            const std::vector<Index>& devices);
 
+// How many cases the sweep in a folder has in all. Nothing if the path is no sweep's folder.
+[[nodiscard]] std::optional<Index> planned_cases(const std::string& folder);
+
 }  // namespace shardiff

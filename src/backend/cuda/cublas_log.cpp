@@ -12,7 +12,8 @@
 namespace shardiff {
 namespace {
 
-// beta is the last field that matters. Without one, only the workspace may follow the algorithm.
+// Whether `line` continues a record that was wrapped. A record is complete after beta=, or after
+// algo=[...] unless the fields of the workspace follow.
 bool continues_record(std::string_view record, std::string_view line) {
   constexpr std::size_t kLongestRecord = 8192;
   constexpr auto kAbsent = std::string_view::npos;

@@ -9,8 +9,8 @@ namespace shardiff {
 namespace {
 
 constexpr const char* kNotBuilt =
-    "this shardiff was built without CUDA: install nvcc and build with -Dcuda=enabled, or give "
-    "--backend cpu";
+    "this shardiff was built without CUDA: build it where nvcc is installed, or with scripts/wheel "
+    "--conda. Or give --backend cpu";
 
 }  // namespace
 

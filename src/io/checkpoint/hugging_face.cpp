@@ -68,8 +68,7 @@ Checkpoint merged(std::vector<TensorFile> files, const Strings& names, FolderRea
       if (checkpoint.file.tensors.contains(entry.first))
         throw InputError(
             "{} and an earlier file both have '{}'. If they are ranks, give them as files after "
-            "the "
-            "expected side",
+            "the expected side",
             names[i], entry.first);
     }
     checkpoint.file.add(std::move(files[i]));

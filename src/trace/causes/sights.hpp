@@ -55,7 +55,7 @@ class SightFinder {
   [[nodiscard]] const std::deque<AttentionOperands>& own() const { return own_; }
   // Nothing if no rank has that query, in any rotation.
   [[nodiscard]] std::optional<Sights> sights_of(const HeadSlot& query) const;
-  // The reference's keys that have the same value, or the same key in any rotation.
+  // The reference's keys that have the same value, or a key that points the same way.
   [[nodiscard]] HeadSlots with_value(HeadVector value) const;
   [[nodiscard]] HeadSlots with_key(HeadVector key) const;
 
