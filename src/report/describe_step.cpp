@@ -87,7 +87,8 @@ std::string accuracy_text(const RoundingAccount& account) {
 void describe_rounding(const RoundingAccount& account, Document& document) {
   Strings sources;
   for (const auto& [module, pass, share] : account.sources)
-    sources.push_back(fmt::format("{} {} ({:.0f}%)", module, pass, 100 * share));
+    sources.push_back(fmt::format(
+        "{} {} ({:.0f}%)", module == "*" ? "the numbered modules" : module, pass, 100 * share));
   if (!sources.empty())
     document.statements.push_back(
         {"Error", fmt::format("Most rounding error comes from {}.", joined(sources, ", "))});

@@ -85,9 +85,7 @@ class RoundingAccountant {
       const bool is_known = std::ranges::binary_search(values_, value);
       errors[value] = is_known ? square(matcher_.match_of(value).errors[1].relative()) : before;
       if (errors[value] <= before) continue;
-      // The layers of an nn.Sequential have only their numbers for names.
-      const std::string maker = maker_of(matcher_, standings_, value);
-      std::string kind = to_integer(maker) ? maker : without_numbers(maker);
+      std::string kind = without_numbers(maker_of(matcher_, standings_, value));
       std::ranges::replace(kind, '#', '*');
       added[{kind, own.is_backward()}] += errors[value] - before;
       total += errors[value] - before;

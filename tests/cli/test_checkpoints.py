@@ -4,7 +4,7 @@ import json
 import shutil
 import subprocess
 
-from harness import Case, main, make_captures, needs_frameworks, needs_torch
+from harness import Case, main, make_captures, needs_packages, needs_torch
 
 
 class Saved(Case):
@@ -162,7 +162,7 @@ class Checkpoints(Saved):
             self.assertIn("IDENTICAL", self.shardiff("show -", stdin=cat.stdout).stdout)
 
 
-@needs_frameworks()
+@needs_packages("deepspeed", "megatron", "accelerate")
 class FrameworkCheckpoints(Saved):
     @classmethod
     def setUpClass(cls):

@@ -44,10 +44,10 @@ std::vector<double> read_region(const Tensor& tensor, const Region& region) {
   return values;
 }
 
-Region probe_around(Index worst, const Reference& reference) {
+Region probe_around(Index at, const Reference& reference) {
   constexpr Index kWidth = 128;
-  const Index col = worst % reference.cols() / kWidth * kWidth;
-  return {{worst / reference.cols(), 1}, {col, std::min(kWidth, reference.cols() - col)}};
+  const Index col = at % reference.cols() / kWidth * kWidth;
+  return {{at / reference.cols(), 1}, {col, std::min(kWidth, reference.cols() - col)}};
 }
 
 Reference in_shape_of(Reference reference, const Shape& saved) {
