@@ -145,7 +145,9 @@ class Run(Case):
         self.assertEqual(len(commands), 11)
         for command in commands:
             text = self.shardiff(command, "--help").stdout
-            examples = re.findall(rf"^  shardiff ({command}\b[^>\n]*)", text, re.MULTILINE)
+            examples = re.findall(
+                rf"^  (?:eval ...)?shardiff ({command}\b[^>)\n]*)", text, re.MULTILINE
+            )
             self.assertTrue(examples, command)
             for example in examples:
                 # The files that examples name are not here, and nor is a GPU.
