@@ -269,8 +269,7 @@ else
   describing += files('backend/cuda/no_cuda.cpp')
 endif
 describing += files(has_nccl ? 'collective/nccl_group.cpp' : 'collective/no_nccl.cpp')
-describing += files(mpi.found() ? 'collective/mpi_group.cpp' : 'collective/no_mpi.cpp')
-libraries += mpi
+mpi_group = files(mpi.found() ? 'collective/mpi_group.cpp' : 'collective/no_mpi.cpp')
 
 lightly = get_option('optimization') in ['2', '3'] ? ['optimization=1'] : []
 core = declare_dependency(
@@ -284,9 +283,11 @@ core = declare_dependency(
       override_options: lightly,
     ),
     static_library('steps', steps, include_directories: headers, dependencies: libraries, override_options: lightly),
+    # Only this gets MPI's flags, so that ccache can share the rest with the portable build.
+    static_library('launched', mpi_group, include_directories: headers, dependencies: [libraries, mpi]),
   ],
   include_directories: headers,
-  dependencies: libraries,
+  dependencies: [libraries, mpi.partial_dependency(link_args: true, links: true)],
 )
 
 capture_module = custom_target(
