@@ -47,7 +47,16 @@ unit = executable(
   override_options: unoptimised,
   build_by_default: false,
 )
-test('unit', unit, args: ['~[slow]'], env: environment, suite: ['unit', 'blas'], timeout: 900)
+# Catch2's -# tags each test with its file. These files take nearly all of the time.
+judging = []
+others = '~[slow]'
+foreach name : ['causes', 'correct_code', 'jump', 'passes', 'properties']
+  judging += '[#@0@_test]~[slow]'.format(name)
+  others += '~[#@0@_test]'.format(name)
+endforeach
+foreach name, tags : {'unit': others, 'judging': ','.join(judging)}
+  test(name, unit, args: ['-#', tags], env: environment, suite: ['unit', 'blas'], timeout: 900)
+endforeach
 test('tolerances', unit, args: ['[slow]'], env: environment, suite: 'long', timeout: 900, priority: 1)
 
 executable(
