@@ -76,6 +76,8 @@ def assert_same(full: Folder, sharded: Folder, *flags: str) -> None:
     Call it on one rank or on all. It waits for every rank's file, and all get the same answer.
     """
     __tracebackhide__ = True
+    if not all(isinstance(side, str | os.PathLike) for side in (full, sharded)):
+        raise TypeError("assert_same takes the folders that two shardiff.capture() calls wrote")
     ask = partial(run_check, full, sharded, *flags)
     if "torch" in sys.modules:
         from shardiff.shared_answer import answer_once

@@ -28,8 +28,8 @@ constexpr std::array kCauses{
              "for TF32, or --allow low-precision-operands for a narrower dtype."},
     CauseRow{Cause::low_precision_accumulation, "low-precision-accumulation",
              Verdict::precision_loss,
-             "Accumulate in fp32: leave allow_fp16_accumulation off, and widen before PyTorch's "
-             "CPU layer_norm, and before a long sum, as in x.float().square().sum()."},
+             "Accumulate in fp32, as in x.float().square().sum(). On a CPU, PyTorch's layer_norm "
+             "needs fp32 operands for that. An fp16 GEMM needs allow_fp16_accumulation off."},
     CauseRow{Cause::low_precision_reduction, "low-precision-reduction", Verdict::precision_loss,
              "Sum across ranks in the result's dtype or a wider one. Check the communication "
              "dtype, such as FSDP's reduce_dtype, and any hook that compresses gradients."},

@@ -54,7 +54,10 @@ void add_tensor_table(const JudgedBody& body, Document& document) {
   if (!body.layers) return add_screenful(document, table, verdicts_of(body.tensors));
   Table layers{
       "All layers", {"layer", "kind", "inputs differ", "outputs differ", "verdict"}, {}, true};
-  const auto size = [](double value) { return value == 0 ? "0" : fmt::format("{:.1e}", value); };
+  const auto size = [](double value) -> std::string {
+    if (std::isnan(value)) return "-";  // the layer was judged rank by rank
+    return value == 0 ? "0" : fmt::format("{:.1e}", value);
+  };
   for (const auto& layer : *body.layers) {
     layers.rows.push_back(
         {layer.name, layer.kind, size(layer.input_difference), size(layer.output_difference),
@@ -187,7 +190,7 @@ void add_advice(const JudgedBody& body, Document& document) {
     if (!advice || tensor.verdict == Outcome::identical) continue;
     const Strings& row =
         all.rows.emplace_back(Strings{tensor.name, short_number(advice->rtol),
-                                      short_number(advice->atol), percent(advice->catches)});
+                                      short_number(advice->atol), relative_size(advice->catches)});
     // Of a model's many tensors, a test compares the last output.
     const bool by_layer = body.layers.has_value();
     const bool is_output = row[0].ends_with("output") && !row[0].ends_with("grad_output");

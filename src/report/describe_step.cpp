@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "describe.hpp"
+#include "shardiff/judge/thresholds.hpp"
 #include "shardiff/report/outcome.hpp"
 
 namespace shardiff {
@@ -32,6 +33,11 @@ std::string step_summary(const Report& report, const StepEntry& step) {
     return step.twins ? "The two runs compute the same function, and differ only by rounding."
                       : "The two runs agree as far as rounding lets them be compared.";
   }
+  const bool ends_agree = std::ranges::all_of(step.results, is_pass, &EndResult::verdict);
+  if (report.verdict == Outcome::precision_loss && step.twins && ends_agree &&
+      report.missing.empty())
+    return "The two runs compute the same function, but one loses more precision than its dtypes "
+           "suggest.";
   const bool ends_differ =
       std::ranges::count(step.results, Verdict::defect, &EndResult::verdict) > 0;
   return report.verdict == Outcome::defect && ends_differ
@@ -39,16 +45,31 @@ std::string step_summary(const Report& report, const StepEntry& step) {
              : "";
 }
 
+// Tensors are compared after their terms are added and a common factor is taken out, so the one
+// that has a fault can show no difference.
+std::string why_it_agrees(const Report& report, const FaultPlace& fault) {
+  if (std::ranges::count(report.causes, word_for(Cause::missing_reduction), &CauseEntry::name) > 0)
+    return "once the ranks' values are added up";
+  return fault.factor ? "apart from a factor" : "in the tokens that both sides have";
+}
+
 // The tensor that the text names, between its neighbours in the order of execution.
-std::optional<Table> neighbours_table(const StepEntry& step, const std::string& named) {
+std::optional<Table> neighbours_table(const Report& report, const StepEntry& step,
+                                      const std::string& named) {
   const auto found = std::ranges::find(step.depth, named, &DepthPoint::tensor);
   if (found == step.depth.end()) return std::nullopt;
   Table table{"", {"tensor", "real values differ by", "twins differ by"}};
   if (!step.twins) table.header.pop_back();
+  const bool needs_remark =
+      step.fault && step.twins && found->twins <= kTwinLimit &&
+      std::ranges::count(step.results, Verdict::defect, &EndResult::verdict) > 0;
+  if (needs_remark) table.header.emplace_back();
   for (auto point = found - std::min<Index>(found - step.depth.begin(), 2);
        point != step.depth.end() && point <= found + 1; ++point) {
     table.rows.push_back({(point == found ? "> " : "  ") + point->tensor,
                           short_number(point->real, 2), short_number(point->twins, 2)});
+    if (needs_remark && point == found)
+      table.rows.back().push_back(why_it_agrees(report, *step.fault));
     table.rows.back().resize(table.header.size());
   }
   return table;
@@ -123,9 +144,10 @@ void describe_step(const Report& report, const StepEntry& step, Document& docume
   const auto is_named = [](const CauseEntry& cause) { return is_bad(cause.verdict); };
   if (step.fault && step.fault->observation.empty() &&
       std::ranges::none_of(report.causes, is_named))
-    document.statements.push_back({"Why", step.fault->factor
-                                              ? "No known cause fits."
-                                              : "No known cause fits, and no single factor."});
+    document.statements.push_back(
+        {"Why", fmt::format("No known cause fits{}. Start from the code that computes this tensor, "
+                            "with its collectives: nothing before it was found to be wrong.",
+                            step.fault->factor ? "" : ", and no single factor")});
   Table results{
       "End results", {"name", "kind", "step", "differs by", "limit", "verdict"}, {}, true};
   for (const auto& result : step.results) {
@@ -142,7 +164,7 @@ void describe_step(const Report& report, const StepEntry& step, Document& docume
     named = *step.rounding->first_different;
     document.statements.push_back({"First", fmt::format("The bits first differ at {}.", named)});
   }
-  auto shown = neighbours_table(step, named);
+  auto shown = neighbours_table(report, step, named);
   if (!shown && step.fault) shown = wrong_results_table(results, named);
   // CSV has the first table, or the second if that is the whole of it.
   const bool is_abridged = shown && shown->header == results.header;

@@ -3,7 +3,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <ranges>
 
+#include "shardiff/diff/gap.hpp"
+#include "shardiff/judge/thresholds.hpp"
 #include "shardiff/mesh/join.hpp"
 
 namespace shardiff {
@@ -30,6 +33,41 @@ TensorMap joined_alone(const Capture& capture) {
     }
   }
   return full;
+}
+
+// An operand with no layout is taken for a replica. If the ranks' copies are nothing alike, they
+// may as well be shards.
+std::optional<std::string> operand_of_unknown_layout(const Capture& capture, const Layer& layer) {
+  for (const char* role : {"weight", "bias", "input", "grad_output"}) {
+    const std::string name = layer.prefix + role;
+    const auto pieces = chunks_of(capture.ranks, name);
+    const auto is_unrelated = [&](const auto& piece) {
+      const Tensor& first = pieces.front().tensor;
+      return piece.tensor.shape() != first.shape() ||
+             measure_gap(first, piece.tensor).relative_rms() > kUnrelated;
+    };
+    if (!layout_for(capture.layouts, name) &&
+        std::ranges::any_of(pieces | std::views::drop(1), is_unrelated))
+      return name;
+  }
+  return std::nullopt;
+}
+
+std::vector<Missing> leave_out_unknown_layouts(Capture& capture) {
+  Strings operands;
+  std::erase_if(capture.layers, [&](const Layer& layer) {
+    const auto operand = operand_of_unknown_layout(capture, layer);
+    if (!operand) return false;
+    operands.push_back(*operand);
+    for (auto& rank : capture.ranks)
+      std::erase_if(rank, [&](const auto& entry) { return entry.first.starts_with(layer.prefix); });
+    return true;
+  });
+  if (operands.empty()) return {};
+  return {
+      {fmt::format("The ranks hold unrelated values in {}, which may be shards or wrong replicas",
+                   listed(operands, 3)),
+       "Give the unsharded capture too, or say how they are sharded with --layout."}};
 }
 
 // With tokens split, a replicated parameter's gradient is summed after the backward pass. The
@@ -62,11 +100,13 @@ void settle_gradients(Evidence& evidence, const Layer& layer) {
 
 Evidence layers_alone(Capture capture, const Layouts& layouts) {
   for (const auto& [name, layout] : layouts) capture.layouts[name] = layout;
+  auto missing = leave_out_unknown_layouts(capture);
   Evidence evidence{.layers = capture.layers,
                     .full = joined_alone(capture),
                     .layouts = capture.layouts,
                     .sharded_alone = capture.ranks.size() > 1,
                     .chain = Chain::with_gaps};
+  evidence.missing = std::move(missing);
   if (evidence.sharded_alone) evidence.ranks = capture.ranks;
   for (const auto& layer : evidence.layers) settle_gradients(evidence, layer);
   return evidence;

@@ -1,5 +1,6 @@
 // Reads one capture or two, and has them judged.
 #include <algorithm>
+#include <filesystem>
 #include <ranges>
 
 #include "capture_account.hpp"
@@ -33,6 +34,21 @@ Strings notes_of(const Capture& full, const Capture& sharded) {
     return std::ranges::count(full.notes, note) == 0;
   });
   return notes;
+}
+
+// A launcher that started one process, or a slip in the command, must not go unnoticed.
+Strings notes_on_sides(const Capture& full, const Capture& sharded, bool same_files) {
+  if (same_files)
+    return {"Both sides are the same capture. Record each run into a folder of its own."};
+  if (sharded.ranks.size() > 1) return {};
+  if (full.ranks.size() == 1)
+    return {
+        "Both captures have one rank. If the second should be sharded, check that its launcher "
+        "started several processes."};
+  return {
+      fmt::format("The first capture has {} ranks, but is taken as the unsharded side. Swap them, "
+                  "or a cause may be missed.",
+                  full.ranks.size())};
 }
 
 // Where no step was captured, a last layer that is far wider than its input is taken for the head.
@@ -94,6 +110,7 @@ Report check_alone(const Capture& capture, const Json& config) {
          "Give the other capture too, or capture without --compact or compact=True."});
   } else {
     evidence = layers_alone(capture, layouts_from(config));
+    account.missing.insert(account.missing.end(), evidence.missing.begin(), evidence.missing.end());
   }
   judge_layers_only(std::move(evidence), account, config, report);
   std::set<Index> vocabulary;
@@ -154,6 +171,9 @@ Report check_captures(const Strings& files, const Json& config) {
     check_layers(full, sharded, config, report);
   }
   hide_token_ids(vocabulary, std::get<JudgedBody>(report.body));
+  std::error_code ignored;
+  add_notes(report, notes_on_sides(full, sharded,
+                                   std::filesystem::equivalent(files.front(), *split_at, ignored)));
   add_notes(report, notes_of(full, sharded));
   return report;
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "causes/scene.hpp"
 #include "shardiff/judge/thresholds.hpp"
 #include "shardiff/trace/step_judgement.hpp"
 
@@ -26,9 +27,10 @@ std::set<Index> outermost_calls(const Steps& steps, Index step) {
 }
 
 // A sequence that several ranks hold counts once.
-std::map<double, Index> token_counts(const Steps& steps, Index step, Index last_call) {
+std::map<double, Index> token_counts(const Steps& steps, const std::set<Index>& calls,
+                                     Index last_call = kEveryCall) {
   std::set<std::vector<double>> sequences;
-  for (const Index call : outermost_calls(steps, step)) {
+  for (const Index call : calls) {
     if (call > last_call) break;
     const auto& tokens = steps.calls[call].tokens;
     for (Index row = 0; tokens && tokens->size() > 0 && row < tokens->rows(); ++row) {
@@ -48,6 +50,49 @@ bool has_more(const std::map<double, Index>& a, const std::map<double, Index>& b
   return std::ranges::any_of(a, [&](const auto& entry) {
     return !b.contains(entry.first) || b.at(entry.first) < entry.second;
   });
+}
+
+// The passes that trained on a batch. A pipeline's later stages do not run the model's first
+// module, and its trial pass gets no gradient.
+std::set<Index> passes_through(const std::string& first_module, const Steps& steps, Index step) {
+  std::set<Index> entered;
+  std::set<Index> trained;
+  for (const auto& value : steps.values) {
+    if (value.step != step) continue;
+    const Index call = outermost_call(steps, value.call);
+    if (steps.module_of(value) == first_module) entered.insert(call);
+    if (value.is_backward()) trained.insert(call);
+  }
+  std::erase_if(entered, [&](Index call) { return !trained.contains(call); });
+  return entered;
+}
+
+// The commonest of the ranks' tokens is left out, since it may be padding.
+double token_ratio(std::map<double, Index> own, std::map<double, Index> theirs) {
+  const double padding = commonest(theirs).first;
+  own.erase(padding);
+  theirs.erase(padding);
+  if (own.empty() || has_more(own, theirs)) return 1;
+  const auto total = [](const std::map<double, Index>& counts) {
+    double sum = 0;
+    for (const auto& [token, count] : counts) sum += static_cast<double>(count);
+    return sum;
+  };
+  return total(theirs) / total(own);
+}
+
+// By their width and a sum, so that copies count once. Rows of zeros may be padding.
+std::set<std::pair<Index, float>> input_rows(const Steps& steps, const std::set<Index>& calls) {
+  std::set<std::pair<Index, float>> rows;
+  for (const Index call : calls) {
+    const StepValue* input = first_input(steps, call);
+    if (input == nullptr) continue;
+    for (const auto& row : input->rows) {
+      if (row.totals.magnitudes > 0)
+        rows.emplace(input->width(), static_cast<float>(row.scattered));
+    }
+  }
+  return rows;
 }
 
 }  // namespace
@@ -90,13 +135,13 @@ std::set<Index> vocabulary_sizes(const Steps& steps) {
 }
 
 bool had_other_data(const Matcher& matcher, Index step, Index last_call) {
-  const auto own = token_counts(matcher.reference, step, last_call);
-  const auto theirs = token_counts(matcher.candidate, step, kEveryCall);
+  const auto calls = outermost_calls(matcher.reference, step);
+  const auto own = token_counts(matcher.reference, calls, last_call);
+  const auto theirs = token_counts(matcher.candidate, outermost_calls(matcher.candidate, step));
   if (!own.empty() && !theirs.empty())
-    return has_more(own, theirs) &&
-           has_more(theirs, token_counts(matcher.reference, step, kEveryCall));
+    return has_more(own, theirs) && has_more(theirs, token_counts(matcher.reference, calls));
   // With `only`, an outermost call may be that of any module.
-  return std::ranges::any_of(outermost_calls(matcher.reference, step), [&](Index call) {
+  return std::ranges::any_of(calls, [&](Index call) {
     const StepValue* input = first_input(matcher.reference, call);
     if (call > last_call || input == nullptr || !input->from.values.empty() ||
         !matcher.reference.calls[call].module.empty())
@@ -106,6 +151,22 @@ bool had_other_data(const Matcher& matcher, Index step, Index last_call) {
            std::ranges::any_of(matcher.strays_of(number),
                                [](const Strays& strays) { return !strays.rows.empty(); });
   });
+}
+
+double batch_ratio(const Matcher& matcher, Index step) {
+  const Steps& reference = matcher.reference;
+  const auto first = std::ranges::find_if(reference.values, [&](const StepValue& value) {
+    return value.step == step && value.role == StepValue::Role::output;
+  });
+  if (first == reference.values.end()) return 1;
+  const auto own = passes_through(reference.module_of(*first), reference, step);
+  const auto theirs = passes_through(reference.module_of(*first), matcher.candidate, step);
+  if (auto tokens = token_counts(matcher.candidate, theirs); !tokens.empty())
+    return token_ratio(token_counts(reference, own), std::move(tokens));
+  const auto own_rows = input_rows(reference, own);
+  const auto their_rows = input_rows(matcher.candidate, theirs);
+  if (own_rows.empty() || !std::ranges::includes(their_rows, own_rows)) return 1;
+  return static_cast<double>(their_rows.size()) / static_cast<double>(own_rows.size());
 }
 
 bool had_same_input(const Steps& a, Index call_in_a, const Steps& b, Index call_in_b) {

@@ -14,6 +14,10 @@ inline constexpr Index kEveryCall = std::numeric_limits<Index>::max();
 // count: in generation, a fault is what makes their tokens differ.
 [[nodiscard]] bool had_other_data(const Matcher& matcher, Index step, Index last_call);
 
+// How many times as much data as the reference the ranks had together. Copies and padding do not
+// count. It is 1 if they lack any of the reference's.
+[[nodiscard]] double batch_ratio(const Matcher& matcher, Index step);
+
 // Whether two calls, on any sides, belong to passes over the same input.
 [[nodiscard]] bool had_same_input(const Steps& a, Index call_in_a, const Steps& b, Index call_in_b);
 

@@ -13,6 +13,12 @@ void add_once(Strings& names, const std::string& name) {
   if (std::ranges::count(names, name) == 0) names.push_back(name);
 }
 
+bool is_sharded(const SharedParameter& parameter) {
+  return std::ranges::any_of(parameter.candidate.held, [&](const HeldPiece& each) {
+    return static_cast<double>(each.piece->count) < parameter.reference.count;
+  });
+}
+
 std::string_view remedy_for_loss(const std::string& what) {
   if (what.find("::") == std::string::npos)
     return "Switch that fused kernel or conversion off, or make it a custom_op with a "
@@ -72,6 +78,30 @@ void add_unpaired(const Starts& starts, StepJudgement& judgement) {
   if (!buffers.empty())
     judgement.notes.push_back(fmt::format(
         "Buffers of other sizes on the two sides were not compared: {}.", listed(buffers, 3)));
+}
+
+// A zero bias is the same however many ranks add it, and a zero matrix hides what feeds it. Other
+// zero vectors, such as a norm's bias, are in nearly every model and hide little.
+void add_zero_starts(const Starts& starts, StepJudgement& judgement) {
+  if (judgement.steps != 1 || !is_pass(judgement.verdict)) return;
+  std::set<std::string> sharded_modules;
+  for (const auto& parameter : starts.shared) {
+    if (is_sharded(parameter)) sharded_modules.insert(owner_of(parameter.name));
+  }
+  Strings names;
+  for (const auto& parameter : starts.shared) {
+    if (parameter.is_buffer || parameter.reference.held.empty() || parameter.reference.count == 0 ||
+        parameter.reference.sums.totals.magnitudes != 0)
+      continue;
+    if (parameter.reference.held.front().piece->shape.size() > 1 ||
+        (!is_sharded(parameter) && sharded_modules.contains(owner_of(parameter.name))))
+      names.push_back(parameter.name);
+  }
+  if (!names.empty())
+    judgement.notes.push_back(fmt::format(
+        "{} began as zero, which can hide a fault in the first step, such as a bias that every "
+        "rank adds. Capture two steps: record --steps 2.",
+        listed(names, 2)));
 }
 
 void add_unread(const Matcher& matcher, StepJudgement& judgement) {

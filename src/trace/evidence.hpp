@@ -7,6 +7,7 @@
 namespace shardiff {
 
 void add_unpaired(const Starts& starts, StepJudgement& judgement);
+void add_zero_starts(const Starts& starts, StepJudgement& judgement);
 void add_unread(const Matcher& matcher, StepJudgement& judgement);
 void add_lost_twins(const Matcher& matcher, StepJudgement& judgement);
 void add_outside(const Matcher& matcher, StepJudgement& judgement);

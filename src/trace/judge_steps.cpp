@@ -124,6 +124,16 @@ class StepJudge {
            "Give the ranks together exactly the reference's batch: check the sampler and seeds."});
       return Verdict::inconclusive;
     }
+    // More data does not excuse a fault in the forward pass of the data that both sides had.
+    if (const double ratio = culprit.call ? 1 : batch_ratio(matcher_, step);
+        ratio >= kLargerBatch) {
+      judgement_.missing.push_back(
+          {fmt::format("In step {}, the ranks together were given {:.1f} times as much data as the "
+                       "reference",
+                       step + 1, ratio),
+           "Divide each rank's batch size by the number of data-parallel ranks."});
+      return Verdict::inconclusive;
+    }
     if (culprit.doubt) {
       judgement_.missing.push_back(*culprit.doubt);
       return Verdict::inconclusive;
@@ -239,6 +249,7 @@ class StepJudge {
     judgement_.modules = module_coverage(matcher_, is_wanted_);
     add_lost_twins(matcher_, judgement_);
     add_near_ties(matcher_, judgement_);
+    add_zero_starts(starts_, judgement_);
     auto& account = judgement_.rounding;
     if (judgement_.twins_agree && judgement_.verdict == Verdict::rounding && !first_ends_.empty())
       account = account_for_rounding(matcher_, standings_, first_ends_);

@@ -75,12 +75,17 @@ class Scripts(Recording):
             (["full absent.py"], "there is no script 'absent.py'"),
             (["full torchrun", LOOP], "torchrun --nproc-per-node 2 -m shardiff record"),
             ([LOOP, "full"], "is a file. Give a folder for the capture before the script"),
+            ([LOOP, "--fail-at 0"], "is a file. Give a folder"),
             (["full --steps 0", LOOP], "1 or more, not '0'"),
             (["full --rename blocks", LOOP], "give OLD=NEW"),
         ):
             self.assertIn(reason, self.record(*arguments, status=2).stderr)
         self.assertEqual(list(self.dir.iterdir()), [])
         self.refuses("python -m shardiff record full train.py", "record full train.py")
+
+    def test_assert_same_says_that_it_takes_no_tensors(self):
+        call = Path("import shardiff; shardiff.assert_same([1.0], [1.0])")
+        self.assertIn("takes the folders", self.python("-c", call, status=1).stderr)
 
     def test_other_commands_are_the_binarys_and_need_no_torch(self):
         self.assertEqual(

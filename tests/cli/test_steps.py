@@ -1,6 +1,7 @@
 """Whole training steps: the jobs in tests/torch/jobs, and the shadow run's own tests."""
 
 import json
+import shutil
 from pathlib import Path
 
 from captured_jobs import CapturedJobs
@@ -90,8 +91,34 @@ class Jobs(CapturedJobs):
     def test_the_sides_can_be_exchanged_or_both_sharded(self):
         for case in ("gated_mlp-ok", "convolutions-ok", "flat_zero-ok"):
             sharded = self.root / self.folder_of(case) / "sharded"
-            self.assertEqual(self.report("check", sharded, sharded)["verdict"], "identical")
-            self.report("check", sharded, sharded.with_name("full"))
+            twice = self.report("check", sharded, sharded)
+            self.assertEqual(twice["verdict"], "identical")
+            self.assertIn("the same capture", " ".join(twice["notes"]))
+            exchanged = self.report("check", sharded, sharded.with_name("full"))
+            self.assertIn("Swap them", " ".join(exchanged["notes"]))
+
+    def test_a_sharded_side_of_one_rank_gets_a_note(self):
+        full = self.sides(self.folder_of("own_classes-ok"))[0]
+        report = self.report("check", full, shutil.copytree(full, self.dir / "again"))
+        self.assertIn("Both captures have one rank", " ".join(report["notes"]))
+
+    def test_a_pass_says_what_a_zero_bias_may_hide(self):
+        hidden = self.check(self.folder_of("own_classes-first_step_of_zero_bias_on_every_rank"))
+        self.assertIn("0.down.offset began as zero", " ".join(hidden["notes"]))
+        self.assertNotIn("as zero", " ".join(self.check(self.folder_of("own_classes-ok"))["notes"]))
+
+    def test_a_fused_weight_is_suspected_but_not_blamed(self):
+        fault = self.check(self.folder_of("own_classes-fused_weight_cut_whole"))["step"]["fault"]
+        self.assertIn("0.up.weight is twice as wide as 0.down.weight", fault["observation"])
+
+    def test_shards_of_one_capture_are_not_taken_for_wrong_replicas(self):
+        report = self.report("check", self.sides(self.folder_of("own_classes-ok"))[1], status=4)
+        self.assertIn("0.up.linear/weight", report["missing"][0]["what"])
+
+    def test_the_table_says_why_a_faulty_tensor_agrees(self):
+        sides = self.sides(self.folder_of("two_by_two-unreduced"))
+        text = self.shardiff("check", *sides, status=1).stdout
+        self.assertRegex(text, "(?m)^> .* once the ranks' values are added up$")
 
     def test_an_allowed_loss_of_precision_passes(self):
         name = self.folder_of("wrappers-compressed")

@@ -368,6 +368,13 @@ inline constexpr double kMostSpoiltRows = 0.33;
 // gradient's difference, and a fused attention kernel explains none that is larger.
 inline constexpr double kCoarseNoise = 1e-3;
 
+// Two ranks that each take a whole batch have twice the data, give or take the sequences' lengths.
+// A few more tokens than the reference's are a fault of the sampler or of the padding.
+inline constexpr double kLargerBatch = 1.5;
+
+// Tensors that are this far apart, relative to their size, are no copies that have drifted.
+inline constexpr double kUnrelated = 0.5;
+
 // How well a clip's factor must fit a norm, given the 1e-6 that clipping adds to it.
 inline constexpr double kClipEpsilon = 1e-4;
 

@@ -11,7 +11,9 @@ from shardiff.binary import ShardiffError
 EXAMPLES = """examples:
   python -m shardiff record runs/full train.py --tp 1
   torchrun --nproc-per-node 2 -m shardiff record runs/sharded train.py --tp 2
-  shardiff check runs/full runs/sharded"""
+  shardiff check runs/full runs/sharded
+
+Other launchers take a module too: accelerate launch -m shardiff record DIR SCRIPT"""
 
 
 @dataclass(frozen=True)
@@ -84,10 +86,12 @@ def parse_request(words: list[str], launcher_flags: list[str]) -> Request:
         words = words[1:] if words[:1] == ["--"] else words
         if not words:
             parser.error(f"{name} is missing")
+        if name == "DIR" and Path(words[0]).is_file():
+            raise ShardiffError(
+                f"{words[0]} is a file. Give a folder for the capture before the script"
+            )
         operands.append(words.pop(0))
     folder, script = operands
-    if Path(folder).is_file():
-        raise ShardiffError(f"{folder} is a file. Give a folder for the capture before the script")
     if not flags.m and not Path(script).exists():
         is_launcher = script.startswith("python") or script in ("torchrun", "accelerate")
         hint = f" Start with it instead:\n{EXAMPLES}" if is_launcher else ""

@@ -70,6 +70,8 @@ std::optional<Finding> forward_cause(const Scene& scene, Index value, const Step
 void name_in_value(const Scene& scene, Index value, StepFault& fault) {
   if (!scene.matcher.reference.values[value].is_backward()) {
     fault.cause = forward_cause(scene, value, fault);
+    if (!fault.cause && fault.place.observation.empty())
+      fault.place.observation = fused_weight_hint(scene, fault.place.module);
   } else if (fault.place.module != "loss") {
     if (!fault.cause) fault.cause = rows_cause(scene, value);
   } else if (const auto weights = token_weights_fault(scene);

@@ -10,7 +10,13 @@
 namespace shardiff {
 namespace {
 
-constexpr const char* kOwnNorm = "each rank clips by the norm of its own gradients";
+Finding clips_by_own_norm() {
+  return {Cause::missing_reduction,
+          "each rank clips by the norm of its own gradients",
+          {},
+          "All-reduce the squared norm over the ranks that hold other shards, and clip by the root "
+          "of that."};
+}
 
 }  // namespace
 
@@ -55,7 +61,7 @@ StepFault clip_fault(const Scene& scene) {
       own_factor, listed(texts, 4));
   if (clips_by([&](Index /*rank*/) { return whole; })) return fault;
   if (clips_by([&](Index rank) { return local[rank]; })) {
-    fault.cause = {Cause::missing_reduction, kOwnNorm};
+    fault.cause = clips_by_own_norm();
   } else if (clips_by([&](Index /*rank*/) { return all; })) {
     fault.cause = {Cause::double_count, "the norm counts every rank's copy of a shared gradient"};
   }
@@ -77,8 +83,7 @@ std::optional<StepFault> local_clip_fault(const Scene& scene, double noise) {
   if (has_the_limit(wholes[1]) || local.size() < 2 ||
       !std::ranges::all_of(local, [&](const auto& entry) { return has_the_limit(entry.second); }))
     return std::nullopt;
-  StepFault fault{{"clip", "every gradient", "backward", scene.step + 1},
-                  Finding{Cause::missing_reduction, kOwnNorm}};
+  StepFault fault{{"clip", "every gradient", "backward", scene.step + 1}, clips_by_own_norm()};
   for (const auto& entry : local) fault.place.ranks.push_back(entry.first);
   fault.place.difference = std::abs(std::sqrt(wholes[1] / wholes[0]) - 1);
   return fault;

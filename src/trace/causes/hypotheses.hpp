@@ -30,6 +30,8 @@ namespace shardiff {
 
 // order.cpp: a parameter inside the module has the right values in other places.
 [[nodiscard]] std::optional<Finding> order_cause(const Scene& scene, const std::string& module);
+// A suspicion that the sums cannot test, and so no cause. Empty if there is none.
+[[nodiscard]] std::string fused_weight_hint(const Scene& scene, const std::string& module);
 
 // terms.cpp: a gradient is the sum of the right terms, with the wrong weights.
 [[nodiscard]] std::optional<Finding> terms_cause(const Scene& scene, const EndResult& gradient);

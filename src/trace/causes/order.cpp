@@ -64,6 +64,31 @@ Arrangement arrangement_of(const Steps& reference, const SharedParameter& parame
 
 }  // namespace
 
+std::string fused_weight_hint(const Scene& scene, const std::string& module) {
+  std::vector<std::pair<std::string, Arrangement>> matrices;
+  for (const auto& parameter : scene.parameters) {
+    if (shown_name(owner_of(owner_of(parameter.name))) == module &&
+        parameter.reference.held.size() == 1 &&
+        parameter.reference.held.front().piece->shape.size() == 2)
+      matrices.emplace_back(parameter.name, arrangement_of(scene.matcher.reference, parameter));
+  }
+  const auto is_one_run = [](const std::vector<Index>& slices) {
+    return slices.back() - slices.front() + 1 == std::ssize(slices);
+  };
+  for (const auto& [name, own] : matrices) {
+    for (const auto& [other_name, other] : matrices) {
+      if (other.extent > 0 && own.extent == 2 * other.extent &&
+          std::ranges::all_of(own.slices, is_one_run))
+        return fmt::format(
+            "No known cause fits. But {} is twice as wide as {}, and each rank holds one run of "
+            "it. "
+            "If it is a gate and an up projection in one, split each half on its own.",
+            name, other_name);
+    }
+  }
+  return "";
+}
+
 std::optional<Finding> order_cause(const Scene& scene, const std::string& module) {
   std::vector<Arrangement> all;
   all.reserve(scene.parameters.size());

@@ -18,7 +18,8 @@ RowKey minus(RowKey a, const RowKey& b) {
 class RowTests {
  public:
   RowTests(const Scene& scene, Index value)
-      : matcher_(scene.matcher),
+      : scene_(scene),
+        matcher_(scene.matcher),
         own_(matcher_.reference.values[value]),
         match_(matcher_.match_of(value)),
         missing_(scene.standings.missing_rows(value)),
@@ -38,6 +39,7 @@ class RowTests {
     // With more noise, a few sums fit too much by chance.
     if (match_.limit > kCoarseNoise) return std::nullopt;
     auto finding = wrong_sum();
+    if (!finding) finding = repeated_bias();
     return finding || match_.limit > kLargestTwinNoise ? finding : other_columns();
   }
 
@@ -77,6 +79,43 @@ class RowTests {
     });
     if (!all_found) return std::nullopt;
     return Finding{Cause::shard_order, "its rows have the right values, in other columns"};
+  }
+
+  // Whether the ranks have each row with `times` times a vector added.
+  [[nodiscard]] bool is_shifted_by(std::span<const double> vector, Index times) const {
+    RowKey shift{};
+    for (std::size_t i = 0; i < vector.size(); ++i)
+      shift[i % kColumnClasses] += static_cast<double>(times) * vector[i];
+    std::vector<RowKey> keys;
+    keys.reserve(strays_.size());
+    for (const RowSums* row : strays_)
+      keys.push_back(minus(key(*row, Likeness::joined_in_order), shift));
+    const RowIndex index(std::move(keys));
+    return std::ranges::all_of(sample_, [&](Index row) {
+      return distance(shift, shift, 0) > 8 * tolerance(row) &&
+             index.find(key(own_.rows[row], Likeness::joined_in_order), tolerance(row), 1);
+    });
+  }
+
+  // For any module, whatever its class is called. The ranks that add up are one of the groups that
+  // communicated, so their number divides that of all ranks.
+  [[nodiscard]] std::optional<Finding> repeated_bias() const {
+    if (own_.role != StepValue::Role::output) return std::nullopt;
+    const Index all_ranks = matcher_.candidate.rank_count();
+    for (const auto& parameter : scene_.parameters) {
+      if (parameter.reference.count != static_cast<double>(own_.width()) ||
+          !is_inside(owner_of(parameter.name), shown_name(matcher_.reference.module_of(own_))))
+        continue;
+      const Whole bias = scene_.wholes(parameter, EndPiece::Kind::update, scene_.step - 1)[0];
+      for (Index ranks = 2; bias.held.size() == 1 && ranks <= all_ranks; ++ranks) {
+        if (all_ranks % ranks == 0 && is_shifted_by(bias.held.front().piece->whole, ranks - 1))
+          return Finding{
+              Cause::bias_per_rank,
+              fmt::format("the bias was added on each of the {} ranks, before their sum", ranks),
+              {{"times", static_cast<double>(ranks)}}};
+      }
+    }
+    return std::nullopt;
   }
 
   // Where two values add up to this one, as at a residual connection, their rows' sums do too.
@@ -136,6 +175,7 @@ class RowTests {
                    {{"factor", greatest}}};
   }
 
+  const Scene& scene_;
   const Matcher& matcher_;
   const StepValue& own_;
   const Match& match_;

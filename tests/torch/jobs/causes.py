@@ -3,7 +3,7 @@
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from ranks import CORRECT, SumBackward, SumForward, defect, job, sum_gradients
+from ranks import CORRECT, SumBackward, SumForward, defect, inconclusive, job, sum_gradients
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -82,6 +82,7 @@ def reduce_after_pass(run, model, is_last):
     secret_row_lost=defect("words", rows="1 of 200 rows"),
     other_epsilon=defect("norm", "wrong-epsilon", says="0.04, and the reference's with 0.01"),
     other_slope=defect("act", "inputs-differ", says="negative_slope is 0.3"),
+    batch_not_divided=inconclusive("2.0 times as much data"),
 )
 def tagging(run):
     """Two ranks, each with two micro-batches."""
@@ -89,6 +90,8 @@ def tagging(run):
     total, pieces = int((targets >= 0).sum()), 2 if run.sharded else 1
     if "both_in_pieces" in run.case:
         pieces = 2 if run.sharded else 4
+    if run.has("batch_not_divided"):
+        ids, targets = (torch.cat(pair) for pair in zip((ids, targets), tagged(8), strict=True))
     if run.has("other_targets"):
         targets = targets.where(targets != SECRET, 3)
     if run.has("padding_counted"):

@@ -27,6 +27,7 @@ def classify(run, model, x, y, divisor):
     mean_of_means=defect("loss", "token-weights"),
     local_batch_norm=defect("4"),
     other_images=inconclusive("other data"),
+    batch_not_divided=inconclusive("3.0 times as much data"),
 )
 def convolutions(run):
     norm = nn.BatchNorm2d(6) if run.case == "local_batch_norm" else nn.GroupNorm(2, 6)
@@ -34,6 +35,8 @@ def convolutions(run):
     model = nn.Sequential(*layers, nn.SiLU(), nn.Flatten(), nn.Linear(150, 4)).to(run.dtype)
     x, y = run.randn(7, 3, 16, 16), torch.randint(4, (7,))
     x = run.randn(7, 3, 16, 16) if run.has("other_images") else x
+    if run.has("batch_not_divided"):
+        x, y = torch.cat([x, run.randn(14, 3, 16, 16)]), y.repeat(3)
     with run.capture(model):
         classify(run, model, x, y, 3 * len(run.share(y)) if run.has("mean_of_means") else 7)
         sum_gradients(run, model.parameters())
