@@ -39,7 +39,7 @@ TensorMap joined_alone(const Capture& capture) {
 // may as well be shards.
 std::optional<std::string> operand_of_unknown_layout(const Capture& capture, const Layer& layer) {
   for (const char* role : {"weight", "bias", "input", "grad_output"}) {
-    const std::string name = layer.prefix + role;
+    std::string name = layer.prefix + role;
     const auto pieces = chunks_of(capture.ranks, name);
     const auto is_unrelated = [&](const auto& piece) {
       const Tensor& first = pieces.front().tensor;
