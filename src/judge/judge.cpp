@@ -243,7 +243,7 @@ Judgement judge(const Evidence& evidence, const JudgeOptions& options, bool with
   Judgement judgement;
   const Progress progress;
   for (Index done = 0; const auto& layer : evidence.layers) {
-    progress.update("judging step", ++done, std::ssize(evidence.layers));
+    progress.update("judging layer", ++done, std::ssize(evidence.layers));
     if (judge_layer(evidence, layer, options, with_maps, judgement))
       judgement.layers.push_back({layer.name, std::string(layer.formula->name())});
   }

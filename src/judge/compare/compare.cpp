@@ -144,7 +144,7 @@ class FileComparer {
     for (const auto& [name, tensor] : own_) {
       auto pieces = is_wanted(0, name) ? chunks_of(ranks_, name) : std::vector<Chunk>{};
       if (pieces.empty()) continue;
-      progress.update("megabytes", done >> 20, total >> 20);
+      progress.update("comparing MB", done >> 20, total >> 20);
       done += tensor.byte_count();
       const auto if_misplaced = [&, &name = name] {
         return ranks_.size() == 1 ? misplacing_cause(name, own_, ranks_.front(), index)
