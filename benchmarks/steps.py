@@ -125,6 +125,7 @@ def whole_model(binary: str, release: str) -> None:
         for mode in ("plain", "release", "shadow", "compact")
     }
     old_size, old_time = sum(c[2] for c in costs["release"]), check_seconds(release, "release")
+    print(f"a plain step in 1 process: {costs['plain'][0][0]:.2f} s")
     print(f"release: {old_size:.0f} MB, checked in {old_time:.1f} s")
     for mode in ("shadow", "compact"):
         for name, own, plain in zip(
