@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from shardiff.attentions import sdpa_arguments
 from shardiff.layer_kinds import declared_layout, layer_kind, layout_of
 from shardiff.names import ROOT, Names, dotted
-from shardiff.norm_forms import norm_form
+from shardiff.norm_forms import default_epsilon, norm_form
 from shardiff.observer import Observer
 from shardiff.taps import Edge, edge_of, next_node_number, tap_operands, tap_output
 from shardiff.tensors import has_values, in_backward, local_copy, local_part, unobserved
@@ -155,12 +155,12 @@ class LayerRecorder(TorchFunctionMode):
 
     def describe_norm(self, call: Call, module: nn.Module, output: Tensor) -> None:
         known = (getattr(module, name, None) for name in ("eps", "variance_epsilon", "epsilon"))
-        default = torch.finfo(torch.promote_types(output.dtype, torch.float32)).eps
-        call.constants.setdefault("eps", next((eps for eps in known if eps is not None), default))
         x, weight, bias = (
             self.tensors.get(f"{call.name}/{r}") for r in ("input", "weight", "bias")
         )
         assert x is not None
+        default = default_epsilon(x.dtype)
+        call.constants.setdefault("eps", next((eps for eps in known if eps is not None), default))
         # A norm with no gain may hold a single 1 in its place.
         if weight is not None and weight.dim() == 0:
             weight = weight.expand(x.shape[-1]).contiguous()

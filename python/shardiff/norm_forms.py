@@ -2,8 +2,24 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 import torch
 from torch import Tensor
+
+
+@cache
+def default_epsilon(dtype: torch.dtype) -> float:
+    """What nn.RMSNorm adds when it is given no epsilon.
+
+    For a 16-bit input that is the dtype's own in PyTorch 2.6, and fp32's in newer versions. The
+    norm of a small number shows which: it comes out under 0.5 with the first, and near 1 otherwise.
+    """
+    if dtype not in (torch.float16, torch.bfloat16):
+        return torch.finfo(torch.float64 if dtype == torch.float64 else torch.float32).eps
+    small = torch.full((1,), 2.0**-7, dtype=dtype, device="cpu")
+    uses_own = float(torch.nn.functional.rms_norm(small, (1,))) < 0.5
+    return torch.finfo(dtype if uses_own else torch.float32).eps
 
 
 def norm_form(

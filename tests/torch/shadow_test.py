@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from ranks import Run, finish, start_ranks
+from shardiff.norm_forms import default_epsilon
 from shardiff.shadow import presence
 from shardiff.shadow.run import ShadowRun
 from shardiff.tensors import unobserved
@@ -225,6 +226,13 @@ class Calls(Case):
             shardiff.assert_same(self.dir / "a", self.dir / "-c")
         with self.assertRaisesRegex(shardiff.ShardiffError, "not a folder"):
             shardiff.check(self.dir / "a", self.dir / "d")
+
+    def test_a_norm_is_judged_with_the_default_epsilon_of_this_pytorch(self):
+        for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+            # Far below the epsilon's root, the norm divides by that root alone.
+            x = torch.full((4,), 2.0**-14, dtype=dtype) * (2.0**-30 if dtype.itemsize == 8 else 1)
+            used = (x / F.rms_norm(x, (4,)))[0].item() ** 2
+            self.assertAlmostEqual(default_epsilon(dtype) / used, 1, delta=0.05, msg=dtype)
 
     def test_a_compact_capture_holds_nothing_of_a_parameters_size(self):
         model = nn.Sequential(nn.Linear(1024, 1024), nn.Linear(1024, 1024))
