@@ -31,6 +31,8 @@ bool is_usable(const Assembly& assembly, double limit) {
   return assembly.likeness != Likeness::any_order || limit <= kLargestTwinNoise;
 }
 
+bool has_direction(const StepValue& value) { return value.width() >= kFewestForDirection; }
+
 // Goes through the rows of one value that have not been found yet.
 class RowSearch {
  public:
@@ -49,10 +51,8 @@ class RowSearch {
   void look_in(const Assembly& assembly, std::optional<double> factor) {
     std::erase_if(match_.missing, [&](Index number) {
       const RowSums& row = value_.rows[number];
-      // With a free factor, a row that is smaller than the tolerance would match any other.
-      const double most = factor ? HUGE_VAL : kLargestStepLimit * size_of(row);
-      const auto hit = assembly.index.find(key_of(row, assembly.likeness, value_.width()),
-                                           std::min(tolerance(number), most), factor);
+      const auto hit = assembly.index.find(
+          key(number, assembly), factor ? tolerance(number) : free_tolerance(number), factor);
       if (!hit) return false;
       const Totals& other = assembly.rows[hit->row].totals;
       if ((other.non_finite > 0) != (row.totals.non_finite > 0) &&
@@ -61,6 +61,18 @@ class RowSearch {
       note(number, *hit, assembly);
       return true;
     });
+  }
+
+  // At a head with one logit and behind it, each row of a gradient is a multiple of every other, so
+  // a row alone does not show its factor. The rows of one call share theirs, which is tried first.
+  void look_for_multiples_in(const Assembly& assembly) {
+    for (std::size_t call = 0; call < assembly.blocks.size(); ++call) {
+      const auto factor = shared_factor(assembly);
+      if (!factor) break;
+      match_.shared_factors.push_back(*factor);
+      look_in(assembly, factor);
+    }
+    if (has_direction(value_)) look_in(assembly, std::nullopt);
   }
 
   [[nodiscard]] double worst_row() const { return worst_row_; }
@@ -76,6 +88,40 @@ class RowSearch {
  private:
   [[nodiscard]] double tolerance(Index row) const {
     return match_.limit * std::max(size_of(value_.rows[row]), typical_);
+  }
+
+  // With a free factor, a row that is smaller than the tolerance would match any other.
+  [[nodiscard]] double free_tolerance(Index row) const {
+    return std::min(tolerance(row), kLargestStepLimit * size_of(value_.rows[row]));
+  }
+
+  [[nodiscard]] RowKey key(Index row, const Assembly& assembly) const {
+    return key_of(value_.rows[row], assembly.likeness, value_.width());
+  }
+
+  // Of several factors that fit the first missing row, the one that fits most of the next rows.
+  // Among noisy rows, a factor would fit by chance.
+  [[nodiscard]] std::optional<double> shared_factor(const Assembly& assembly) const {
+    constexpr std::size_t kVoters = 16;
+    if (match_.missing.empty() || match_.limit > kLargestTwinNoise) return std::nullopt;
+    const Index first = match_.missing.front();
+    const auto factors = assembly.index.multiples_of(key(first, assembly), free_tolerance(first));
+    if (factors.empty() ||
+        factors.front() - factors.back() <= match_.factor_slack() * std::abs(factors.front()))
+      return std::nullopt;
+    const auto voters = std::span(match_.missing).first(std::min(kVoters, match_.missing.size()));
+    std::optional<double> best;
+    // The first row votes for every factor. Among narrow rows, a second may do so by chance.
+    Index most_votes = has_direction(value_) ? 1 : 2;
+    for (const double factor : factors) {
+      const Index votes = std::ranges::count_if(voters, [&](Index row) {
+        return assembly.index.contains(key(row, assembly), tolerance(row), factor);
+      });
+      if (votes <= most_votes) continue;
+      best = factor;
+      most_votes = votes;
+    }
+    return best;
   }
 
   void note(Index number, const RowHit& hit, const Assembly& assembly) {
@@ -252,18 +298,19 @@ void Matcher::match_value(Index number, const Noise& parameters) {
   }
 
   RowSearch search(value, match);
-  std::vector<std::optional<double>> factors{value.is_backward() ? usual_factor(value) : 1};
-  if (value.width() >= kFewestForDirection) factors.emplace_back();
-  for (const auto& factor : factors) {
+  const auto in_each_assembly = [&](const auto& look) {
     for (std::size_t i = 0; !match.missing.empty() && assemblies.at(i) != nullptr; ++i) {
-      if (is_usable(*assemblies.at(i), match.limit)) search.look_in(*assemblies.at(i), factor);
+      if (is_usable(*assemblies.at(i), match.limit)) look(*assemblies.at(i));
     }
-  }
+  };
+  const double usual = value.is_backward() ? usual_factor(value) : 1;
+  const auto look_for_usual = [&](const Assembly& assembly) { search.look_in(assembly, usual); };
+  in_each_assembly(look_for_usual);
+  if (has_direction(value) || value.is_backward())
+    in_each_assembly([&](const Assembly& assembly) { search.look_for_multiples_in(assembly); });
   if (may_have_flipped(number)) {
     match.limit = kLargestStepLimit;
-    for (std::size_t i = 0; !match.missing.empty() && assemblies.at(i) != nullptr; ++i) {
-      if (is_usable(*assemblies.at(i), match.limit)) search.look_in(*assemblies.at(i), factors[0]);
-    }
+    in_each_assembly(look_for_usual);
     if (match.missing.empty()) match.noise.include({search.worst_row() / kEndGrowth});
   }
   search.finish();
@@ -287,7 +334,7 @@ std::vector<Strays> Matcher::strays_of(Index value) const {
   const StepValue& own = reference.values[value];
   const Match& match = matches_[value];
   const double typical = typical_row(own.rows);
-  const bool any_factor = own.is_backward() && own.width() >= kFewestForDirection;
+  const bool any_factor = own.is_backward() && has_direction(own);
   const double factor = own.is_backward() ? match.greatest_factor : 1;
   std::map<Index, std::vector<bool>> explained;
   Assemblies& assemblies = assemblies_for(value);
@@ -303,10 +350,12 @@ std::vector<Strays> Matcher::strays_of(Index value) const {
     for (Index number = 0; number < std::ssize(assembly->rows); ++number) {
       const RowSums& row = assembly->rows[number];
       const double tolerance = match.limit * std::max(size_of(row), typical * std::abs(factor));
+      const RowKey key = key_of(row, assembly->likeness, own.width());
+      const auto has_factor = [&](double each) { return index.contains(key, tolerance, 1 / each); };
       const bool is_known =
           (own.is_backward() && size_of(row) <= tolerance && row.totals.non_finite == 0) ||
-          index.find(key_of(row, assembly->likeness, own.width()), tolerance,
-                     any_factor ? std::nullopt : std::optional(1 / factor));
+          (any_factor ? index.contains(key, tolerance, std::nullopt) : has_factor(factor)) ||
+          (own.is_backward() && std::ranges::any_of(match.shared_factors, has_factor));
       const auto& block = assembly->block_of(number);
       for (const Index member : block.values) {
         auto& rows = explained[member];

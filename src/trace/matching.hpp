@@ -30,10 +30,11 @@ struct Match {
   Index found = 0;
   double least_factor = 1;
   double greatest_factor = 1;
-  bool is_partial = false;      // found only as a sum over ranks
-  std::vector<Index> summands;  // the values in the first such sum
-  double difference = 0;        // of the rows that were found
-  double real_difference = 0;   // of their real values
+  std::vector<double> shared_factors;  // each was found from several rows together
+  bool is_partial = false;             // found only as a sum over ranks
+  std::vector<Index> summands;         // the values in the first such sum
+  double difference = 0;               // of the rows that were found
+  double real_difference = 0;          // of their real values
   double limit = 0;
   Noise noise;  // that it hands on
   std::array<RealError, 2> errors;

@@ -50,14 +50,50 @@ RowIndex::RowIndex(std::vector<RowKey> keys) : keys_(std::move(keys)) {
   std::ranges::sort(by_value_);
 }
 
-std::optional<RowHit> RowIndex::find(const RowKey& key, double tolerance,
-                                     std::optional<double> factor) const {
-  if (!factor && by_direction_.empty()) {
+const RowIndex::Order& RowIndex::by_direction() const {
+  if (by_direction_.empty()) {
     for (Index row = 0; const auto& each : keys_)
       by_direction_.emplace_back(direction_of(each), row++);
     std::ranges::sort(by_direction_);
   }
-  const Order& order = factor ? by_value_ : by_direction_;
+  return by_direction_;
+}
+
+RowHit RowIndex::fit(const RowKey& key, Index row, std::optional<double> factor) const {
+  const RowKey& other = keys_[row];
+  const double fitted = factor ? *factor : key_dot(key, other) / key_dot(key, key);
+  double squares = 0;
+  for (std::size_t i = 0; i < key.size(); ++i)
+    squares += (other[i] - (fitted * key[i])) * (other[i] - (fitted * key[i]));
+  return {row, std::sqrt(squares) / std::abs(fitted), fitted};
+}
+
+std::vector<double> RowIndex::multiples_of(const RowKey& key, double tolerance) const {
+  const Order& order = by_direction();
+  const double centre = direction_of(key);
+  const double reach = 2 * tolerance / std::sqrt(key_dot(key, key));
+  std::vector<double> factors;
+  for (auto entry = std::ranges::lower_bound(order, centre - reach, {}, &Order::value_type::first);
+       entry != order.end() && entry->first <= centre + reach; ++entry) {
+    const RowHit hit = fit(key, entry->second, std::nullopt);
+    if (hit.distance <= tolerance) factors.push_back(hit.factor);
+  }
+  std::ranges::sort(factors, std::greater{});
+  return factors;
+}
+
+std::optional<RowHit> RowIndex::find(const RowKey& key, double tolerance,
+                                     std::optional<double> factor) const {
+  return search(key, tolerance, factor, 0);
+}
+
+bool RowIndex::contains(const RowKey& key, double tolerance, std::optional<double> factor) const {
+  return search(key, tolerance, factor, tolerance).has_value();
+}
+
+std::optional<RowHit> RowIndex::search(const RowKey& key, double tolerance,
+                                       std::optional<double> factor, double near_enough) const {
+  const Order& order = factor ? by_value_ : by_direction();
   const double squares = key_dot(key, key);
   const double centre = factor ? *factor * along_axis(key) : direction_of(key);
   // A row at distance d lies within d times this of the centre.
@@ -68,17 +104,12 @@ std::optional<RowHit> RowIndex::find(const RowKey& key, double tolerance,
     return best ? gap < best->distance * reach : gap <= tolerance * reach;
   };
   const auto consider = [&](Index row) {
-    const RowKey& other = keys_[row];
-    const double fitted = factor.value_or(key_dot(key, other) / squares);
-    double distance = 0;
-    for (std::size_t i = 0; i < key.size(); ++i)
-      distance += (other[i] - (fitted * key[i])) * (other[i] - (fitted * key[i]));
-    distance = std::sqrt(distance) / std::abs(fitted);
-    if (best ? distance < best->distance : distance <= tolerance) best = {row, distance, fitted};
+    const RowHit hit = fit(key, row, factor);
+    if (best ? hit.distance < best->distance : hit.distance <= tolerance) best = hit;
   };
   auto above = std::ranges::lower_bound(order, centre, {}, &Order::value_type::first);
   auto below = std::reverse_iterator(above);
-  for (bool searching = true; searching;) {
+  for (bool searching = true; searching && !(best && best->distance <= near_enough);) {
     searching = above != order.end() && is_near(*above);
     if (searching) consider((above++)->second);
     if (below != order.rend() && is_near(*below)) {

@@ -32,9 +32,21 @@ class RowIndex {
   // The nearest row within `tolerance` that is `factor` times the key, or with none any multiple.
   [[nodiscard]] std::optional<RowHit> find(const RowKey& key, double tolerance,
                                            std::optional<double> factor) const;
+  // Whether there is such a row. Among parallel rows, this is far faster than finding the nearest.
+  [[nodiscard]] bool contains(const RowKey& key, double tolerance,
+                              std::optional<double> factor) const;
+  // The factor of every row that is a multiple of the key, within `tolerance`. Largest first.
+  [[nodiscard]] std::vector<double> multiples_of(const RowKey& key, double tolerance) const;
 
  private:
   using Order = std::vector<std::pair<double, Index>>;
+  // Stops at a row that is within `near_enough`.
+  [[nodiscard]] std::optional<RowHit> search(const RowKey& key, double tolerance,
+                                             std::optional<double> factor,
+                                             double near_enough) const;
+  [[nodiscard]] RowHit fit(const RowKey& key, Index row, std::optional<double> factor) const;
+  [[nodiscard]] const Order& by_direction() const;
+
   std::vector<RowKey> keys_;
   Order by_value_;
   mutable Order by_direction_;  // made at its first use

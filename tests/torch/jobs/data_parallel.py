@@ -189,3 +189,25 @@ def recommender(run):
             for parameter in model.parameters():
                 parameter.data -= 0.1 * parameter.grad
                 parameter.grad = None
+
+
+@job(
+    3,
+    ok=CORRECT,
+    summed=defect("loss", "wrong-scale"),
+    doubled_gradient=defect("top.0", "wrong-scale"),
+    mean_of_means=defect("loss", "token-weights"),
+)
+def one_logit(run):
+    """Behind such a head, each row of a gradient is a multiple of every other."""
+    model, bags = Recommender().to(run.dtype), torch.randint(40, (14, 4))
+    clicks = torch.rand(14, 1).round()
+    if run.has("doubled_gradient"):
+        model.top[0].weight.register_hook(lambda gradient: 2 * gradient)
+    with run.capture(model):
+        logits = model(run.share(bags)).float()
+        loss = F.binary_cross_entropy_with_logits(logits, run.share(clicks), reduction="sum")
+        (loss / len(logits) if run.has("mean_of_means") else loss * run.world / 14).backward()
+        sum_gradients(run, model.parameters())
+        for parameter in () if run.has("summed") else model.parameters():
+            parameter.grad /= run.world
