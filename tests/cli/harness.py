@@ -117,9 +117,11 @@ class Case(unittest.TestCase):
     def setUp(self):
         folder = tempfile.TemporaryDirectory()
         self.addCleanup(folder.cleanup)
-        self.dir = Path(folder.name)
+        # replay also looks in the folder above a report, which must not be a shared one.
+        self.dir = Path(folder.name) / "test"
+        self.dir.mkdir()
         # A real GPU would otherwise become the default backend.
-        self.env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "TMPDIR": folder.name}
+        self.env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "TMPDIR": str(self.dir)}
 
     def start(self, *arguments, env=None, launcher=(), **options):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
