@@ -13,6 +13,12 @@ def mpirun(ranks):
     return ["mpirun", *options.split(), "-n", str(ranks)]
 
 
+def started_ranks(launcher):
+    """Leaves out a child that is not yet shardiff: stopping that one would hang mpirun itself."""
+    children = Path(f"/proc/{launcher}/task/{launcher}/children").read_text().split()
+    return [int(pid) for pid in children if Path(f"/proc/{pid}/comm").read_text() == "shardiff\n"]
+
+
 class Mpi(Case):
     def setUp(self):
         super().setUp()
@@ -61,11 +67,14 @@ class Mpi(Case):
                 SMALL,
                 launcher=mpirun(2),
             ) as process:
-                children = Path(f"/proc/{process.pid}/task/{process.pid}/children")
-                while len(children.read_text().split()) < 2:
-                    time.sleep(0.05)
-                os.kill(int(children.read_text().split()[1]), how)
-                self.assertIn(reason, "".join(process.communicate(timeout=120)))
+                try:
+                    while len(ranks := started_ranks(process.pid)) < 2:
+                        self.assertIsNone(process.poll())
+                        time.sleep(0.05)
+                    os.kill(ranks[1], how)
+                    self.assertIn(reason, "".join(process.communicate(timeout=120)))
+                finally:
+                    process.kill()
             self.assertNotEqual(process.returncode, 0)
 
     def test_it_needs_a_launcher(self):
