@@ -61,7 +61,9 @@ class Mpi(Case):
         self.assertEqual(faults(report), ["double-count"])
 
     def test_a_rank_that_hangs_or_dies_ends_the_run(self):
-        for how, reason in ((signal.SIGSTOP, "has died or hangs"), (signal.SIGKILL, "signal 9")):
+        # It is mpirun that reports a death, in words that depend on how far the ranks had got.
+        died = "signal 9|the job has been aborted"
+        for how, reason in ((signal.SIGSTOP, "has died or hangs"), (signal.SIGKILL, died)):
             with self.start(
                 "run row-linear --collective mpi --trials 1e6 --timeout 3",
                 SMALL,
@@ -72,7 +74,7 @@ class Mpi(Case):
                         self.assertIsNone(process.poll())
                         time.sleep(0.05)
                     os.kill(ranks[1], how)
-                    self.assertIn(reason, "".join(process.communicate(timeout=120)))
+                    self.assertRegex("".join(process.communicate(timeout=120)), reason)
                 finally:
                     process.kill()
             self.assertNotEqual(process.returncode, 0)
