@@ -93,7 +93,7 @@ class RowTests {
     const RowIndex index(std::move(keys));
     return std::ranges::all_of(sample_, [&](Index row) {
       return distance(shift, shift, 0) > 8 * tolerance(row) &&
-             index.find(key(own_.rows[row], Likeness::joined_in_order), tolerance(row), 1);
+             index.contains(key(own_.rows[row], Likeness::joined_in_order), tolerance(row), 1);
     });
   }
 
@@ -152,7 +152,7 @@ class RowTests {
           factors.push_back(factor);
           break;
         }
-        if (index.find(rest, tolerance(row), 1)) {
+        if (index.contains(rest, tolerance(row), 1)) {
           ++moved;
           break;
         }
