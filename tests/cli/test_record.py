@@ -7,6 +7,7 @@ from harness import ROOT, Case, faults, main, needs_packages, needs_torch
 
 SCRIPTS = ROOT / "tests" / "torch" / "scripts"
 LOOP = SCRIPTS / "data_parallel.py"
+PIPELINE = SCRIPTS / "pipeline.py"
 # With no optimizer, nothing says that these two modules are one model.
 TWO_PARTS = """
 import torch
@@ -52,10 +53,17 @@ class Scripts(Recording):
         self.assertIn("ValueError", report["missing"][0]["what"])
 
     def test_ranks_that_the_script_spawns_as_pipeline_stages(self):
-        self.record("full", SCRIPTS / "spawned_pipeline.py", "1")
-        done = self.record("sharded", SCRIPTS / "spawned_pipeline.py", "2")
-        self.assertIn("from 2 ranks", done.stderr)
+        self.record("full", PIPELINE, "1")
+        done = self.record("sharded", PIPELINE, "2 --barrier --slow-log")
+        said = [line for line in done.stderr.splitlines() if line.startswith("shardiff:")]
+        self.assertEqual(len(said), 2, done.stderr)
+        self.assertIn("1 optimizer step", said[0])
+        self.assertIn("from 2 ranks", said[1])
         self.assert_passes_in_full(steps=1)
+
+    def test_an_error_in_a_stage_that_has_saved_is_shown_if_the_next_one_needed_it(self):
+        done = self.record("sharded", PIPELINE, "2 --fail-at 1", ranks=2, status=1)
+        self.assertIn("ValueError: the script's own error", done.stderr)
 
     def test_a_module_outside_a_guessed_model_leaves_no_pass(self):
         (self.dir / "parts.py").write_text(TWO_PARTS)

@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 from contextlib import ExitStack, suppress
+from typing import NoReturn
 from weakref import WeakValueDictionary
 
 import torch
@@ -23,25 +24,31 @@ from shardiff.script.model_search import (
 )
 from shardiff.script.request import Request
 from shardiff.script.roll_call import RollCall
-from shardiff.script.summary import summary_of
+from shardiff.script.summary import size_of, summary_of
 from shardiff.shadow.presence import warn
 from shardiff.shadow.run import ShadowRun
 
 # How long a rank that has saved waits for the rest, before it runs on in case they need it.
 WAIT_SECONDS = 5.0
-# How long rank 0 waits, at the script's end, to add up the other ranks' files.
-LAST_WAIT_SECONDS = 60.0
 
 
 class StepsRecorded(SystemExit):
     """Ends the script as sys.exit(0) would: `finally` runs, and `except Exception` does not."""
 
 
-def exit_now() -> None:
+def exit_now() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, ValueError):
             stream.flush()
     os._exit(0)
+
+
+def close(stack: ExitStack, error: BaseException | None) -> None:
+    """As the end of a `with` does, which `error` may have ended."""
+    if error is None:
+        stack.close()
+    else:
+        stack.__exit__(type(error), error, error.__traceback__)
 
 
 def lacks_process_group() -> bool:
@@ -66,6 +73,7 @@ class Recording:
         self.roll_call: RollCall | None = None  # from when this rank has saved
         self.runs_on = False
         self.summary = ""
+        self.announcing = threading.Lock()
 
     @property
     def is_saved(self) -> bool:
@@ -151,8 +159,7 @@ class Recording:
         if capture is None:
             return
         if error is not None:
-            self.capture_exit.__exit__(type(error), error, error.__traceback__)
-            return
+            return close(self.capture_exit, error)
         self.summary = summary_of(capture, self.request.steps)
         self.capture_exit.close()
         self.roll_call = RollCall()
@@ -160,33 +167,46 @@ class Recording:
         self.roll_call.answer(path.stat().st_size)
 
     def stop(self) -> None:
-        """A later stage of a pipeline reaches its next pass only when this rank has sent to it."""
+        """A later stage of a pipeline reaches its next pass only when this rank has sent to it.
+
+        This rank then runs on, and may be stuck in a receive when the last one saves. So all ranks
+        exit at once: one that cleaned up could wait for this one for ever.
+        """
         roll_call = self.roll_call
         assert roll_call is not None
-        if roll_call.wait(WAIT_SECONDS):
+        have_all_saved = roll_call.wait(WAIT_SECONDS)
+        if roll_call.agree_to_clean_up(have_all_saved):
             raise StepsRecorded(0)
-
-        def exit_with_the_last_rank() -> None:
-            roll_call.wait()
-            self.announce()
-            exit_now()
-
+        if have_all_saved:
+            self.exit_with_the_last_rank()
         self.runs_on = True
-        threading.Thread(target=exit_with_the_last_rank, daemon=True).start()
+        threading.Thread(target=self.exit_with_the_last_rank, daemon=True).start()
 
-    def end_shadow(self) -> None:
+    def exit_with_the_last_rank(self) -> NoReturn:
+        assert self.roll_call is not None
+        self.roll_call.wait()
+        self.announce(0)
+        self.roll_call.leave(WAIT_SECONDS)
+        exit_now()
+
+    def is_left_behind(self) -> bool:
+        """Whether the other ranks are exiting, which makes this one's communication fail."""
+        return self.runs_on and self.roll_call is not None and self.roll_call.wait(0)
+
+    def end_shadow(self, error: BaseException | None = None) -> None:
+        """After an `error` the twins' messages are not awaited, since some may never come."""
         self.observer = None
         with suppress(dist.DistError):  # the rank that hosts the store has ended
-            self.shadow_exit.close()
+            close(self.shadow_exit, error)
 
-    def announce(self) -> None:
-        roll_call, summary, self.summary = self.roll_call, self.summary, ""
-        if roll_call is None or roll_call.rank != 0 or not summary:
+    def announce(self, wait_seconds: float) -> None:
+        """No caller returns before the summary is out, so each may then end the process."""
+        roll_call = self.roll_call
+        if roll_call is None or roll_call.rank != 0 or not self.summary:
             return
-        roll_call.wait(LAST_WAIT_SECONDS)
-        megabytes = (roll_call.total_bytes or roll_call.own_bytes) / 1e6
-        ranks = f"{roll_call.world} ranks" if roll_call.world > 1 else "1 rank"
-        if roll_call.total_bytes is None:
-            ranks = f"rank 0. Not all {ranks} have saved yet"
-        size = f"{megabytes:,.0f}" if megabytes >= 10 else f"{megabytes:.2g}"
-        warn(f"{summary}\nshardiff: {self.request.shown_folder} has {size} MB from {ranks}.")
+        roll_call.wait(wait_seconds)
+        with self.announcing:
+            if self.summary:
+                warn(self.summary)
+                warn(size_of(self.request.shown_folder, roll_call))
+            self.summary = ""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
@@ -16,6 +18,7 @@ class RollCall:
         self.rank, self.world, self.own_bytes = 0, 1, 0
         self.store: Store | None = None
         self.total_bytes: int | None = None  # known once every rank has saved
+        self.has_lost_host = False  # the rank that hosts the store has ended
         if dist.is_initialized():
             self.rank, self.world = dist.get_rank(), dist.get_world_size()
             self.store = PrefixStore("shardiff/record", dist.distributed_c10d._get_default_store())
@@ -26,23 +29,46 @@ class RollCall:
         if self.store is None:
             self.total_bytes = size
             return
-        try:
+        with self.asking():
             self.store.add("bytes", size)
             self.store.add("saved", 1)
-        except dist.DistError:  # the rank that hosts the store has ended
-            self.store = None
 
     def wait(self, seconds: float = math.inf) -> bool:
-        """Whether nobody is left to wait for."""
+        """Whether nobody is left to wait for. Two threads may ask at once."""
         deadline = time.monotonic() + seconds
-        try:
-            while self.store is not None and self.total_bytes is None:
+        with self.asking():
+            while self.store is not None and self.total_bytes is None and not self.has_lost_host:
                 if self.store.add("saved", 0) >= self.world:
                     self.total_bytes = self.store.add("bytes", 0)
                 elif time.monotonic() > deadline:
                     return False
                 else:
                     time.sleep(POLL_SECONDS)
-        except dist.DistError:
-            self.store = None
         return True
+
+    def agree_to_clean_up(self, is_ready: bool) -> bool:
+        """The first rank that asks decides for all."""
+        if self.store is None:
+            return is_ready
+        if not self.has_lost_host:
+            with self.asking():
+                return self.store.compare_set("clean up", "", str(is_ready)) == b"True"
+        return False
+
+    def leave(self, seconds: float) -> None:
+        """Rank 0 goes last: it may host the store, whose clients print a trace when it ends."""
+        if self.store is None or self.has_lost_host:
+            return
+        deadline = time.monotonic() + seconds
+        keys = [f"left/{rank}" for rank in range(self.world)]
+        with self.asking():
+            self.store.set(keys[self.rank], "1")
+            while self.rank == 0 and not self.store.check(keys) and time.monotonic() < deadline:
+                time.sleep(POLL_SECONDS)
+
+    @contextmanager
+    def asking(self) -> Iterator[None]:
+        try:
+            yield
+        except dist.DistError:
+            self.has_lost_host = True

@@ -26,6 +26,8 @@ from shardiff.script.recording import Recording, StepsRecorded, exit_now, lacks_
 from shardiff.script.request import Request
 from shardiff.tensors import in_backward
 
+# How long rank 0 waits, at the script's end, to add up the other ranks' files.
+LAST_WAIT_SECONDS = 60.0
 # A script that was cut short has not told its own threads to end.
 THREAD_WAIT_SECONDS = 10.0
 PATCHES = ExitStack()  # a forked rank undoes its parent's
@@ -86,8 +88,7 @@ class Watch:
     def destroy_group(self, original: Any, group: Any = None) -> None:
         """Saving asks the process group for this rank's place."""
         if group is None or group is dist.group.WORLD:
-            error = sys.exc_info()[1]  # this may be a `finally`
-            self.end(error if error is not None and is_failure(error) else None)
+            self.end(sys.exc_info()[1])  # this may be a `finally`
         original(group)
 
     def start_process(self, original: Any, process: Any) -> None:
@@ -99,11 +100,15 @@ class Watch:
         original(process)
 
     def end(self, error: BaseException | None) -> None:
+        """`error` is what ends the script, if it did not run to its end."""
+        if self.recording.is_left_behind():
+            self.recording.exit_with_the_last_rank()
+        failure = error if error is not None and is_failure(error) else None
         try:
-            self.recording.finish(error)
-            self.recording.announce()
+            self.recording.finish(failure)
+            self.recording.announce(LAST_WAIT_SECONDS if failure is None else 0)
         finally:
-            self.recording.end_shadow()
+            self.recording.end_shadow(error)
 
 
 def is_failure(error: BaseException) -> bool:
@@ -116,17 +121,15 @@ def run_watched(request: Request, program: Callable[[], object]) -> Watch:
     try:
         program()
     except BaseException as error:
-        if watch.recording.runs_on:  # then the error is that another rank has ended
-            watch.end(None)
-            exit_now()
+        watch.end(error)
         if is_failure(error):
-            watch.end(error)
             raise
         if isinstance(error, StepsRecorded):
             timer = threading.Timer(THREAD_WAIT_SECONDS, exit_now)
             timer.daemon = True
             timer.start()
-    watch.end(None)
+    else:
+        watch.end(None)
     if dist.is_initialized():
         dist.destroy_process_group()
     return watch

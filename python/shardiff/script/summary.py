@@ -5,6 +5,7 @@ from __future__ import annotations
 from torch import nn
 
 from shardiff.recorder import Capture
+from shardiff.script.roll_call import RollCall
 
 
 def counted(count: int, noun: str) -> str:
@@ -27,3 +28,12 @@ def summary_of(capture: Capture, wanted_steps: int) -> str:
     else:
         work = "forward only"
     return f"captured {model_name(capture.names.modules[0][1])}: {modules}, {work}."
+
+
+def size_of(folder: str, roll_call: RollCall) -> str:
+    total_bytes, ranks = roll_call.total_bytes, counted(roll_call.world, "rank")
+    if total_bytes is None:
+        total_bytes, ranks = roll_call.own_bytes, f"rank 0. Not all {ranks} have saved yet"
+    megabytes = total_bytes / 1e6
+    size = f"{megabytes:,.0f}" if megabytes >= 10 else f"{megabytes:.2g}"
+    return f"{folder} has {size} MB from {ranks}."

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
 
 PATIENCE_SECONDS = 20.0
+ADVICE = "The capture must begin and end at the same point on every rank."
 TWINS, PLAIN = b"twins", b"plain"
 
 Channel = tuple[str, tuple[int, ...]]  # a process group's name, and the ranks that take part
@@ -24,7 +25,9 @@ ABANDONED: set[Channel] = set()
 
 
 def warn(message: str) -> None:
-    print(f"shardiff: {message}", file=sys.stderr, flush=True)
+    """In one write, so that two ranks' lines do not mix."""
+    sys.stderr.write(f"shardiff: {message}\n")
+    sys.stderr.flush()
 
 
 class Presence:
@@ -73,7 +76,7 @@ class Presence:
         who = f"rank {', '.join(map(str, absent))}" if absent else "another rank"
         warn(
             f"rank {self.rank} is communicating with {who}, which is outside the capture. It goes "
-            "on without twins there. Enter and leave the `with` at the same point on every rank."
+            f"on without twins there. {ADVICE}"
         )
         return False
 
@@ -84,5 +87,5 @@ class Presence:
         if any([self.propose(channel, PLAIN) == TWINS for channel in self.counts]):
             warn(
                 f"rank {self.rank} has left the capture, while another rank waits for it inside. "
-                "Leave the `with` at the same point on every rank."
+                f"{ADVICE}"
             )
