@@ -57,7 +57,7 @@ class Scripts(Recording):
         done = self.record("sharded", PIPELINE, "2 --barrier --slow-log")
         said = [line for line in done.stderr.splitlines() if line.startswith("shardiff:")]
         self.assertEqual(len(said), 2, done.stderr)
-        self.assertIn("1 optimizer step", said[0])
+        self.assertIn("captured Net: 6 modules, 1 optimizer step.", said[0])
         self.assertIn("from 2 ranks", said[1])
         self.assert_passes_in_full(steps=1)
 

@@ -24,7 +24,7 @@ from shardiff.script.model_search import (
 )
 from shardiff.script.request import Request
 from shardiff.script.roll_call import RollCall
-from shardiff.script.summary import size_of, summary_of
+from shardiff.script.summary import saved_by, summary_of
 from shardiff.shadow.presence import warn
 from shardiff.shadow.run import ShadowRun
 
@@ -72,7 +72,7 @@ class Recording:
         self.passed_over: set[str] = set()  # classes of the modules that ran before any capture
         self.roll_call: RollCall | None = None  # from when this rank has saved
         self.runs_on = False
-        self.summary = ""
+        self.has_announced = False
         self.announcing = threading.Lock()
 
     @property
@@ -160,11 +160,12 @@ class Recording:
             return
         if error is not None:
             return close(self.capture_exit, error)
-        self.summary = summary_of(capture, self.request.steps)
+        saved = saved_by(capture, self.request.steps)
         self.capture_exit.close()
-        self.roll_call = RollCall()
-        path = self.request.folder / f"rank{self.roll_call.rank}.safetensors"
-        self.roll_call.answer(path.stat().st_size)
+        roll_call = RollCall()
+        saved["size"] = (self.request.folder / f"rank{roll_call.rank}.safetensors").stat().st_size
+        roll_call.answer(saved)
+        self.roll_call = roll_call
 
     def stop(self) -> None:
         """A later stage of a pipeline reaches its next pass only when this rank has sent to it.
@@ -201,12 +202,12 @@ class Recording:
 
     def announce(self, wait_seconds: float) -> None:
         """No caller returns before the summary is out, so each may then end the process."""
-        roll_call = self.roll_call
-        if roll_call is None or roll_call.rank != 0 or not self.summary:
+        roll_call, folder = self.roll_call, self.request.shown_folder
+        if roll_call is None or roll_call.rank != 0 or self.has_announced:
             return
         roll_call.wait(wait_seconds)
         with self.announcing:
-            if self.summary:
-                warn(self.summary)
-                warn(size_of(self.request.shown_folder, roll_call))
-            self.summary = ""
+            if not self.has_announced:
+                for line in summary_of(roll_call.answers, roll_call.world, folder):
+                    warn(line)
+            self.has_announced = True

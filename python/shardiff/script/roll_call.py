@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import time
 from collections.abc import Iterator
@@ -10,36 +11,41 @@ from contextlib import contextmanager
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
 
+from shardiff.script.summary import Saved
+
 POLL_SECONDS = 0.02
 
 
 class RollCall:
     def __init__(self) -> None:
-        self.rank, self.world, self.own_bytes = 0, 1, 0
+        self.rank, self.world = 0, 1
         self.store: Store | None = None
-        self.total_bytes: int | None = None  # known once every rank has saved
+        self.answers: list[Saved] = []  # this rank's. Rank 0 gets all, once all have saved
+        self.is_complete = False
         self.has_lost_host = False  # the rank that hosts the store has ended
         if dist.is_initialized():
             self.rank, self.world = dist.get_rank(), dist.get_world_size()
             self.store = PrefixStore("shardiff/record", dist.distributed_c10d._get_default_store())
 
-    def answer(self, size: int) -> None:
-        """Says that this rank has saved a file of `size` bytes."""
-        self.own_bytes = size
-        if self.store is None:
-            self.total_bytes = size
-            return
-        with self.asking():
-            self.store.add("bytes", size)
-            self.store.add("saved", 1)
+    def keys(self, prefix: str) -> list[str]:
+        return [f"{prefix}/{rank}" for rank in range(self.world)]
+
+    def answer(self, saved: Saved) -> None:
+        self.answers = [saved]
+        if self.store is not None:
+            with self.asking():
+                self.store.set(self.keys("saved")[self.rank], json.dumps(saved))
+                self.store.add("saved", 1)
 
     def wait(self, seconds: float = math.inf) -> bool:
         """Whether nobody is left to wait for. Two threads may ask at once."""
         deadline = time.monotonic() + seconds
         with self.asking():
-            while self.store is not None and self.total_bytes is None and not self.has_lost_host:
+            while self.store is not None and not (self.is_complete or self.has_lost_host):
                 if self.store.add("saved", 0) >= self.world:
-                    self.total_bytes = self.store.add("bytes", 0)
+                    if self.rank == 0:
+                        self.answers = [json.loads(self.store.get(k)) for k in self.keys("saved")]
+                    self.is_complete = True
                 elif time.monotonic() > deadline:
                     return False
                 else:
@@ -60,7 +66,7 @@ class RollCall:
         if self.store is None or self.has_lost_host:
             return
         deadline = time.monotonic() + seconds
-        keys = [f"left/{rank}" for rank in range(self.world)]
+        keys = self.keys("left")
         with self.asking():
             self.store.set(keys[self.rank], "1")
             while self.rank == 0 and not self.store.check(keys) and time.monotonic() < deadline:

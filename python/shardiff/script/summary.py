@@ -2,10 +2,20 @@
 
 from __future__ import annotations
 
+from typing import TypedDict
+
 from torch import nn
 
 from shardiff.recorder import Capture
-from shardiff.script.roll_call import RollCall
+
+
+class Saved(TypedDict):
+    """What one rank has saved. The ranks exchange it as JSON."""
+
+    model: str
+    modules: list[str]
+    work: str
+    size: int
 
 
 def counted(count: int, noun: str) -> str:
@@ -17,23 +27,35 @@ def model_name(model: nn.Module) -> str:
     return " and ".join(type(part).__name__ for part in parts)
 
 
-def summary_of(capture: Capture, wanted_steps: int) -> str:
-    calls, steps = capture.calls.calls, capture.updated_steps()
-    modules = counted(len({call["module"] for call in calls}), "module")
+def work_of(capture: Capture, wanted_steps: int) -> str:
+    steps = capture.updated_steps()
     if steps:
-        work = counted(steps, "optimizer step")
-        work += f" (the script ended before step {wanted_steps})" if steps < wanted_steps else ""
-    elif capture.ends.arrived:
-        work = "forward and backward, with no optimizer step"
-    else:
-        work = "forward only"
-    return f"captured {model_name(capture.names.modules[0][1])}: {modules}, {work}."
+        early = f" (the script ended before step {wanted_steps})" if steps < wanted_steps else ""
+        return counted(steps, "optimizer step") + early
+    if capture.ends.arrived:
+        return "forward and backward, with no optimizer step"
+    return "forward only"
 
 
-def size_of(folder: str, roll_call: RollCall) -> str:
-    total_bytes, ranks = roll_call.total_bytes, counted(roll_call.world, "rank")
-    if total_bytes is None:
-        total_bytes, ranks = roll_call.own_bytes, f"rank 0. Not all {ranks} have saved yet"
-    megabytes = total_bytes / 1e6
+def saved_by(capture: Capture, wanted_steps: int) -> Saved:
+    """Asked before the file is written, so its size is still 0."""
+    return Saved(
+        model=model_name(capture.names.modules[0][1]),
+        modules=sorted({call["module"] for call in capture.calls.calls}),
+        work=work_of(capture, wanted_steps),
+        size=0,
+    )
+
+
+def summary_of(saved: list[Saved], world: int, folder: str) -> list[str]:
+    """`saved` has every rank's, or else rank 0's alone."""
+    modules = counted(len({name for each in saved for name in each["modules"]}), "module")
+    megabytes = sum(each["size"] for each in saved) / 1e6
     size = f"{megabytes:,.0f}" if megabytes >= 10 else f"{megabytes:.2g}"
-    return f"{folder} has {size} MB from {ranks}."
+    ranks = counted(world, "rank")
+    if len(saved) < world:
+        ranks = f"rank 0. Not all {ranks} have saved yet"
+    return [
+        f"captured {saved[0]['model']}: {modules}, {saved[0]['work']}.",
+        f"{folder} has {size} MB from {ranks}.",
+    ]
