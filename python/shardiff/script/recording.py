@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import os
-import sys
-import threading
 from contextlib import ExitStack, suppress
-from typing import NoReturn
 from weakref import WeakValueDictionary
 
 import torch
@@ -16,6 +13,7 @@ from torch.optim import Optimizer
 
 from shardiff.observer import Observer
 from shardiff.recorder import Capture, record
+from shardiff.script.ending import Ending
 from shardiff.script.model_search import (
     has_parameters,
     module_of_class,
@@ -24,23 +22,8 @@ from shardiff.script.model_search import (
 )
 from shardiff.script.request import Request
 from shardiff.script.roll_call import RollCall
-from shardiff.script.summary import saved_by, summary_of
-from shardiff.shadow.presence import warn
+from shardiff.script.summary import saved_by
 from shardiff.shadow.run import ShadowRun
-
-# How long a rank that has saved waits for the rest, before it runs on in case they need it.
-WAIT_SECONDS = 5.0
-
-
-class StepsRecorded(SystemExit):
-    """Ends the script as sys.exit(0) would: `finally` runs, and `except Exception` does not."""
-
-
-def exit_now() -> NoReturn:
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(OSError, ValueError):
-            stream.flush()
-    os._exit(0)
 
 
 def close(stack: ExitStack, error: BaseException | None) -> None:
@@ -70,14 +53,11 @@ class Recording:
         self.is_guessed = False  # neither an optimizer nor the user chose the model
         self.has_trained = False  # a captured pass was one that can have gradients
         self.passed_over: set[str] = set()  # classes of the modules that ran before any capture
-        self.roll_call: RollCall | None = None  # from when this rank has saved
-        self.runs_on = False
-        self.has_announced = False
-        self.announcing = threading.Lock()
+        self.ending: Ending | None = None  # from when this rank has saved
 
     @property
     def is_saved(self) -> bool:
-        return self.roll_call is not None
+        return self.ending is not None
 
     def is_setting_up(self) -> bool:
         """Until a gradient arrives, what has run may have been a trial or an evaluation."""
@@ -108,7 +88,8 @@ class Recording:
             return
         if self.capture is not None and self.capture.updated_steps() >= self.request.steps:
             self.finish()
-            return self.stop()
+            assert self.ending is not None
+            return self.ending.stop()
         self.begin_shadow()
         trains = torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
         if trains and not self.has_trained and self.is_setting_up():
@@ -165,49 +146,10 @@ class Recording:
         roll_call = RollCall()
         saved["size"] = (self.request.folder / f"rank{roll_call.rank}.safetensors").stat().st_size
         roll_call.answer(saved)
-        self.roll_call = roll_call
-
-    def stop(self) -> None:
-        """A later stage of a pipeline reaches its next pass only when this rank has sent to it.
-
-        This rank then runs on, and may be stuck in a receive when the last one saves. So all ranks
-        exit at once: one that cleaned up could wait for this one for ever.
-        """
-        roll_call = self.roll_call
-        assert roll_call is not None
-        have_all_saved = roll_call.wait(WAIT_SECONDS)
-        if roll_call.agree_to_clean_up(have_all_saved):
-            raise StepsRecorded(0)
-        if have_all_saved:
-            self.exit_with_the_last_rank()
-        self.runs_on = True
-        threading.Thread(target=self.exit_with_the_last_rank, daemon=True).start()
-
-    def exit_with_the_last_rank(self) -> NoReturn:
-        assert self.roll_call is not None
-        self.roll_call.wait()
-        self.announce(0)
-        self.roll_call.leave(WAIT_SECONDS)
-        exit_now()
-
-    def is_left_behind(self) -> bool:
-        """Whether the other ranks are exiting, which makes this one's communication fail."""
-        return self.runs_on and self.roll_call is not None and self.roll_call.wait(0)
+        self.ending = Ending(roll_call, self.request.shown_folder)
 
     def end_shadow(self, error: BaseException | None = None) -> None:
         """After an `error` the twins' messages are not awaited, since some may never come."""
         self.observer = None
         with suppress(dist.DistError):  # the rank that hosts the store has ended
             close(self.shadow_exit, error)
-
-    def announce(self, wait_seconds: float) -> None:
-        """No caller returns before the summary is out, so each may then end the process."""
-        roll_call, folder = self.roll_call, self.request.shown_folder
-        if roll_call is None or roll_call.rank != 0 or self.has_announced:
-            return
-        roll_call.wait(wait_seconds)
-        with self.announcing:
-            if not self.has_announced:
-                for line in summary_of(roll_call.answers, roll_call.world, folder):
-                    warn(line)
-            self.has_announced = True

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch.distributed as dist
@@ -14,6 +14,15 @@ from torch._C._distributed_c10d import PrefixStore, Store
 from shardiff.script.summary import Saved
 
 POLL_SECONDS = 0.02
+
+
+def comes_true(condition: Callable[[], bool], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(POLL_SECONDS)
+    return True
 
 
 class RollCall:
@@ -39,17 +48,18 @@ class RollCall:
 
     def wait(self, seconds: float = math.inf) -> bool:
         """Whether nobody is left to wait for. Two threads may ask at once."""
-        deadline = time.monotonic() + seconds
         with self.asking():
-            while self.store is not None and not (self.is_complete or self.has_lost_host):
-                if self.store.add("saved", 0) >= self.world:
-                    if self.rank == 0:
-                        self.answers = [json.loads(self.store.get(k)) for k in self.keys("saved")]
-                    self.is_complete = True
-                elif time.monotonic() > deadline:
-                    return False
-                else:
-                    time.sleep(POLL_SECONDS)
+            return comes_true(self.is_nobody_awaited, seconds)
+        return True
+
+    def is_nobody_awaited(self) -> bool:
+        if self.store is None or self.is_complete or self.has_lost_host:
+            return True
+        if self.store.add("saved", 0) < self.world:
+            return False
+        if self.rank == 0:
+            self.answers = [json.loads(self.store.get(key)) for key in self.keys("saved")]
+        self.is_complete = True
         return True
 
     def agree_to_clean_up(self, is_ready: bool) -> bool:
@@ -63,14 +73,13 @@ class RollCall:
 
     def leave(self, seconds: float) -> None:
         """Rank 0 goes last: it may host the store, whose clients print a trace when it ends."""
-        if self.store is None or self.has_lost_host:
+        store, keys = self.store, self.keys("left")
+        if store is None or self.has_lost_host:
             return
-        deadline = time.monotonic() + seconds
-        keys = self.keys("left")
         with self.asking():
-            self.store.set(keys[self.rank], "1")
-            while self.rank == 0 and not self.store.check(keys) and time.monotonic() < deadline:
-                time.sleep(POLL_SECONDS)
+            store.set(keys[self.rank], "1")
+            if self.rank == 0:
+                comes_true(lambda: store.check(keys), seconds)
 
     @contextmanager
     def asking(self) -> Iterator[None]:

@@ -22,7 +22,8 @@ from torch import nn
 
 from shardiff.binary import ShardiffError
 from shardiff.folder import remove_earlier_files
-from shardiff.script.recording import Recording, StepsRecorded, exit_now, lacks_process_group
+from shardiff.script.ending import StepsRecorded, exit_now
+from shardiff.script.recording import Recording, lacks_process_group
 from shardiff.script.request import Request
 from shardiff.tensors import in_backward
 
@@ -101,14 +102,16 @@ class Watch:
 
     def end(self, error: BaseException | None) -> None:
         """`error` is what ends the script, if it did not run to its end."""
-        if self.recording.is_left_behind():
-            self.recording.exit_with_the_last_rank()
+        recording = self.recording
+        if recording.ending is not None and recording.ending.is_left_behind():
+            recording.ending.exit_with_the_last_rank()
         failure = error if error is not None and is_failure(error) else None
         try:
-            self.recording.finish(failure)
-            self.recording.announce(LAST_WAIT_SECONDS if failure is None else 0)
+            recording.finish(failure)
+            if recording.ending is not None:
+                recording.ending.announce(LAST_WAIT_SECONDS if failure is None else 0)
         finally:
-            self.recording.end_shadow(error)
+            recording.end_shadow(error)
 
 
 def is_failure(error: BaseException) -> bool:

@@ -38,7 +38,7 @@ def work_of(capture: Capture, wanted_steps: int) -> str:
 
 
 def saved_by(capture: Capture, wanted_steps: int) -> Saved:
-    """Asked before the file is written, so its size is still 0."""
+    """Ask before saving, which clears the last step's state. The caller then sets the size."""
     return Saved(
         model=model_name(capture.names.modules[0][1]),
         modules=sorted({call["module"] for call in capture.calls.calls}),
