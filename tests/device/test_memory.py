@@ -1,0 +1,57 @@
+"""What a device's memory can do that the CPU's does not: run out, and be used out of order."""
+
+import pytest
+import torch
+from comparing import (
+    Around,
+    assert_same_function,
+    checked,
+    forward_only,
+    on_cpu,
+    on_device,
+)
+from standin import DEVICE, NAME, probes
+
+
+def test_no_memory_for_a_twin_is_not_blamed_on_the_operator():
+    """The capture may raise the error, or report it. It may not give a verdict without it."""
+    on_cpu(lambda: Around(torch.sin, (4, 8)))
+    try:
+        with probes.no_memory_for("aten::sin", torch.float64):
+            on_device(lambda: Around(torch.sin, (4, 8)))
+    except torch.OutOfMemoryError:
+        return
+    assert "memory" in str(checked("inconclusive")["missing"])
+
+
+def test_the_models_own_shortage_is_raised():
+    with probes.no_memory_for("aten::sin", torch.bfloat16), pytest.raises(torch.OutOfMemoryError):
+        on_device(lambda: Around(torch.sin, (4, 8)))
+
+
+def test_a_twin_is_kept_for_another_stream_as_its_tensor_is():
+    """Otherwise its memory could be used again while that stream still reads it."""
+    stream = torch.Stream(DEVICE)
+
+    def hand_over(x):
+        x.record_stream(stream)
+        return x
+
+    assert_same_function(torch.clone, hand_over, (4, 8))
+    recorded = {(dtype, stream) for dtype, _, stream in probes.RECORDED_STREAMS}
+    assert recorded == {(torch.bfloat16, stream), (torch.float64, stream)}
+
+
+@pytest.mark.parametrize("into_a_buffer", [False, True], ids=["to", "copy_"])
+def test_offloading_without_blocking(into_a_buffer):
+    """The bytes arrive after the operator has returned, which is no raw write."""
+
+    def offload(x):
+        if into_a_buffer:
+            copy = torch.zeros(x.shape, dtype=x.dtype).copy_(x, non_blocking=True)
+        else:
+            copy = x.to("cpu", non_blocking=True)
+        getattr(torch, NAME).synchronize()
+        return copy * 3
+
+    assert_same_function(lambda x: x * 3, offload, (4, 8), step=forward_only)
