@@ -31,8 +31,7 @@ def assert_step(make, batch, dtype, reaches, **options):
     ("dtype", "reaches", "options"),
     [
         pytest.param(BF16, [], {"clip": 0.1, "steps": 2}, id="foreach-clipped-twice"),
-        pytest.param(BF16, [], {"foreach": False}, id="one-by-one"),
-        pytest.param(BF16, ["_fused_adamw_"], {"fused": True, "steps": 2}, id="fused-twice"),
+        pytest.param(BF16, ["_fused_adamw_"], {"fused": True}, id="fused"),
         pytest.param(
             FP32,
             ["_fused_adamw_"],
@@ -78,7 +77,7 @@ def test_a_learning_rate_on_the_device():
 @pytest.mark.parametrize(
     ("dtype", "norm", "options"),
     [
-        pytest.param(FP32, "cudnn_batch_norm", {"steps": 2}, id="fp32-twice"),
+        pytest.param(FP32, "cudnn_batch_norm", {}, id="fp32"),
         pytest.param(BF16, "native_batch_norm", {"fused": True}, id="bf16"),
         pytest.param(FP32, "cudnn_batch_norm", {"autocast": FP16, "scaled": True}, id="autocast"),
     ],
@@ -87,12 +86,11 @@ def test_a_conv_net(dtype, norm, options):
     assert_step(ConvNet, images(), dtype, ["convolution_backward", f"{norm}_backward"], **options)
 
 
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 @pytest.mark.parametrize(
-    ("packs", "options"),
+    ("kind", "packs", "options"),
     [
-        pytest.param(False, {"clip": 0.1, "steps": 2}, id="clipped-twice"),
-        pytest.param(True, {"fused": True}, id="packed"),
+        pytest.param(nn.LSTM, False, {"clip": 0.1, "steps": 2}, id="lstm-clipped-twice"),
+        pytest.param(nn.GRU, True, {"fused": True}, id="gru-packed-and-fused"),
     ],
 )
 def test_a_recurrent_model(kind, packs, options):

@@ -72,7 +72,7 @@ def on_a_list(x):
 def test_an_operator_waits_at_most_once(operation, step):
     """Two lengths of one model, so that what recording a module costs drops out."""
     measure = partial(waits_and_operators, x=batch(3 * MIB), step=step)
-    measure(partial(Repeating, operation, 0))  # fills the caches
+    measure(partial(Repeating, operation, 0), x=batch(MIB // 16))  # fills the caches
     short, long = (measure(partial(Repeating, operation, times)) for times in (1, 3))
     waits, operators = long[0] - short[0], long[1] - short[1]
     assert waits <= operators

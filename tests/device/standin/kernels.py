@@ -67,7 +67,7 @@ class Launch:
             return host
         if isinstance(value, (list, tuple)):
             return [self.to_host(item) for item in value]
-        return torch.device("cpu") if isinstance(value, torch.device) else value
+        return memory.CPU if isinstance(value, torch.device) else value
 
     def to_device(self, value):
         if isinstance(value, (list, tuple)):

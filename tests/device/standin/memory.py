@@ -5,6 +5,7 @@ from torch._C import DispatchKey, DispatchKeySet
 
 from standin.backend import DEVICE
 
+CPU = torch.device("cpu")
 CPU_KERNEL = DispatchKeySet(DispatchKey.CPU)
 SET = torch.ops.aten.set_.source_Storage_storage_offset
 
@@ -30,7 +31,8 @@ def on_host(tensor):
         return tensor
     backing = getattr(tensor.untyped_storage(), "backing", None)
     backing = torch.UntypedStorage(0) if backing is None else backing
-    return point(torch.empty(0, dtype=tensor.dtype, device="cpu"), backing, tensor)
+    host = torch.empty(0, dtype=tensor.dtype, device=CPU)
+    return host.set_(backing, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def on_device(tensor, storage):
