@@ -75,7 +75,7 @@ def main() -> None:
     if ranks > 1:
         dist.init_process_group("gloo")
         shard(model, ranks)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, foreach=False)
     data = torch.Generator().manual_seed(1)
     for step in range(1, 31):
         tokens = torch.randint(1, 4, (4, 17), generator=data).cumsum(1) % VOCABULARY

@@ -10,7 +10,8 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from shardiff.binary import ShardiffError, assert_same, check
+from shardiff.binary import assert_same, check
+from shardiff.errors import ShardiffError
 
 if TYPE_CHECKING:
     from shardiff.capturing import capture

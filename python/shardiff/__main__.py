@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import sys
 
-from shardiff.binary import BAD_INPUT, ShardiffError, find_binary
+from shardiff.binary import BAD_INPUT, find_binary
+from shardiff.errors import ShardiffError
 from shardiff.script.request import parse_request
 
 

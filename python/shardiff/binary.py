@@ -12,15 +12,12 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from shardiff.errors import ShardiffError
 from shardiff.ledger import CAPTURES_BEGUN, first_late_rank
 
 Folder = str | os.PathLike[str]
 PASSED, FAULT, BAD_INPUT, INCONCLUSIVE = 0, 1, 2, 4  # the exit statuses
 WITH_REPORT = (PASSED, FAULT, INCONCLUSIVE)
-
-
-class ShardiffError(RuntimeError):
-    """The binary is missing, or could not judge the captures."""
 
 
 def installed_binary() -> str | None:

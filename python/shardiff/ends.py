@@ -17,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from shardiff.flat_buffers import Run, find_runs
 from shardiff.frameworks.accelerate import call_when_loaded
 from shardiff.frameworks.fsdp1 import is_flat_parameter
-from shardiff.frameworks.megatron import gathers_late, has_scattered_gradient
+from shardiff.frameworks.megatron import gathers_late, given_gradient, has_scattered_gradient
 from shardiff.holding import Holding
 from shardiff.holdings import gradient_of, holdings_of, own_part, partial_sum_of
 from shardiff.names import Names, dotted
@@ -119,8 +119,10 @@ class EndRecorder:
             facts["holds"] = dtype_name(narrowest_dtype(values))
             self.add(kind, start, values, None, facts)
             gradient = gradient_of(holding)
-            if gradient is not None and has_values(local := local_part(gradient)) and local.any():
-                self.observer.mark_rounded(local, "a .grad from before the capture")
+            if gradient is not None and has_values(local := local_part(gradient)):
+                self.observer.expect_writes(local)
+                if local.any():
+                    self.observer.mark_rounded(local, "a .grad from before the capture")
 
     def add(
         self,
@@ -259,8 +261,11 @@ class EndRecorder:
                     self.record_gradient(holding, True, pending)
             known = held | {id(each.parameter) for each in self.nameless}
             for parameter in stepped.values():
-                if id(parameter) not in known and parameter.grad is not None:
-                    self.keep_nameless(parameter, parameter.grad, pending)
+                if (
+                    id(parameter) not in known
+                    and (gradient := given_gradient(parameter)) is not None
+                ):
+                    self.keep_nameless(parameter, gradient, pending)
             if not self.nameless:
                 self.pass_over_others()
             names = {id(h.tensor): h.names[0] for h in holdings if h.run is None}

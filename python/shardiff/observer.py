@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor
 
 from shardiff.attention_math import Attention
+from shardiff.errors import ShardiffError
+from shardiff.obstacles import Obstacle
 from shardiff.tensors import in_backward
 
 # The nearest recorded values that a tensor came from, by their numbers, and the events on the way,
@@ -46,6 +48,17 @@ class Observer:
         self.note_attention: Callable[[Callable[[], Iterable[Attention]]], None] = lambda _: None
         self.event_numbers: dict[tuple[Any, ...], int] = {}
         self.since_last: Sources = frozenset()
+        self.obstacle: Obstacle | None = None
+        self.on_obstacle: Callable[[Obstacle], None] = lambda _: None
+
+    def note_obstacle(self, obstacle: Obstacle) -> None:
+        """The capture is then incomplete, even if the program catches the error."""
+        self.obstacle = self.obstacle or obstacle
+        self.on_obstacle(obstacle)
+
+    def refuse(self, obstacle: Obstacle) -> NoReturn:
+        self.note_obstacle(obstacle)
+        raise ShardiffError(str(obstacle))
 
     def active(self) -> AbstractContextManager[object]:
         return nullcontext()
@@ -67,6 +80,9 @@ class Observer:
 
     def mark_start(self, local: Tensor) -> None:
         """Says that the tensor is a parameter or buffer, whose first values are compared."""
+
+    def expect_writes(self, local: Tensor) -> None:
+        """Says that a raw kernel may write the tensor before any operator reads it."""
 
     def mark_rounded(self, local: Tensor, what: str) -> None:
         """Says that the tensor was computed with no twin."""

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardiff.frameworks.deepspeed import factor_in_kernel, is_cpu_adam
+from shardiff.frameworks.deepspeed import factor_in_kernel
+from shardiff.frameworks.megatron import given_gradient
 from shardiff.tensors import has_values, local_part
 
 # These choose a kernel, or belong to a scheduler or a framework's own bookkeeping.
@@ -81,12 +82,12 @@ def describe_optimizer(optimizer: torch.optim.Optimizer, names: dict[int, str]) 
             if key not in NOT_SETTINGS
             for name, number in numbers_in(str(key), value)
         }
-        if is_cpu_adam(optimizer):
-            settings["decoupled_weight_decay"] = float(optimizer.adam_w_mode)  # type: ignore[attr-defined]
+        if hasattr(optimizer, "adam_w_mode"):  # the Adams of DeepSpeed, Apex and Transformer Engine
+            settings["decoupled_weight_decay"] = float(optimizer.adam_w_mode)
         known = [names[id(p)] for p in group["params"] if id(p) in names]
         groups.append({"settings": settings, "parameters": known})
         for parameter in group["params"]:
-            if parameter.grad is None or not local_part(parameter).numel():
+            if given_gradient(parameter) is None or not local_part(parameter).numel():
                 continue
             total = states[names.get(id(parameter), "")]
             for name, size in state_sizes(optimizer.state.get(parameter, {})):

@@ -18,16 +18,30 @@ from shardiff.attentions import AttentionRecorder
 from shardiff.axes import named_axes
 from shardiff.calls import CallRecorder
 from shardiff.ends import EndRecorder
-from shardiff.folder import remove_earlier_files, write_rank
+from shardiff.errors import ShardiffError
+from shardiff.folder import write_rank, writing_to
+from shardiff.folder_claim import claim_folder
+from shardiff.identity import Identity, new_identity
 from shardiff.layers import LayerRecorder
-from shardiff.ledger import CAPTURES_BEGUN, WRITERS
+from shardiff.ledger import WRITERS
 from shardiff.losses import LossRecorder
 from shardiff.names import Names
 from shardiff.observer import Observer
+from shardiff.obstacles import (
+    DATA_PARALLEL,
+    Obstacle,
+    is_out_of_memory,
+    out_of_memory,
+    stopped_by,
+    uses_several_devices,
+    watch_for_obstacles,
+)
 from shardiff.settings import torch_settings
+from shardiff.signals import ALARM, watch_signals
 from shardiff.tensors import unobserved
 
 FORMAT = 2
+NO_MEMBER = -1
 COMPILED_NOTE = (
     "Compiled code ran eagerly while it was captured, so its own kernels were not tested."
 )
@@ -48,6 +62,8 @@ class Capture:
         self.cleanup = ExitStack()
         self.outside: set[str] = set()  # classes of modules that belong in it, and were not found
         self.is_discarded = False
+        self.signals: list[str] = []
+        self.ended_early = False  # a recorded script ended before its steps were over
         self.calls = CallRecorder(names, observer, self.cleanup)
         self.ends = EndRecorder(names, observer, self.cleanup)
         self.layers = LayerRecorder(names, observer, self.cleanup)
@@ -59,12 +75,17 @@ class Capture:
         self.ends.before_update = self.layers.settle_gradients
 
     def watch(self) -> None:
-        self.cleanup.enter_context(self.observer.active())
+        self.signals = self.cleanup.enter_context(watch_signals())
+        if any(uses_several_devices(module) for _, module in self.names.wrappers):
+            self.observer.refuse(DATA_PARALLEL)
+        watch_for_obstacles(self.observer.refuse, self.cleanup)
         # Dynamo cannot trace the hooks. Under a mode it skips frames, or raises for a full graph.
         if (self.observer.has_twins or self.is_compiled()) and hasattr(
             torch.compiler, "set_stance"
         ):
             self.cleanup.enter_context(torch.compiler.set_stance("force_eager"))
+        # After that has imported Dynamo, whose tables must not get our patches.
+        self.cleanup.enter_context(self.observer.active())
         self.ends.watch()
         if self.observer.has_twins:
             self.losses.watch()
@@ -91,8 +112,12 @@ class Capture:
             module._compiled_call_impl is not None for _, module in self.names.modules
         )
 
+    def why_incomplete(self) -> Obstacle | None:
+        stops = (name for name in self.signals if name != ALARM or self.ended_early)
+        return self.observer.obstacle or next(map(stopped_by, stops), None)
+
     @unobserved()  # the shadow run of a recorded script outlives its capture
-    def save(self, path: Path, facts: dict[str, Any]) -> None:
+    def save(self, folder: Path, facts: dict[str, Any]) -> None:
         manifest, tensors = self.layers.contents()
         manifest["notes"] += [COMPILED_NOTE] * self.is_compiled()
         step = {
@@ -109,7 +134,52 @@ class Capture:
         manifest |= {"format": FORMAT, "settings": torch_settings(), "only": self.names.only}
         manifest |= {"outside": sorted(self.outside)} if self.outside else {}
         manifest |= facts | {"step": step}
-        write_rank(path, tensors, manifest)
+        if (obstacle := self.why_incomplete()) is not None:
+            manifest["incomplete"] = vars(obstacle)
+        write_rank(folder, facts["rank"], tensors, manifest)
+
+
+def writing_ranks(sharded: bool, group: dist.ProcessGroup | None) -> tuple[int, ...]:
+    """The global ranks that write a file each, in order. Empty with no process group."""
+    if not dist.is_available() or not dist.is_initialized():
+        return ()
+    if dist.get_rank(group) < 0:  # it is no member, so it is not told who is
+        return (NO_MEMBER,)
+    ranks = dist.get_process_group_ranks(dist.group.WORLD if group is None else group)
+    return tuple(ranks if sharded else ranks[:1])
+
+
+@contextmanager
+def recording(recorder: Capture, identity: Identity, facts: dict[str, Any]) -> Iterator[None]:
+    """Saves however the `with` ends, if this rank is one that writes."""
+    writes = "rank" in facts
+    try:
+        with recorder.cleanup:
+            recorder.watch()
+            yield
+            recorder.ends.end_step()
+            recorder.layers.settle_gradients()
+    except BaseException as error:
+        # A gradient may be half added up.
+        if raised_in_backward(error):
+            recorder.layers.forget_gradients()
+        if is_out_of_memory(error) and recorder.observer.obstacle is None:
+            recorder.observer.obstacle = out_of_memory("during the step")
+        # The user's error matters more than one in saving, which leaves no file to mislead.
+        with suppress(Exception):
+            if writes:
+                recorder.save(identity.folder, facts | {"raised": type(error).__name__})
+        raise
+    if recorder.is_discarded:
+        return identity.withdraw()
+    # One rank of several may run nothing that `only` selects.
+    may_be_empty = (facts["world"] > 1 and recorder.names.only) or recorder.why_incomplete()
+    if writes and not recorder.calls.calls and not may_be_empty:
+        patterns = ", ".join(recorder.names.only)
+        why = f"none that ran matches {patterns}" if patterns else "the model was never called"
+        raise ShardiffError(f"no module was captured: {why}")
+    if writes:
+        recorder.save(identity.folder, facts)
 
 
 @contextmanager
@@ -122,46 +192,27 @@ def record(
     rename: Callable[[str], str],
     observer: Observer,
     compact: bool,
+    earlier_jobs: frozenset[str | None] | None = None,
 ) -> Iterator[Capture]:
+    """`earlier_jobs` is as for claim_folder."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"capture() takes an nn.Module, not {type(model).__name__}")
-    distributed = dist.is_available() and dist.is_initialized()
-    rank = dist.get_rank(group) if distributed else 0
-    world = dist.get_world_size(group) if distributed and sharded else 1
-    path = Path(folder).resolve() / f"rank{rank}.safetensors"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    writes = 0 <= rank < world
-    if rank >= 0:
-        remove_earlier_files(path.parent, rank, world)
-    CAPTURES_BEGUN[path.parent] += 1
-    WRITERS[path.parent] = 0 if (rank, world) == (0, 1) else world
-    facts: dict[str, Any] = {"world": world, "number": CAPTURES_BEGUN[path.parent]}
-    facts["global_rank"] = dist.get_rank() if distributed else 0
-    recorder = Capture(
-        Names(model, [only] if isinstance(only, str) else only, rename), observer, compact
-    )
-    try:
-        with recorder.cleanup:
-            recorder.watch()
-            yield recorder
-            recorder.ends.end_step()
-            recorder.layers.settle_gradients()
-    except BaseException as error:
-        # A gradient may be half added up.
-        if raised_in_backward(error):
-            recorder.layers.forget_gradients()
-        # The user's error matters more than one in saving, which leaves no file to mislead.
-        with suppress(Exception):
-            if writes:
-                recorder.save(path, facts | {"raised": type(error).__name__})
-        raise
-    if recorder.is_discarded:
-        CAPTURES_BEGUN[path.parent] -= 1
-        return
-    # One rank of several may run nothing that `only` selects.
-    if writes and not recorder.calls.calls and not (world > 1 and recorder.names.only):
-        patterns = ", ".join(recorder.names.only)
-        why = f"none that ran matches {patterns}" if patterns else "the model was never called"
-        raise RuntimeError(f"no module was captured: {why}")
-    if writes:
-        recorder.save(path, facts)
+    names = Names(model, [only] if isinstance(only, str) else only, rename)
+    recorder = Capture(names, observer, compact)
+    ranks = writing_ranks(sharded, group)
+    identity = new_identity(Path(folder).resolve(), ranks)
+    global_rank, world = dist.get_rank() if ranks else 0, max(len(ranks), 1)
+    facts: dict[str, Any] = {"world": world, "global_rank": global_rank}
+    facts |= {"job": identity.job, "run": identity.run, "number": identity.number}
+    if not ranks or global_rank in ranks:
+        facts["rank"] = ranks.index(global_rank) if ranks else 0
+    has_other_writers = bool(set(ranks) - {global_rank, NO_MEMBER})
+    WRITERS[identity.folder] = (world if has_other_writers else 0, identity.job)
+    with writing_to(identity.folder):
+        identity.folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as cleanup:
+        if "rank" in facts:
+            claim = claim_folder(identity.folder, facts["rank"], world, identity.job, earlier_jobs)
+            cleanup.enter_context(claim)
+        cleanup.enter_context(recording(recorder, identity, facts))
+        yield recorder

@@ -22,6 +22,11 @@ RUN = POSITION_CLASSES * 512  # elements that are summed at once, to stay in the
 BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
 
 
+def run_length(tensor: Tensor) -> int:
+    """On a device, launching kernels costs more than missing the cache."""
+    return RUN if tensor.is_cpu else RUN * 128
+
+
 def finite_pair(real: Tensor, twin: Tensor | None) -> tuple[Tensor, Tensor | None, Tensor]:
     """The rows of the twin, or of the real values if they are exact; their errors; their totals.
 
@@ -31,7 +36,7 @@ def finite_pair(real: Tensor, twin: Tensor | None) -> tuple[Tensor, Tensor | Non
     values = real.double() if twin is None else twin
     error = None if twin is None else real.to(torch.float64, copy=True).sub_(twin)
     norms = torch.linalg.vector_norm(values if error is None else error, dim=1)
-    if not norms.sum().isfinite():
+    if not real.is_cpu or not norms.sum().isfinite():  # to ask a device is to wait for it
         exact = values.isfinite()
         totals[:, 4] = (~exact).sum(1)
         values = values.where(exact, 0)
@@ -69,7 +74,7 @@ def line_sums(real: Tensor, twin: Tensor | None) -> tuple[Tensor, Tensor, Tensor
     weights = column_weights(width, real.device)
     rows, columns = [], torch.zeros(width, dtype=torch.float64, device=real.device)
     errors = torch.zeros(len(real), weights.shape[1], dtype=torch.float32, device=real.device)
-    step = max(1, RUN // width)
+    step = max(1, run_length(real) // width)
     for first in range(0, len(real), step):
         run = slice(first, first + step)
         values, error, totals = finite_pair(real[run], None if twin is None else twin[run])
@@ -89,7 +94,7 @@ def margins_of(values: Tensor) -> Tensor | None:
         return None
     first = torch.zeros(len(values), dtype=torch.float64, device=values.device)
     rest = first.new_zeros(shape[1:])
-    step = max(1, (RUN if values.is_cpu else RUN * 128) // rest.numel())
+    step = max(1, run_length(values) // rest.numel())
     for start in range(0, len(values), step):
         run = values[start : start + step].double()
         first[start : start + step] = run.reshape(len(run), -1).sum(1)
@@ -121,9 +126,9 @@ def keyed_sums(real: Tensor, twin: Tensor | None, keys: Tensor) -> Tensor:
         KEY_CLASSES + POSITION_CLASSES + TOTALS, dtype=torch.float64, device=real.device
     )
     by_key, by_position, all_totals = torch.split(sums, [KEY_CLASSES, POSITION_CLASSES, TOTALS])
-    run_length = RUN if real.is_cpu else RUN * 128
-    for first in range(0, real.numel(), run_length):
-        run = slice(first, first + run_length)
+    step = run_length(real)
+    for first in range(0, real.numel(), step):
+        run = slice(first, first + step)
         row, _, totals = finite_pair(real[:, run], None if twin is None else twin[:, run])
         values = row[0].contiguous()
         rest = len(values) % POSITION_CLASSES

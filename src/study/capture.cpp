@@ -69,10 +69,54 @@ void add_account(const Json& manifest, Capture& capture) {
                                    {"recomputed", &capture.recomputed}}) {
     for (const std::string& name : manifest.value(key, Strings{})) names->insert(name);
   }
-  if (manifest.contains("raised") && capture.raised.empty())
-    capture.raised =
-        fmt::format("rank {} raised {}", capture.ranks.size(), plain_text(manifest["raised"]));
 }
+
+std::optional<Missing> why_incomplete(const Json& manifest, std::size_t rank) {
+  if (const auto found = manifest.find("incomplete"); found != manifest.end())
+    return Missing{fmt::format("rank {} {}", rank, plain_text(found->at("what"))),
+                   plain_text(found->at("remedy"))};
+  if (!manifest.contains("raised")) return std::nullopt;
+  return Missing{
+      fmt::format("rank {} raised {} before it ended", rank, plain_text(manifest["raised"])),
+      "Fix that error, and capture again. An assertion on the results belongs after the capture."};
+}
+
+// Refuses files that are not the ranks of one run, each once.
+class RunCheck {
+ public:
+  void add(const Json& manifest, const std::string& path) {
+    const auto rank = std::ssize(paths_);
+    paths_.push_back(path);
+    if (const auto own = manifest.value("rank", rank); own != rank)
+      throw InputError("{} was written by rank {}. Copy each rank's file under its own name", path,
+                       own);
+    const auto [first, is_new] =
+        ranks_.try_emplace(manifest.value("global_rank", rank), paths_.back());
+    if (!is_new)
+      throw InputError("{} and {} were written by the same rank. Copy each rank's own file",
+                       first->second, path);
+    const auto number = manifest.value("number", Index{0});
+    if (number != number_.value_or(number))
+      throw InputError("{} and {} are from different captures. Did every rank begin each one?",
+                       paths_.front(), path);
+    number_ = number;
+    // It is null on a rank that could not ask the others, and absent before runs had one.
+    const Json run = manifest.value("run", Json(""));
+    if (run.is_null()) return;
+    if (!run_) run_ = {run, path};
+    if (run != run_->first)
+      throw InputError("{} and {} are from different runs. Capture again, into an empty folder",
+                       run_->second, path);
+  }
+
+  [[nodiscard]] std::string run() const { return run_ ? run_->first : ""; }
+
+ private:
+  Strings paths_;
+  std::map<Index, std::string> ranks_;
+  std::optional<Index> number_;
+  std::optional<std::pair<std::string, std::string>> run_;  // with the first file that has it
+};
 
 void keep_what_every_rank_has(Capture& capture) {
   const auto on_every_rank = [ranks = capture.ranks](const std::string& name) {
@@ -105,7 +149,8 @@ void add_manifest(const Json& manifest, const std::string& path, std::size_t wor
   for (const auto& [name, layout] : manifest.at("layouts").items())
     capture.layouts[name] = parse_layout(layout);
   add_account(manifest, capture);
-  if (capture.layers.empty() && capture.raised.empty() && !manifest.contains("step"))
+  if (!capture.incomplete) capture.incomplete = why_incomplete(manifest, capture.ranks.size());
+  if (capture.layers.empty() && !capture.incomplete && !manifest.contains("step"))
     throw InputError("{} lists no layer. Capture it again", path);
   if (capture.ranks.empty()) {
     capture.settings = manifest.at("settings");
@@ -150,7 +195,7 @@ Strings capture_files(const std::string& folder) {
 Capture read_capture(const Strings& files) {
   Capture capture;
   std::set<std::string> seen;
-  std::optional<Index> first_number;
+  RunCheck run;
   for (const auto& path : files) {
     TensorFile file = read_tensor_file(path);
     if (!file.metadata.contains("shardiff"))
@@ -160,19 +205,15 @@ Capture read_capture(const Strings& files) {
       const Json manifest = parse_json(file.metadata["shardiff"], path);
       add_manifest(manifest, path, files.size(), seen, capture);
       add_step(manifest, path, file.tensors, capture);
-      const auto number = manifest.value("number", Index{0});
-      if (!first_number) first_number = number;
-      if (number != first_number) {
-        throw InputError("{} and {} are from different captures. Did every rank begin each one?",
-                         files.front(), path);
-      }
+      run.add(manifest, path);
     } catch (const Json::exception& error) {
       throw InputError("the list of layers in {} is damaged ({}). Capture it again", path,
                        error.what());
     }
     capture.ranks.push_back(std::move(file.tensors));
   }
-  if (!capture.raised.empty()) keep_what_every_rank_has(capture);
+  capture.run = run.run();
+  if (capture.incomplete) keep_what_every_rank_has(capture);
   return capture;
 }
 

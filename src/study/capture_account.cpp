@@ -26,11 +26,9 @@ void add_missing_layers(const Strings& layers, std::string_view what, std::strin
 // `which` is "The capture", or names its side. `wanted` says what the user did not leave out.
 void add_own_gaps(const Capture& capture, std::string_view which, const auto& wanted,
                   CaptureAccount& account) {
-  if (!capture.raised.empty()) {
-    account.missing.push_back(
-        {fmt::format("{} is incomplete: {} before it ended", which, capture.raised),
-         "Fix that error, and capture again. An assertion on the results belongs after the "
-         "capture."});
+  if (capture.incomplete) {
+    account.missing.push_back({fmt::format("{} is incomplete: {}", which, capture.incomplete->what),
+                               capture.incomplete->remedy});
   }
   Strings unseen;
   Strings without_gradients;
@@ -42,7 +40,7 @@ void add_own_gaps(const Capture& capture, std::string_view which, const auto& wa
   for (const auto& layer : capture.layers) {
     if (!wanted(module_of(layer.name))) continue;
     account.layers.insert(layer.name);
-    if (capture.recomputed.contains(module_of(layer.name)) && capture.raised.empty() &&
+    if (capture.recomputed.contains(module_of(layer.name)) && !capture.incomplete &&
         chunks_of(capture.ranks, layer.prefix + "grad_output").empty())
       without_gradients.push_back(layer.name);
   }
@@ -103,8 +101,7 @@ class GradientAccount {
  private:
   void compare_parameter(const std::string& name, const NamedCapture& side, const Capture& other) {
     const auto& parameters = side.capture.parameters;
-    if (!parameters.contains(name) || !other.parameters.contains(name) ||
-        !side.capture.raised.empty())
+    if (!parameters.contains(name) || !other.parameters.contains(name) || side.capture.incomplete)
       return;
     const CapturedParameter& own = parameters.at(name);
     const CapturedParameter& theirs = other.parameters.at(name);
@@ -151,7 +148,7 @@ class GradientAccount {
       const Strings ranks = ranks_lacking(capture, layer.prefix + role, gradient);
       if (held.empty() || ranks.empty()) continue;
       whole = false;
-      const bool said = !capture.raised.empty() ||
+      const bool said = capture.incomplete ||
                         (role == "output" && capture.recomputed.contains(module_of(layer.name)));
       if (said) continue;
       if (role == "output" ? !capture.has_account : !capture.frozen.contains(layer.prefix + role)) {
@@ -216,7 +213,7 @@ CaptureAccount account_for(Capture& full, Capture& sharded) {
       if (account.layers.contains(layer.name) && !names[1 - i].contains(layer.name))
         unpaired.push_back(layer.name);
     }
-    if (!sides[1 - i].capture.raised.empty()) continue;
+    if (sides[1 - i].capture.incomplete) continue;
     add_missing_layers(
         unpaired, fmt::format("ran in the {} capture only", sides[i].side),
         "If the other calls them otherwise, give capture() a rename function. To leave "

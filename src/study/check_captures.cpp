@@ -38,7 +38,7 @@ Strings notes_of(const Capture& full, const Capture& sharded) {
 
 // A launcher that started one process, or a slip in the command, must not go unnoticed.
 Strings notes_on_sides(const Capture& full, const Capture& sharded, bool same_files) {
-  if (same_files)
+  if (same_files || (!full.run.empty() && full.run == sharded.run))
     return {"Both sides are the same capture. Record each run into a folder of its own."};
   if (sharded.ranks.size() > 1) return {};
   if (full.ranks.size() == 1)
@@ -104,7 +104,7 @@ Report check_alone(const Capture& capture, const Json& config) {
   if (capture.steps && !ran_alike(*capture.steps, *capture.steps)) {
     account.missing.push_back({"The ranks ran other data or other modules, so they make no whole",
                                "Give the unsharded capture too."});
-  } else if (capture.layers.empty() && capture.raised.empty()) {
+  } else if (capture.layers.empty() && !capture.incomplete) {
     account.missing.push_back(
         {"The capture has no operands of a linear or norm layer",
          "Give the other capture too, or capture without --compact or compact=True."});
@@ -131,7 +131,7 @@ void check_layers(Capture& full, Capture& sharded, const Json& config, Report& r
     account.missing.push_back({"The unsharded capture is from an older version",
                                "Capture it again, so that ranks with other data can be matched."});
   }
-  if (evidence.layers.empty() && full.raised.empty() && sharded.raised.empty() && steps == nullptr)
+  if (evidence.layers.empty() && !full.incomplete && !sharded.incomplete && steps == nullptr)
     throw InputError(
         "the two captures have no layer name in common. Capture the same module of each, or give "
         "capture() a rename function");
@@ -153,7 +153,7 @@ Report check_captures(const Strings& files, const Json& config) {
   add_settings(full, "unsharded.", facts);
   add_settings(sharded, "sharded.", facts);
   Report report = new_report("check", config, facts);
-  if (full.steps && sharded.steps && full.raised.empty() && sharded.raised.empty()) {
+  if (full.steps && sharded.steps && !full.incomplete && !sharded.incomplete) {
     StepJudgement step = judge_steps(*full.steps, *sharded.steps, [&](const std::string& module) {
       return full.wanted(shown_name(module)) && sharded.wanted(shown_name(module));
     });

@@ -24,6 +24,15 @@ void save_tensors(const std::string& folder, const Evidence& evidence) {
   write_safetensors(files);
 }
 
+bool is_capture(const std::string& path) {
+  try {
+    return std::filesystem::is_regular_file(path) &&
+           open_tensor_file(path).metadata.contains("shardiff");
+  } catch (const InputError&) {
+    return false;
+  }
+}
+
 // Files of further ranks, from an earlier run, would be taken for this one's by rank*.safetensors.
 void prepare_save_folder(const std::string& folder, Index ranks) {
   make_folder(folder);
@@ -31,6 +40,9 @@ void prepare_save_folder(const std::string& folder, Index ranks) {
     throw InputError(
         "{} is left from a run with more ranks: remove it, or --save to another folder", stale);
   }
+  const std::string first = rank_file(folder, 0);
+  if (is_capture(first))
+    throw InputError("{} is a capture, and would be replaced. --save to another folder", first);
 }
 
 // Also adds a note if any GEMM adds its split-K partial sums in 16 bits.

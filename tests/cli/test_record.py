@@ -32,7 +32,7 @@ class Recording(Case):
 class Scripts(Recording):
     def test_a_loop_is_ended_after_its_steps_and_judged(self):
         done = self.record("full --steps 2", LOOP, "--steps 9")
-        self.assertEqual(done.stdout, "finished step 1\nfinished step 2\ncleaning up\n")
+        self.assertEqual(done.stdout, "finished step 1\nfinished step 2\n")
         self.assertIn("captured Net: 7 modules, 2 optimizer steps.", done.stderr)
         size = (self.dir / "full" / "rank0.safetensors").stat().st_size
         self.assertIn(f"full has {size / 1e6:.2g} MB from 1 rank.", done.stderr)

@@ -200,7 +200,7 @@ def test_a_sum_for_a_mean_is_a_defect():
     assert_defect(cause="wrong-scale")
 
 
-def test_an_all_reduce_that_is_not_waited_for_is_a_defect():
+def test_an_all_reduce_that_is_not_waited_for_never_passes():
     """The twins are right, since a capture waits for its own collectives. Real values are not."""
 
     def reduce(gradients):
@@ -208,4 +208,4 @@ def test_an_all_reduce_that_is_not_waited_for_is_a_defect():
         dist.all_reduce(gradients[0], dist.ReduceOp.AVG, async_op=True)
 
     capture_reduced_by(reduce)
-    checked("defect")
+    checked("defect", "precision-loss")

@@ -3,10 +3,8 @@
 import importlib.util
 import os
 import sys
-from functools import partialmethod
 from pathlib import Path
 
-import torch
 import torch.distributed as dist
 from forks import join_ranks
 from standin import DEVICE, NAME
@@ -46,6 +44,4 @@ class Distributed:
 
 train.Transformer, train.dist = Transformer, Distributed()
 train.init_device_mesh = lambda _, *args, **options: init_device_mesh(NAME, *args, **options)
-# On CUDA and here, AdamW's default is foreach, which refuses DTensors in a list with plain tensors.
-torch.optim.AdamW.__init__ = partialmethod(torch.optim.AdamW.__init__, foreach=False)
 train.main()

@@ -7,6 +7,7 @@ A case's folder gets `full`, `sharded` and `case.json`, with the answer that it 
 
 import argparse
 import fnmatch
+import gc
 import importlib
 import json
 from pathlib import Path
@@ -26,6 +27,7 @@ def main():
     root, patterns, Run.shadow = options.root.resolve(), options.patterns, not options.no_shadow
     for path in sorted((Path(__file__).parent / options.jobs).glob("*.py")):
         importlib.import_module(f"{options.jobs}.{path.stem}")
+    gc.freeze()  # or each rank copies every page, as it looks through the objects for tensors
     for name, job in JOBS.items():
         for number, (case, want) in enumerate(job.cases.items()):
             # A correct case runs in both dtypes, and the others take turns.

@@ -25,7 +25,7 @@ struct Capture {
 
   std::optional<Steps> steps;  // from format 2 on
 
-  // What format 1 knows beyond its layers, if `has_account`. Format 2 has `only` and `raised` too.
+  // What format 1 knows beyond its layers, if `has_account`. Format 2 has `only` too.
   bool has_account = false;
   Strings only;                                         // the patterns that limited it
   std::map<std::string, CapturedParameter> parameters;  // all that `only` covers, by name
@@ -33,7 +33,9 @@ struct Capture {
   std::set<std::string> unseen;      // layers that ran, and whose weight could not be read
   std::set<std::string> recomputed;  // layers that ran again in the backward pass
   std::set<std::string> skipped;  // layers that compute something for which there is no reference
-  std::string raised;             // such as "rank 1 raised RuntimeError"
+  // Why it ended early, such as "rank 1 raised RuntimeError before it ended".
+  std::optional<Missing> incomplete;
+  std::string run;  // what its ranks' files have in common. Empty if they do not say
 
   [[nodiscard]] bool wanted(const std::string& module) const { return is_selected(only, module); }
 };
@@ -41,7 +43,7 @@ struct Capture {
 // The files of a capture, in rank order.
 [[nodiscard]] Strings capture_files(const std::string& folder);
 
-// If a rank raised, only what every rank got to save is kept.
+// If it is incomplete, only what every rank got to save is kept.
 [[nodiscard]] Capture read_capture(const Strings& files);
 
 // A module's later calls are NAME#2, NAME#3 and so on.

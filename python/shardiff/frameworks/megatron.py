@@ -24,6 +24,12 @@ def main_gradient(parameter: Tensor) -> Tensor | None:
     return gradient
 
 
+def given_gradient(parameter: Tensor) -> Tensor | None:
+    """What an optimizer steps by. The precision-aware one has it in another dtype, beside .grad."""
+    gradient: Tensor | None = getattr(parameter, "decoupled_grad", None)
+    return parameter.grad if gradient is None else gradient
+
+
 def has_scattered_gradient(parameter: Tensor) -> bool:
     """With the distributed optimizer, only this rank's part of main_grad is reduced.
 

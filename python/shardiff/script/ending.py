@@ -1,13 +1,24 @@
-"""How a rank ends its script, once it has saved its capture."""
+"""How a rank ends its script, once it has saved its capture.
+
+The script is in the middle of its work. Its `finally` blocks, exit handlers and whatever follows
+its loop would take that for the end, and might save a model of one step over a finished one. So
+the process exits from where it is, and none of them runs.
+"""
 
 from __future__ import annotations
 
+import multiprocessing
 import os
+import signal
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
-from typing import NoReturn
+from types import FrameType
+from typing import Any, NoReturn
 
+from shardiff.binary import BAD_INPUT
+from shardiff.folder_claim import LOCKS_HELD
 from shardiff.script.roll_call import RollCall
 from shardiff.script.summary import summary_of
 from shardiff.shadow.presence import warn
@@ -16,47 +27,82 @@ from shardiff.shadow.presence import warn
 WAIT_SECONDS = 5.0
 
 
-class StepsRecorded(SystemExit):
-    """Ends the script as sys.exit(0) would: `finally` runs, and `except Exception` does not."""
+def drop_signal_handlers() -> None:
+    """A launcher ends the other ranks when one fails, and the script's handler might then save."""
+    if threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGCHLD):
+            signal.signal(number, signal.SIG_DFL)
 
 
-def exit_now() -> NoReturn:
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(OSError, ValueError):
-            stream.flush()
-    os._exit(0)
+def exit_now(status: int) -> NoReturn:
+    try:
+        drop_signal_handlers()
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError, ValueError):
+                stream.flush()
+        for lock in LOCKS_HELD:
+            lock.unlink(missing_ok=True)
+        for child in list(multiprocessing.process._children):  # type: ignore[attr-defined]
+            # A loader's workers end quietly on SIGTERM. Others may have the script's handler.
+            (child.terminate if child.daemon else child.kill)()
+    finally:
+        os._exit(status)
+
+
+def give_up(reason: str) -> NoReturn:
+    warn(reason)
+    exit_now(BAD_INPUT)
+
+
+def call_on_exception(see: Callable[[], None]) -> None:
+    """From now on in this thread, before any `except` or `finally` gets the exception."""
+
+    def trace(frame: FrameType, event: str, _argument: Any) -> Any:
+        frame.f_trace_lines = False
+        if event == "exception":
+            see()
+        return trace
+
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        frame.f_trace, frame = trace, frame.f_back
+    sys.settrace(trace)
 
 
 class Ending:
-    def __init__(self, roll_call: RollCall, shown_folder: str) -> None:
+    def __init__(
+        self, roll_call: RollCall, shown_folder: str, status: int, before_exit: Callable[[], None]
+    ) -> None:
         self.roll_call, self.shown_folder = roll_call, shown_folder
-        self.runs_on = False
+        self.status, self.before_exit = status, before_exit
         self.has_announced = False
-        self.announcing = threading.Lock()
+        self.announcing, self.exiting = threading.Lock(), threading.Lock()
 
     def stop(self) -> None:
         """A later stage of a pipeline reaches its next pass only when this rank has sent to it.
 
-        This rank then runs on, and may be stuck in a receive when the last one saves. So all ranks
-        exit at once: one that cleaned up could wait for this one for ever.
+        This rank then runs on, and may be stuck in a receive when the last one saves. That receive
+        fails as the others exit, and the script must not get the error.
         """
-        have_all_saved = self.roll_call.wait(WAIT_SECONDS)
-        if self.roll_call.agree_to_clean_up(have_all_saved):
-            raise StepsRecorded(0)
-        if have_all_saved:
+        if self.roll_call.wait(WAIT_SECONDS):
             self.exit_with_the_last_rank()
-        self.runs_on = True
         threading.Thread(target=self.exit_with_the_last_rank, daemon=True).start()
+        call_on_exception(self.exit_if_all_have_saved)
+
+    def exit_if_all_have_saved(self) -> None:
+        if self.roll_call.wait(0):
+            self.exit_with_the_last_rank()
 
     def exit_with_the_last_rank(self) -> NoReturn:
         self.roll_call.wait()
-        self.announce(0)
-        self.roll_call.leave(WAIT_SECONDS)
-        exit_now()
-
-    def is_left_behind(self) -> bool:
-        """Whether the other ranks are exiting, which makes this one's communication fail."""
-        return self.runs_on and self.roll_call.wait(0)
+        drop_signal_handlers()
+        with self.exiting:  # the second thread to get here waits for the end
+            try:
+                self.announce(0)
+                self.before_exit()
+                self.roll_call.leave(WAIT_SECONDS)
+            finally:
+                exit_now(self.status)
 
     def announce(self, wait_seconds: float) -> None:
         """No caller returns before the summary is out, so each may then end the process."""

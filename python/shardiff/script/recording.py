@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import traceback
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from weakref import WeakValueDictionary
 
@@ -11,9 +13,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
+from shardiff.binary import BAD_INPUT, PASSED
+from shardiff.errors import ShardiffError
 from shardiff.observer import Observer
+from shardiff.obstacles import is_out_of_memory
 from shardiff.recorder import Capture, record
-from shardiff.script.ending import Ending
+from shardiff.script.ending import Ending, give_up
 from shardiff.script.model_search import (
     has_parameters,
     module_of_class,
@@ -23,6 +28,7 @@ from shardiff.script.model_search import (
 from shardiff.script.request import Request
 from shardiff.script.roll_call import RollCall
 from shardiff.script.summary import saved_by
+from shardiff.shadow.presence import warn
 from shardiff.shadow.run import ShadowRun
 
 
@@ -41,8 +47,8 @@ def lacks_process_group() -> bool:
 class Recording:
     """The shadow run may begin before the capture and outlive it, for the other ranks' sake."""
 
-    def __init__(self, request: Request) -> None:
-        self.request = request
+    def __init__(self, request: Request, before_exit: Callable[[], None]) -> None:
+        self.request, self.before_exit = request, before_exit
         self.optimizers: WeakValueDictionary[int, Optimizer] = WeakValueDictionary()
         self.optimizer_count = 0
         self.has_new_optimizer = False
@@ -80,6 +86,7 @@ class Recording:
         self.has_new_optimizer = False
         if self.observer is None:
             self.observer = ShadowRun() if self.request.shadow else Observer()
+            self.observer.on_obstacle = lambda obstacle: self.give_up(str(obstacle))
             self.shadow_exit.enter_context(self.observer.active())
 
     def before_pass(self, module: nn.Module) -> None:
@@ -95,13 +102,22 @@ class Recording:
         if trains and not self.has_trained and self.is_setting_up():
             self.discard_capture()
         if self.capture is None:
-            self.begin_capture(module)
+            try:
+                self.begin_capture(module)
+            except ShardiffError as error:
+                self.give_up(str(error))
         if self.capture is None:
             self.passed_over.add(type(module).__name__)
         elif id(module) in self.modules:
             self.has_trained |= trains
         elif self.is_guessed and (trains or not self.has_trained):
             self.capture.outside.add(type(module).__name__)
+
+    def give_up(self, reason: str) -> None:
+        """The script would get an error, and might catch it, or save on its way out."""
+        if not self.is_saved:
+            self.before_exit()
+            give_up(reason)
 
     def begin_capture(self, called: nn.Module) -> None:
         request = self.request
@@ -124,6 +140,7 @@ class Recording:
                 rename=request.rename,
                 observer=self.observer,
                 compact=request.compact,
+                earlier_jobs=request.earlier_jobs,
             )
         )
 
@@ -142,11 +159,24 @@ class Recording:
         if error is not None:
             return close(self.capture_exit, error)
         saved = saved_by(capture, self.request.steps)
-        self.capture_exit.close()
+        capture.ended_early = capture.updated_steps() < self.request.steps
         roll_call = RollCall()
-        saved["size"] = (self.request.folder / f"rank{roll_call.rank}.safetensors").stat().st_size
+        try:
+            self.capture_exit.close()
+            file = self.request.folder / f"rank{roll_call.rank}.safetensors"
+            saved["size"], saved["failure"] = (
+                file.stat().st_size,
+                str(capture.why_incomplete() or ""),
+            )
+        except Exception as failure:
+            if not isinstance(failure, ShardiffError) and not is_out_of_memory(failure):
+                traceback.print_exc()
+            saved["failure"] = f"nothing was saved: {failure}"
+        if saved["failure"]:
+            warn(saved["failure"])
         roll_call.answer(saved)
-        self.ending = Ending(roll_call, self.request.shown_folder)
+        status = BAD_INPUT if saved["failure"] else PASSED
+        self.ending = Ending(roll_call, self.request.shown_folder, status, self.before_exit)
 
     def end_shadow(self, error: BaseException | None = None) -> None:
         """After an `error` the twins' messages are not awaited, since some may never come."""

@@ -6,7 +6,7 @@ import argparse
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardiff.binary import ShardiffError
+from shardiff.errors import ShardiffError
 
 EXAMPLES = """examples:
   python -m shardiff record runs/full train.py --tp 1
@@ -29,6 +29,7 @@ class Request:
     renames: list[tuple[str, str]]
     compact: bool
     shadow: bool
+    earlier_jobs: frozenset[str | None] = frozenset()  # that had captures in the folder
 
     def rename(self, name: str) -> str:
         for old, new in self.renames:

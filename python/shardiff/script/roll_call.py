@@ -7,9 +7,10 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, Store
+from torch._C._distributed_c10d import FileStore, PrefixStore, Store
 
 from shardiff.script.summary import Saved
 
@@ -23,6 +24,14 @@ def comes_true(condition: Callable[[], bool], seconds: float) -> bool:
             return False
         time.sleep(POLL_SECONDS)
     return True
+
+
+def remove_file_of(store: Store) -> None:
+    """A FileStore does this in its destructor. A file that is left breaks the script's next run."""
+    while isinstance(store, PrefixStore):
+        store = store.underlying_store
+    if isinstance(store, FileStore):
+        Path(store.path).unlink(missing_ok=True)  # type: ignore[attr-defined]
 
 
 class RollCall:
@@ -62,15 +71,6 @@ class RollCall:
         self.is_complete = True
         return True
 
-    def agree_to_clean_up(self, is_ready: bool) -> bool:
-        """The first rank that asks decides for all."""
-        if self.store is None:
-            return is_ready
-        if not self.has_lost_host:
-            with self.asking():
-                return self.store.compare_set("clean up", "", str(is_ready)) == b"True"
-        return False
-
     def leave(self, seconds: float) -> None:
         """Rank 0 goes last: it may host the store, whose clients print a trace when it ends."""
         store, keys = self.store, self.keys("left")
@@ -78,8 +78,8 @@ class RollCall:
             return
         with self.asking():
             store.set(keys[self.rank], "1")
-            if self.rank == 0:
-                comes_true(lambda: store.check(keys), seconds)
+            if self.rank == 0 and comes_true(lambda: store.check(keys), seconds):
+                remove_file_of(store)
 
     @contextmanager
     def asking(self) -> Iterator[None]:

@@ -9,9 +9,11 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial, wraps
 from importlib.util import find_spec
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -20,28 +22,33 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from shardiff.binary import ShardiffError
-from shardiff.folder import remove_earlier_files
-from shardiff.script.ending import StepsRecorded, exit_now
+from shardiff.errors import ShardiffError
+from shardiff.folder import rank_files
+from shardiff.folder_claim import clear_before_script
 from shardiff.script.recording import Recording, lacks_process_group
 from shardiff.script.request import Request
+from shardiff.script.started_ranks import StartedRanks
 from shardiff.tensors import in_backward
 
 # How long rank 0 waits, at the script's end, to add up the other ranks' files.
 LAST_WAIT_SECONDS = 60.0
-# A script that was cut short has not told its own threads to end.
-THREAD_WAIT_SECONDS = 10.0
 PATCHES = ExitStack()  # a forked rank undoes its parent's
 
 
 class Watch:
     """The patches through which a Recording hears of passes, optimizers and ranks."""
 
-    def __init__(self, recording: Recording) -> None:
-        self.recording = recording
+    def __init__(self, request: Request, parent: Connection | None) -> None:
+        """`parent` is the process that started this rank, if it runs the script too."""
+        self.recording, self.parent = Recording(request, self.tell_parent), parent
         self.thread = threading.current_thread()
         self.depth = 0
-        self.has_started_ranks = False
+        self.started_ranks: StartedRanks | None = None
+
+    def tell_parent(self) -> None:
+        if self.parent is not None:
+            with suppress(OSError):  # it has ended
+                self.parent.send_bytes(b"cut short")
 
     def install(self) -> None:
         def wrap(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
@@ -95,16 +102,19 @@ class Watch:
     def start_process(self, original: Any, process: Any) -> None:
         """A script may start its own ranks. Loaders' and pools' workers are daemons."""
         is_rank = not (process.daemon or dist.is_initialized() or self.recording.capture)
-        if is_rank and process._target is not None:
-            process._target = partial(record_rank, self.recording.request, process._target)
-            self.has_started_ranks = True
+        if not is_rank or process._target is None:
+            return original(process)  # type: ignore[no-any-return]
+        recording = self.recording
+        if self.started_ranks is None:
+            self.started_ranks = StartedRanks(lambda: recording.is_saved, self.tell_parent)
+        ranks = self.started_ranks
+        process._target = partial(record_rank, recording.request, ranks.writer, process._target)
         original(process)
+        ranks.add(process)
 
     def end(self, error: BaseException | None) -> None:
         """`error` is what ends the script, if it did not run to its end."""
         recording = self.recording
-        if recording.ending is not None and recording.ending.is_left_behind():
-            recording.ending.exit_with_the_last_rank()
         failure = error if error is not None and is_failure(error) else None
         try:
             recording.finish(failure)
@@ -118,8 +128,10 @@ def is_failure(error: BaseException) -> bool:
     return not isinstance(error, SystemExit) or error.code not in (0, None)
 
 
-def run_watched(request: Request, program: Callable[[], object]) -> Watch:
-    watch = Watch(Recording(request))
+def run_watched(
+    request: Request, parent: Connection | None, program: Callable[[], object]
+) -> Watch:
+    watch = Watch(request, parent)
     watch.install()
     try:
         program()
@@ -127,19 +139,19 @@ def run_watched(request: Request, program: Callable[[], object]) -> Watch:
         watch.end(error)
         if is_failure(error):
             raise
-        if isinstance(error, StepsRecorded):
-            timer = threading.Timer(THREAD_WAIT_SECONDS, exit_now)
-            timer.daemon = True
-            timer.start()
     else:
         watch.end(None)
     if dist.is_initialized():
         dist.destroy_process_group()
+    if watch.recording.ending is not None and watch.recording.ending.status:
+        sys.exit(watch.recording.ending.status)
     return watch
 
 
-def record_rank(request: Request, target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
-    run_watched(request, partial(target, *args, **kwargs))
+def record_rank(
+    request: Request, parent: Connection, target: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> None:
+    run_watched(request, parent, partial(target, *args, **kwargs))
 
 
 def run_as_main(request: Request) -> None:
@@ -176,21 +188,16 @@ def show_script_error(error: Exception) -> None:
 def record_script(request: Request) -> None:
     if request.is_module and find_spec(request.script.partition(".")[0]) is None:
         raise ShardiffError(f"there is no module '{request.script}'")
+    request = replace(request, earlier_jobs=clear_before_script(request.folder))
     try:
-        request.folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise ShardiffError(f"cannot make {request.shown_folder}: {error.strerror}") from error
-    # If the script fails early, `check` must not find an earlier run's capture.
-    remove_earlier_files(request.folder, rank=-1, world=sys.maxsize)
-    try:
-        watch = run_watched(request, partial(run_as_main, request))
+        watch = run_watched(request, None, partial(run_as_main, request))
     except ShardiffError:
         raise
     except Exception as error:
         show_script_error(error)
         sys.exit(1)
     is_empty = not watch.recording.is_saved and not (
-        watch.has_started_ranks and any(request.folder.glob("rank*.safetensors"))
+        watch.started_ranks and rank_files(request.folder)
     )
     if is_empty:
         raise ShardiffError(f"nothing was captured: {why_nothing_was_captured(watch.recording)}")

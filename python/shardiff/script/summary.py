@@ -16,6 +16,7 @@ class Saved(TypedDict):
     modules: list[str]
     work: str
     size: int
+    failure: str  # why there is no whole capture, if so
 
 
 def counted(count: int, noun: str) -> str:
@@ -44,11 +45,14 @@ def saved_by(capture: Capture, wanted_steps: int) -> Saved:
         modules=sorted({call["module"] for call in capture.calls.calls}),
         work=work_of(capture, wanted_steps),
         size=0,
+        failure="",
     )
 
 
 def summary_of(saved: list[Saved], world: int, folder: str) -> list[str]:
     """`saved` has every rank's, or else rank 0's alone."""
+    if any(each["failure"] for each in saved):
+        return []  # the ranks that failed have said why
     modules = counted(len({name for each in saved for name in each["modules"]}), "module")
     megabytes = sum(each["size"] for each in saved) / 1e6
     size = f"{megabytes:,.0f}" if megabytes >= 10 else f"{megabytes:.2g}"

@@ -13,6 +13,7 @@ from shardiff.attention_math import HIDING_BIAS, Attention
 from shardiff.attentions import sdpa_arguments
 from shardiff.observer import Observer
 from shardiff.shadow.attention import SDPA, sdpa, sequences
+from shardiff.shadow.operators import Operator
 from shardiff.shadow.wide_forms import NoWideForm
 from shardiff.tensors import in_backward
 
@@ -55,8 +56,9 @@ class AttentionWatch:
         self.factors: tuple[Tensor, Tensor] | None = None  # of the latest product
         self.scores: Tensor | None = None  # what a softmax was then given
 
-    def note(self, name: str, wide: dict[str, Any]) -> None:
-        """Takes the twins of an operator's arguments."""
+    def note(self, operator: Operator, wide: dict[str, Any]) -> None:
+        """Takes the twins of the arguments that an operator was given."""
+        name = operator.name
         if not self.observer.running or in_backward():
             self.factors = self.scores = None
         elif name in PRODUCTS:
@@ -67,7 +69,7 @@ class AttentionWatch:
             is_last = wide["dim"] in (-1, scores.dim() - 1) and scores.shape[-1:] == (keys,)
             self.scores = scores if is_last and scores.numel() == batch * queries * keys else None
         elif name.startswith((SDPA, "flash_attn")) and "backward" not in name:
-            self.observer.note_attention(lambda: fused_attentions(name, wide))
+            self.observer.note_attention(lambda: fused_attentions(name, operator.defaults | wide))
 
     def note_product(self, left: Tensor, right: Tensor) -> None:
         factors, scores = self.factors, self.scores

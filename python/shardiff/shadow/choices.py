@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardiff.shadow.operators import Use
+from shardiff.shadow.wide_forms import WIDE_FORMS
 from shardiff.tensors import has_values, is_float
 
 CHOOSING = {"aten::topk", "aten::sort", "aten::argmax", "aten::argmin"}
@@ -18,38 +20,47 @@ STEPS |= {f"{name}_" for name in STEPS}
 KINKS = {"aten::threshold_backward", "aten::hardtanh_backward", "aten::leaky_relu_backward"}
 
 
-def differ(name: str, real: list[Any], wide: list[Any]) -> list[tuple[Tensor, Tensor]]:
-    """The indices, masks and integers among the results that are not as their twins are."""
-    return [
+def choices_of(use: Use, wide: list[Any]) -> list[tuple[Tensor, Tensor]]:
+    """The indices, masks and integers among the results, each with its twin's."""
+    name = use.operator.name
+    if name in WIDE_FORMS:
+        return []
+    pairs = [
         (own, exact)
-        for own, exact in zip(real, wide, strict=False)
+        for own, exact in zip(use.results, wide, strict=False)
         if isinstance(own, Tensor) and isinstance(exact, Tensor) and own.dtype == exact.dtype
         if own.dtype in CHOICE_DTYPES or (name == "aten::_to_copy" and not is_float(own))
-        if has_values(own) and not torch.equal(own, exact)
+        if has_values(own)
     ]
+    return pairs if pairs and any(is_float(t) and has_values(t) for t in use.inputs) else []
 
 
-def follow_twin(name: str, named: dict[str, Any], real: list[Any], wide: list[Any]) -> int:
-    """Gives the real results their twins' choices. Returns how many changed."""
-    changed = 0
-    for own, exact in differ(name, real, wide):
-        if own.shape == exact.shape:
-            changed += int((own != exact).sum())
-        else:  # as from nonzero()
-            changed += 1
+def deviations(use: Use, wide: list[Any]) -> Tensor | None:
+    """Counts of the elements that chose otherwise than their twins, or fell on the other side of
+    a step or a kink. They stay on the device. None for an operator that can do neither."""
+    name, named = use.operator.name, use.named
+    if name in STEPS:
+        result = use.results[0]
+        counts = [(result.double() != wide[0]).sum()] if result.is_floating_point() else []
+    elif name in KINKS:
+        edges = [named[key] for key in ("threshold", "min_val", "max_val") if key in named] or [0]
+        real, exact = named["self"], use.wide_named["self"]
+        counts = [((real > edge) != (exact > edge)).sum() for edge in edges]
+    else:
+        counts = [
+            # nonzero() may give another shape.
+            (own != exact).sum() if own.shape == exact.shape else own.new_ones((), dtype=torch.long)
+            for own, exact in choices_of(use, wide)
+        ]
+    return torch.stack([count.to(counts[0].device) for count in counts]) if counts else None
+
+
+def follow_twin(use: Use, wide: list[Any]) -> None:
+    """Gives the real results their twins' choices."""
+    for own, exact in choices_of(use, wide):
+        if own.shape != exact.shape:
             own.resize_(exact.shape)
         own.copy_(exact)
-    if changed and name in ("aten::topk", "aten::sort"):
-        real[0].copy_(named["self"].gather(named.get("dim", -1), real[1]))
-    return changed
-
-
-def other_sides(
-    name: str, named: dict[str, Any], wide_named: dict[str, Any], result: Any, wide: Any
-) -> int:
-    """How many elements fell on the other side of a step or a kink than their twins."""
-    if name in STEPS:
-        return int((result.double() != wide).sum()) if result.is_floating_point() else 0
-    edges = [named[key] for key in ("threshold", "min_val", "max_val") if key in named] or [0]
-    real, exact = named["self"], wide_named["self"]
-    return sum(int(((real > edge) != (exact > edge)).sum()) for edge in edges)
+    if use.operator.name in ("aten::topk", "aten::sort"):
+        values, indices = use.results
+        values.copy_(use.named["self"].gather(use.named.get("dim", -1), indices))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from torch import Tensor
 
 from shardiff.observer import Observer
@@ -18,8 +20,8 @@ class ClipWatch:
         self.observer = observer
         self.gradients: set[int] = set()  # the recorded values of backward passes
         self.has_norm = False
-        # By storage and offset, since gradients may be views of one buffer.
-        self.factors: dict[tuple[int, int], float] = {}
+        # Each with its exponent. By storage and offset, since gradients may be views of one buffer.
+        self.factors: dict[tuple[int, int], list[tuple[Tensor | float, int]]] = {}
 
     def note(self, use: Use) -> None:
         name = use.operator.name
@@ -30,12 +32,15 @@ class ClipWatch:
             self.has_norm = not self.gradients.isdisjoint(
                 use.sources.union(*use.by_position.values())
             )
+        if not self.has_norm or name not in EXPONENTS:
+            return
         other = use.wide_named.get("other", use.wide_named.get("scalar"))
-        is_number = isinstance(other, float) or (isinstance(other, Tensor) and other.numel() == 1)
-        if self.has_norm and name in EXPONENTS and is_number and float(other or 0) != 0:
-            for tensor in filter(has_values, tensors_in(use.named["self"])):
-                factor = self.factors.get(self.key(tensor), 1)
-                self.factors[self.key(tensor)] = factor * float(other or 0) ** EXPONENTS[name]
+        if isinstance(other, Tensor) and other.numel() == 1:
+            other = other.detach().clone()  # reading it now would be another wait for the device
+        elif not isinstance(other, float):
+            return
+        for tensor in filter(has_values, tensors_in(use.named["self"])):
+            self.factors.setdefault(self.key(tensor), []).append((other, EXPONENTS[name]))
 
     @staticmethod
     def key(tensor: Tensor) -> tuple[int, int]:
@@ -43,4 +48,6 @@ class ClipWatch:
 
     def factor_on(self, gradient: Tensor) -> float:
         storage, _ = self.key(gradient)
-        return self.factors.get(self.key(gradient), self.factors.get((storage, 0), 1))
+        factors = self.factors.get(self.key(gradient), self.factors.get((storage, 0), []))
+        numbers = ((float(factor), exponent) for factor, exponent in factors)
+        return math.prod(number**exponent for number, exponent in numbers if number != 0)

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardiff.observer import Sources
+from shardiff.shadow.in_flight import InFlight, work_in
 from shardiff.shadow.operands import Operands
 from shardiff.shadow.operators import Operator, tensors_in
 from shardiff.shadow.presence import Channel, Presence
@@ -18,19 +19,20 @@ from shardiff.tensors import has_values, is_float
 
 READ_ONLY = {"c10d::send", "c10d::check_for_nan", "c10d::barrier", "c10d::monitored_barrier_"}
 IN_PLACE = {"c10d::allreduce_", "c10d::allreduce_coalesced_", "c10d::reduce_"}
+POINT_TO_POINT = {"c10d::send", "c10d::recv_", "c10d::recv_any_source_"}
+WAIT = dist.Work.wait  # as it is when no capture has patched it
 
 
 class TwinWork:
     """Gloo's send and receive can be waited for only once."""
 
     def __init__(self, result: Any) -> None:
-        boxed = result[-1] if isinstance(result, tuple) else result
-        self.work = dist.Work.unbox(boxed) if isinstance(boxed, torch.ScriptObject) else None
+        self.work = work_in(result)
 
     def wait(self) -> None:
         work = self.work
         if work is not None:
-            work.wait()
+            WAIT(work)
             self.work = None
 
     def is_done(self) -> bool:
@@ -65,7 +67,7 @@ def receive_from_anyone(
     """Waits for the twin's message, since the real one must come from the same rank."""
     boxed, tag = named["process_group"], named["tag"]
     work = dist.Work.unbox(torch.ops.c10d.recv_any_source_(twins, boxed, tag))
-    work.wait()
+    WAIT(work)
     source = work._source_rank()
     all_inside(channel_of(named | {"src": source}))  # keeps the count of messages in step
     return torch.ops.c10d.recv_(named["tensors"], boxed, source, tag)
@@ -76,6 +78,8 @@ class Collectives:
         self.operands, self.twins, self.observer = operands, operands.twins, operands.observer
         self.presence = Presence()
         self.works: list[TwinWork] = []
+        self.in_flight = InFlight(self.twins)
+        self.premultiplier: Tensor | None = None  # of the PREMUL_SUM that is being called
 
     def communicate(self, func: Any, operator: Operator, args: Any, kwargs: Any) -> Any:
         named = operator.bind(args, kwargs)
@@ -84,20 +88,17 @@ class Collectives:
         sent, received = sent_and_received(operator, args, named)
         channel = channel_of(named)
         self.observer.groups.add(channel[1])
-        sources = self.observer.event("collective", operator.name).union(
-            *map(self.operands.read, sent)
-        )
-        for tensor in received:
-            self.operands.read(tensor, overwritten=True)
+        sources = self.observer.event("collective", operator.name)
+        sources |= self.operands.read_all(sent, overwritten=received)
+        self.in_flight.drop_settled()
         floats = [tensor for tensor in sent + received if is_float(tensor)]
-        work = TwinWork(None)
+        work, twin_operands = TwinWork(None), None
         if floats and operator.name == "c10d::recv_any_source_":
             twins = self.operands.widen(args[0], written=True)
             result = receive_from_anyone(named, twins, self.presence.all_inside)
         elif floats and all(map(has_values, floats)) and self.presence.all_inside(channel):
-            # What is sent is copied, since the real buffer may be reused before the twin has gone.
-            first = self.operands.widen(args[0], written=True) if received else self.copies(args[0])
-            work = TwinWork(func(first, *self.copies(args[1:]), **kwargs))
+            twin_operands = self.twin_operands(operator, args, bool(received))
+            work = TwinWork(func(*twin_operands, **kwargs))
             self.works = [*(w for w in self.works if not w.is_done()), work]
             result = func(*args, **kwargs)
         else:
@@ -105,11 +106,27 @@ class Collectives:
             sources |= self.drop_twins(f"{operator.name} without twins", floats, received)
         # Gloo ends a reduce-scatter, inside wait(), with a copy from a buffer of its own.
         awaits_copy = "reduce_scatter" in operator.name and all(t.is_cpu for t in received)
+        written = []
         for tensor in filter(has_values, received):
-            self.twins.note_transfer(tensor, work.wait, awaits_copy)
+            written.append((tensor, self.twins.begin_transfer(tensor, work.wait, awaits_copy)))
             memory = self.operands.memory_of(tensor)
             memory.sources = sources if covers_storage(tensor) else memory.sources | sources
+        self.in_flight.add(
+            result, written, twin_operands, blocks=operator.name not in POINT_TO_POINT
+        )
         return result
+
+    def twin_operands(self, operator: Operator, args: Any, receives: bool) -> list[Any]:
+        """What is sent is copied, since the real buffer may be reused before the twin has gone."""
+        first = self.operands.widen(args[0], written=True) if receives else self.copies(args[0])
+        operands = [first, *self.copies(args[1:])]
+        if self.premultiplier is not None:
+            # NCCL would read a tensor's narrow factor as fp64. So it is left only the sum.
+            self.operands.read(self.premultiplier)
+            for tensor in tensors_in(first if operator.name in IN_PLACE else operands[1]):
+                tensor.mul_(self.operands.widen(self.premultiplier).reshape(()))
+            operands[operator.arguments.index("reduce_op")] = torch.classes.c10d.ReduceOp()
+        return operands
 
     def drop_twins(self, what: str, floats: list[Tensor], received: list[Tensor]) -> Sources:
         sources = self.operands.lose(what, floats[0].dtype) if floats else NOTHING

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from typing import Any
 
 import torch
 from torch._C import DispatchKey, DispatchKeySet
 
+from shardiff.obstacles import is_out_of_memory
+from shardiff.shadow.footprint import Footprint
 from shardiff.shadow.operands import Operands
 from shardiff.shadow.operators import Operator, tensors_in
 from shardiff.shadow.repeat import run_wide
@@ -23,6 +24,7 @@ class CustomOperators:
         """Runs a custom operator with the mode on. Given fp64, its kernel might read nonsense."""
         tensors = tensors_in([*args, *kwargs.values()])
         if not tensors or not all(has_values(tensor) for tensor in tensors):
+            self.note_effects()
             return func(*args, **kwargs)
         named = operator.bind(args, kwargs)
         # An input that a raw kernel reads shows in no operator, so it is noted here.
@@ -30,7 +32,8 @@ class CustomOperators:
         device = next((t.device.type for t in tensors if not t.is_cpu), "cpu")
         keys = DispatchKeySet(getattr(DispatchKey, torch._C._dispatch_key_for_device(device)))
         outer, self.operands.writer = self.operands.writer, operator.name
-        effects = self.count_effects()
+        effects, footprint = self.count_effects(), Footprint(tensors)
+        self.operands.footprints.append(footprint)
         try:
             with mode:
                 result = func.redispatch(keys, *args, **kwargs)
@@ -46,9 +49,18 @@ class CustomOperators:
                     )
         finally:
             self.operands.writer = outer
-        if effects == self.count_effects() and not operator.written and "c10d" not in operator.name:
+            self.operands.footprints.remove(footprint)
+        is_pure = not operator.written and footprint.is_only(tensors_in(result))
+        if is_pure and effects == self.count_effects() and "c10d" not in operator.name:
             self.cross_check(func, operator, len(args), named, result)
+        elif not is_pure:
+            self.note_effects()
         return result
+
+    def note_effects(self) -> None:
+        """They are also those of the operators that this one is inside."""
+        for footprint in self.operands.footprints:
+            footprint.has_effects = True
 
     def count_effects(self) -> int:
         kinds = ("lost", "exported", "random", "collective")
@@ -57,17 +69,20 @@ class CustomOperators:
     def cross_check(
         self, func: Any, operator: Operator, count: int, named: dict[str, Any], result: Any
     ) -> None:
-        """A custom operator made of PyTorch's own can safely be given fp64.
+        """A custom operator that is made of PyTorch's own, and only returns, can be given fp64.
 
         If it then differs in just a few elements, its narrow path mishandles those. They get the
         fp64 path's values, so that the real ones stand out. Where most differ, its fp64 path does
         something else, such as computing in fp32.
         """
-        wide = None
-        with suppress(Exception):  # it may refuse fp64 in any way
+        try:
             wide = run_wide(
                 func, operator, count, self.operands.wide_arguments(operator, named, True)
             )
+        except Exception as error:  # it may refuse fp64 in any way
+            if is_out_of_memory(error):
+                raise
+            return
         for tensor, other in zip(tensors_in(result), tensors_in(wide), strict=False):
             if not is_float(tensor) or not has_values(tensor) or other.shape != tensor.shape:
                 continue

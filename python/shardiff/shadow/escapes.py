@@ -5,17 +5,20 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, Protocol
 from unittest.mock import patch
 
 import torch
 from torch import Tensor
+from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 
 class Listener(Protocol):
     def make_literal(self, make: Callable[[], Tensor], data: Any) -> Tensor: ...
     def note_export(self, tensor: Tensor) -> None: ...
+    def note_pointer(self) -> None: ...
     def note_resize(self, storage: torch.UntypedStorage) -> None: ...
     def python_values(self, tensor: Tensor) -> Tensor: ...
 
@@ -35,15 +38,23 @@ def under(mode: Any, function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def wrap_attribute(
+    cleanup: ExitStack, owner: Any, name: str, replacement: Callable[..., Any]
+) -> None:
+    """`replacement` is called with the original, and then with the arguments."""
+    original = getattr(owner, name)
+
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return replacement(original, *args, **kwargs)
+
+    patched.__name__ = name
+    cleanup.enter_context(patch.object(owner, name, patched))
+
+
 def patch_escapes(mode: Any, listener: Listener, cleanup: ExitStack) -> None:
-    def wrap(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
-        original = getattr(owner, name)
-
-        def patched(*args: Any, **kwargs: Any) -> Any:
-            return replacement(original, *args, **kwargs)
-
-        patched.__name__ = name
-        cleanup.enter_context(patch.object(owner, name, patched))
+    wrap = partial(wrap_attribute, cleanup)
+    # `with torch.device(...)` lists the functions that it applies to once, at its first use.
+    _device_constructors()
 
     def with_callback(original: Any, future: Any, callback: Callable[..., Any]) -> Any:
         return original(future, under(mode, callback))
@@ -63,6 +74,10 @@ def patch_escapes(mode: Any, listener: Listener, cleanup: ExitStack) -> None:
         listener.note_export(tensor)
         return original(tensor, *args, **kwargs)
 
+    def give_pointer(original: Any, tensor: Tensor) -> Any:
+        listener.note_pointer()
+        return original(tensor)
+
     def resize(original: Any, storage: torch.UntypedStorage, size: int) -> Any:
         if size == 0 or storage.nbytes() == 0:
             listener.note_resize(storage)
@@ -77,4 +92,5 @@ def patch_escapes(mode: Any, listener: Listener, cleanup: ExitStack) -> None:
     wrap(Tensor, "tolist", lambda original, tensor: original(listener.python_values(tensor)))
     for name in ("numpy", "__reduce_ex__", "__dlpack__"):
         wrap(Tensor, name, export)
+    wrap(Tensor, "data_ptr", give_pointer)
     wrap(torch.UntypedStorage, "resize_", resize)

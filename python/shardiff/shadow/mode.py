@@ -9,6 +9,7 @@ from torch import Tensor
 from torch._C import DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from shardiff.obstacles import is_out_of_memory, out_of_memory
 from shardiff.shadow.collectives import Collectives
 from shardiff.shadow.custom import CustomOperators
 from shardiff.shadow.operands import Operands
@@ -44,18 +45,30 @@ class TwinMode(TorchDispatchMode):
         if wrappers or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
             return func(*args, **kwargs)
         with torch._C.DisableTorchFunction():
-            if isinstance(func, torch._ops.HigherOrderOperator):
-                return self.repeater.repeat_higher_order(func, args, kwargs)
-            return self.route(func, operator_of(func), args, kwargs)
+            try:
+                if isinstance(func, torch._ops.HigherOrderOperator):
+                    return self.repeater.repeat_higher_order(func, args, kwargs)
+                return self.route(func, operator_of(func), args, kwargs)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error) or self.operands.observer.obstacle is not None:
+                    raise
+                obstacle = out_of_memory(f"at {func.name()}")
+                self.operands.observer.note_obstacle(obstacle)
+                raise torch.OutOfMemoryError(f"shardiff: {obstacle}\n{error}") from error
 
     def route(self, func: Any, operator: Operator, args: Any, kwargs: Any) -> Any:
         route = Route.REPEAT if operator.name in WIDE_FORMS else operator.route
         if operator.name == "aten::copy_" and self.collectives.is_delivery(*args[:2]):
             route = Route.PASS
+        in_flight = self.collectives.in_flight
+        if in_flight.collectives and route is not Route.PASS:
+            in_flight.poll()
         if route is Route.REPEAT:
             return self.repeater.repeat(func, operator, args, kwargs)
         if route is Route.COLLECTIVE:
             return self.collectives.communicate(func, operator, args, kwargs)
+        if route is Route.RELOCATE:
+            return self.repeater.relocate(func, args, kwargs)
         if route is Route.ENTER:
             return self.custom.enter(self, func, operator, args, kwargs)
         if route is Route.DECOMPOSE:
@@ -64,6 +77,14 @@ class TwinMode(TorchDispatchMode):
         result = func(*args, **kwargs)
         if route is Route.ALLOCATE and has_values(result):
             self.operands.twins.add_blank(result)
+            for footprint in self.operands.footprints:
+                footprint.note_new(result)
+        elif operator.name == "_c10d_functional::wait_tensor" and has_values(result):
+            in_flight.note_wait(tensor=result)
+        elif operator.name == "aten::record_stream" and has_values(args[0]):
+            memory = self.operands.twins.find(args[0])
+            if memory is not None and memory.twin is not None:
+                func(memory.twin, *args[1:], **kwargs)
         elif operator.name in IMPORTS:
             self.operands.note_import(result)
         return result

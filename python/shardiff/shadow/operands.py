@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from shardiff.observer import Observer, Sources
 from shardiff.shadow import operators
+from shardiff.shadow.footprint import Footprint
 from shardiff.shadow.operators import Operator
 from shardiff.shadow.twins import NOTHING, Memory, Twins, covers_storage
 from shardiff.tensors import dtype_name, has_values, is_float
@@ -34,6 +36,7 @@ class Operands:
         self.observer = observer
         self.twins = Twins(self.lose)
         self.writer = UNKNOWN_WRITER
+        self.footprints: list[Footprint] = []  # of the custom operators that are running
         self.expects_literal = False  # a new tensor whose exact values are known
 
     def lose(self, what: str, dtype: torch.dtype) -> Sources:
@@ -48,17 +51,34 @@ class Operands:
         if tensor.numel() == 1 and covers_storage(tensor) and is_rounded(tensor):
             what, dtype = "a number that was rounded before the capture", dtype_name(tensor.dtype)
             event = self.observer.event("constant", what, dtype, value=float(tensor))
-            return self.twins.add(tensor, event)
-        return self.twins.add(tensor)
+            return self.twins.add_earlier(tensor, event)
+        return self.twins.add_earlier(tensor)
 
     def read(self, tensor: Tensor, overwritten: bool = False) -> Sources:
         """Call before an operator uses the tensor. Returns where its values came from."""
+        self.verify(tensor, overwritten)
+        return self.sources_of(tensor, overwritten)
+
+    def read_all(self, tensors: list[Tensor], overwritten: Sequence[Tensor] = ()) -> Sources:
+        """Waits for a device once. Returns where the values of `tensors` came from."""
+        with self.twins.readback.batch():
+            for tensor in tensors:
+                self.verify(tensor, False)
+            for tensor in overwritten:
+                self.verify(tensor, True)
+        return NOTHING.union(*(self.sources_of(tensor, False) for tensor in tensors))
+
+    def verify(self, tensor: Tensor, overwritten: bool) -> None:
+        if has_values(tensor):
+            memory = self.memory_of(tensor)
+            if is_float(tensor) or memory.twin is not None:
+                self.twins.verify(tensor, memory, self.writer, overwritten)
+
+    def sources_of(self, tensor: Tensor, overwritten: bool) -> Sources:
         if not has_values(tensor):
             is_lost = is_float(tensor) and not tensor.is_meta
             return self.lose(f"a {tensor.layout} tensor", tensor.dtype) if is_lost else NOTHING
         memory = self.memory_of(tensor)
-        if is_float(tensor) or memory.twin is not None:
-            self.twins.verify(tensor, memory, self.writer, overwritten)
         if overwritten and covers_storage(tensor):
             return NOTHING
         if memory.twin is not None and memory.dtype is not None and not is_float(tensor):
@@ -86,6 +106,9 @@ class Operands:
                 name == "lr" and "fused" in operator.name
             )
             wide[name] = value if stays else self.widen(value, name in operator.written)
+        # The real copy comes before the twin's, so waiting for that one makes both safe to read.
+        if wide.get("non_blocking"):
+            wide["non_blocking"] = False
         if has_floats:
             return wide
         # Integers can round too: count / total, count.to(bf16), full((), 0.1).

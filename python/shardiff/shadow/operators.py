@@ -12,7 +12,7 @@ from torch import Tensor
 from torch._C import DispatchKey
 
 from shardiff.observer import Sources
-from shardiff.tensors import is_float
+from shardiff.tensors import has_values, is_float
 
 # fmt: off
 # They give another name to memory, and their schemas do not say so.
@@ -48,8 +48,6 @@ BATCH_NORMS = {
     "aten::batch_norm_update_stats", "aten::batch_norm_gather_stats",
     "aten::batch_norm_gather_stats_with_counts",
 }
-# Their backward passes read a workspace that the real forward pass filled.
-WITH_WORKSPACE = {"aten::_cudnn_rnn", "aten::_cudnn_rnn_backward"}
 # Kernels insist on fp32 here, and overflow is the real run's to find.
 NARROW_ARGUMENTS = {"found_inf", "grad_scale", "state_steps"}
 # fmt: on
@@ -61,6 +59,7 @@ class Route(Enum):
     DECOMPOSE = auto()  # it is made of other operators, which come back to the mode
     ENTER = auto()  # it is not PyTorch's own, so the operators inside it are followed
     COLLECTIVE = auto()
+    RELOCATE = auto()  # it moves its arguments into a new buffer, and its schema does not say so
     REPEAT = auto()
 
 
@@ -73,14 +72,22 @@ class Operator:
     overwritten: frozenset[str]
     is_seeded: bool
     takes_dtype: bool
+    defaults: dict[str, Any] = field(default_factory=dict)
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """The dispatcher leaves out an argument that has its default value."""
         return dict(zip(self.arguments, args, strict=False)) | kwargs
 
     def is_random(self, named: dict[str, Any]) -> bool:
-        if "dropout_p" in self.arguments:
-            return bool(named.get("dropout_p"))
-        return self.is_seeded and named.get("train") is not False
+        """One that may drop values draws no number at a rate of 0, or outside training."""
+        if not self.is_seeded and "dropout_p" not in self.arguments:
+            return False
+        named = self.defaults | named
+        rates = ("p",) if self.name == "aten::native_dropout" else ("dropout_p", "dropout")
+        if self.name == "aten::_cudnn_rnn" and named["num_layers"] == 1:  # it drops between layers
+            return False
+        is_training = named.get("train", named.get("training")) is not False
+        return is_training and all(named[rate] for rate in rates if rate in named)
 
 
 @dataclass
@@ -96,6 +103,21 @@ class Use:
     sources: Sources = frozenset()
     # What a _foreach operator computes for one tensor of its lists does not depend on the others.
     by_position: dict[int, Sources] = field(default_factory=dict)
+    # How many choices, or sides of a kink, the real values took otherwise than their twins.
+    deviations: list[int] = field(default_factory=list)
+
+    def has_floats(self) -> bool:
+        return any(is_float(t) for value in self.named.values() for t in tensors_in(value))
+
+    def is_repeated(self) -> bool:
+        if self.operator.name in EXACT or self.operator.is_random(self.named):
+            return False
+        return not any(t.is_meta for t in self.inputs + self.targets)
+
+    def new_tensors(self) -> list[Tensor]:
+        known = {storage_key(t) for t in self.inputs + self.targets if has_values(t)}
+        results = filter(has_values, tensors_in(self.results))
+        return [tensor for tensor in results if storage_key(tensor) not in known]
 
     def float_results(self) -> list[Tensor]:
         return [t for t in tensors_in(self.results) + self.targets if is_float(t) and not t.is_meta]
@@ -115,6 +137,8 @@ def route_of(func: Any, name: str) -> Route:
         return Route.DECOMPOSE
     if func.is_view or torch.Tag.inplace_view in func.tags:
         return Route.PASS
+    if name == "aten::_cudnn_rnn_flatten_weight":
+        return Route.RELOCATE
     if name in ALLOCATING:
         return Route.ALLOCATE
     return Route.REPEAT if func.namespace in ("aten", "prims") else Route.ENTER
@@ -136,7 +160,12 @@ def operator_of(func: Any) -> Operator:
         ),
         is_seeded=torch.Tag.nondeterministic_seeded in func.tags,
         takes_dtype=any(a.name == "dtype" and a.kwarg_only for a in arguments),
+        defaults={a.name: a.default_value for a in arguments if a.has_default_value()},
     )
+
+
+def storage_key(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
 
 
 def tensors_in(value: Any) -> list[Tensor]:

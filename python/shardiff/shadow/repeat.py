@@ -8,12 +8,14 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
+from shardiff.norm_forms import default_epsilon
 from shardiff.observer import Sources
+from shardiff.obstacles import is_out_of_memory
 from shardiff.shadow import choices, operators
 from shardiff.shadow.attention_watch import AttentionWatch
 from shardiff.shadow.clipping import ClipWatch
 from shardiff.shadow.operands import Operands, wide_dtype
-from shardiff.shadow.operators import Operator, Route, Use, tensors_in
+from shardiff.shadow.operators import Operator, Route, Use, storage_key, tensors_in
 from shardiff.shadow.twins import NOTHING, Memory, byte_range, covers_storage
 from shardiff.shadow.wide_forms import WIDE_FORMS, NoWideForm
 from shardiff.tensors import dtype_name, has_values, is_float
@@ -25,8 +27,11 @@ def as_list(result: Any) -> list[Any]:
     return list(result) if isinstance(result, (tuple, list)) else [result]
 
 
-def storage_key(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
+def shaped_like(tensor: Tensor, twin: Tensor) -> Tensor:
+    """Versions of a kernel differ in dimensions of 1, as cuDNN's log-sum-exp does."""
+    if twin.shape != tensor.shape and twin.squeeze().shape == tensor.squeeze().shape:
+        return twin.reshape(tensor.shape)
+    return twin
 
 
 def run_wide(func: Any, operator: Operator, count: int, wide: dict[str, Any]) -> Any:
@@ -36,10 +41,10 @@ def run_wide(func: Any, operator: Operator, count: int, wide: dict[str, Any]) ->
     try:
         if form is not None:
             return form.call(func, wide)
-        if operator.name in operators.WITH_WORKSPACE:
-            return NotImplemented
         return func(*values[:count], **dict(zip(list(wide)[count:], values[count:], strict=True)))
-    except (RuntimeError, NoWideForm):
+    except (RuntimeError, NoWideForm) as error:
+        if is_out_of_memory(error):
+            raise
         return NotImplemented
 
 
@@ -69,37 +74,71 @@ class Repeater:
         return use
 
     def repeat(self, func: Any, operator: Operator, args: Any, kwargs: Any) -> Any:
+        """The host waits for a device once, at the end, for all checksums and counts together.
+
+        So no twin is still being computed when the program goes on to another stream.
+        """
         named = operator.bind(args, kwargs)
-        use = self.read_operands(operator, named)
-        has_floats = any(is_float(t) for value in named.values() for t in tensors_in(value))
-        is_random = operator.is_random(named)
-        is_repeated = not is_random and operator.name not in operators.EXACT
-        is_repeated = is_repeated and not any(t.is_meta for t in use.inputs + use.targets)
-        # Twins of what is about to be written must be made from its values before.
-        if is_repeated and has_floats:
-            use.wide_named = self.operands.wide_arguments(operator, named, True)
-
-        result = func(*args, **kwargs)
-
-        use.results = as_list(result)
-        wide = NotImplemented
-        if is_random:
-            wide = self.note_random(use)
-        elif is_repeated and (has_floats or use.float_results()):
-            use.wide_named = use.wide_named or self.operands.wide_arguments(operator, named, False)
-            wide = run_wide(func, operator, len(args), use.wide_named)
-            if wide is NotImplemented:
-                for tensor in use.float_results()[:1]:
-                    use.sources |= self.operands.lose(operator.name, tensor.dtype)
-            elif isinstance(result, float):  # .item(): Python may feed it back into both runs
+        with self.twins.readback.batch():
+            use = self.read_operands(operator, named)
+            raw_writes = self.twins.raw_writes
+            # Twins of what is about to be written must be made from its values before.
+            if use.is_repeated() and use.has_floats():
+                use.wide_named = self.wide_arguments(use)
+            result = func(*args, **kwargs)
+            use.results = as_list(result)
+            wide = self.follow(func, len(args), use)
+        if self.twins.raw_writes != raw_writes:
+            with self.twins.readback.batch():
+                use, wide = self.follow_again(func, len(args), use)
+        if wide is not NotImplemented and not operator.is_random(named):
+            if isinstance(result, float):  # .item(): Python may feed it back into both runs
                 return wide if math.isfinite(result) else result
-            else:
-                use.sources |= self.steer(use, as_list(wide)) | self.note_rounding(use)
-                self.attention.note(operator.name, use.wide_named)
-        self.note_targets(use, wide is not NotImplemented)
-        self.note_new_tensors(use, [] if wide is NotImplemented else as_list(wide))
+            use.sources |= self.steer(use, as_list(wide)) | self.note_rounding(use)
+            self.attention.note(operator, use.wide_named)
+        self.note_sources(use)
         self.clipping.note(use)
         return result
+
+    def wide_arguments(self, use: Use) -> dict[str, Any]:
+        wide = self.operands.wide_arguments(use.operator, use.named, use.has_floats())
+        if use.operator.name == "aten::_fused_rms_norm" and wide["eps"] is None:
+            wide["eps"] = default_epsilon(use.named["input"].dtype)  # and not fp64's
+        return wide
+
+    def follow(self, func: Any, count: int, use: Use, may_run: bool = True) -> Any:
+        """Gives the results their twins and checksums. Returns the twins, or NotImplemented."""
+        wide = NotImplemented
+        if use.operator.is_random(use.named):
+            wide = self.note_random(use)
+        elif use.is_repeated() and (use.has_floats() or use.float_results()):
+            if may_run:
+                use.wide_named = use.wide_named or self.wide_arguments(use)
+                wide = run_wide(func, use.operator, count, use.wide_named)
+            if wide is NotImplemented:
+                what = use.operator.name if may_run else self.operands.writer
+                for tensor in use.float_results()[:1]:
+                    use.sources |= self.operands.lose(what, tensor.dtype)
+            elif (deviations := choices.deviations(use, as_list(wide))) is not None:
+                self.twins.readback.ask(deviations, use.deviations.extend)
+        self.note_targets(use, wide is not NotImplemented)
+        self.note_new_tensors(use, [] if wide is NotImplemented else as_list(wide))
+        return wide
+
+    def follow_again(self, func: Any, count: int, first: Use) -> tuple[Use, Any]:
+        """A raw write to an operand was noticed only after its stale twin had been used.
+
+        What the operator changed in place cannot be computed again, and gets its real values.
+        """
+        operator = first.operator
+        use = self.read_operands(operator, first.named)
+        use.results = first.results
+        for tensor in use.new_tensors():
+            self.operands.memory_of(tensor).twin = None
+        targets = {storage_key(t) for t in use.targets if has_values(t)}
+        read = {storage_key(t) for t in use.inputs if has_values(t)}
+        may_run = not targets or (operator.written == operator.overwritten and not targets & read)
+        return use, self.follow(func, count, use, may_run and not use.named.get("accumulate"))
 
     def note_random(self, use: Use) -> Any:
         """Random numbers are exact as they are. What is computed from them needs a twin."""
@@ -115,19 +154,19 @@ class Repeater:
         return NotImplemented
 
     def steer(self, use: Use, wide: list[Any]) -> Sources:
-        name = use.operator.name
+        name, count = use.operator.name, sum(use.deviations)
         if name in choices.STEPS or name in choices.KINKS:
-            count = choices.other_sides(name, use.named, use.wide_named, use.results[0], wide[0])
             return self.observer.event("flipped" if count else "kink", name, count=count)
-        floats = [t for t in use.inputs if is_float(t) and has_values(t)]
-        if name in WIDE_FORMS or not floats:
-            return NOTHING
-        if not choices.differ(name, use.results, wide):
-            return self.observer.event("choice", name) if name in choices.CHOOSING else NOTHING
+        if not count:
+            is_choice = name in choices.CHOOSING and use.deviations
+            return self.observer.event("choice", name) if is_choice else NOTHING
         # The program must still learn of an overflow.
+        floats = [t for t in use.inputs if is_float(t) and has_values(t)]
         if not all(t.isfinite().equal(self.operands.widen(t).isfinite()) for t in floats):
             return NOTHING
-        count = choices.follow_twin(name, use.named, use.results, wide)
+        choices.follow_twin(use, wide)
+        for tensor in filter(has_values, use.float_results()):
+            self.twins.note_written(tensor, self.operands.memory_of(tensor))
         return self.observer.event("near-tie", name, count=count)
 
     def note_rounding(self, use: Use) -> Sources:
@@ -155,11 +194,11 @@ class Repeater:
                     twin = self.twins.view(tensor, memory, create=True)
                     if twin is not None and twin.data_ptr() != wide.data_ptr():
                         twin.copy_(wide)
-                own = use.sources | use.by_position.get(position, NOTHING)
-                memory.sources = own if covers_storage(tensor) else memory.sources | own
                 if is_float(tensor) or memory.twin is not None:
                     self.twins.note_written(tensor, memory)
                 memory.is_blank = False
+                for footprint in self.operands.footprints:
+                    footprint.note_write(tensor)
 
     def take_real_values(self, tensor: Tensor, memory: Memory) -> None:
         twin = self.twins.view(tensor, memory) if is_float(tensor) else None
@@ -169,19 +208,19 @@ class Repeater:
             self.twins.retake(tensor, memory, *byte_range(tensor))
 
     def note_new_tensors(self, use: Use, wide: list[Any]) -> None:
-        known = {storage_key(t) for t in use.inputs + use.targets if has_values(t)}
+        new = set(map(id, use.new_tensors()))
         taken = {storage_key(t) for t in tensors_in(list(use.wide_named.values())) if has_values(t)}
         for position, result in enumerate(use.results):
             twins = tensors_in(wide[position]) if position < len(wide) else []
             for number, tensor in enumerate(tensors_in(result)):
-                if not has_values(tensor) or storage_key(tensor) in known:
+                if id(tensor) not in new:
                     continue
-                sources = use.sources | use.by_position.get(position, NOTHING)
                 memory = self.twins.find(tensor) or self.twins.add(tensor)
-                memory.sources |= sources
+                for footprint in self.operands.footprints:
+                    footprint.note_new(tensor)
                 if not is_float(tensor):
                     continue
-                twin = twins[number] if number < len(twins) else None
+                twin = shaped_like(tensor, twins[number]) if number < len(twins) else None
                 if twin is not None and twin.shape == tensor.shape and has_values(twin):
                     self.twins.adopt(tensor, memory, twin, storage_key(twin) not in taken)
                     taken.add(storage_key(twin))
@@ -191,15 +230,43 @@ class Repeater:
                     memory.sources |= self.operands.lose(use.operator.name, tensor.dtype)
                 self.twins.note_written(tensor, memory)
 
+    def note_sources(self, use: Use) -> None:
+        for name in use.operator.written:
+            for position, tensor in enumerate(tensors_in(use.named.get(name))):
+                if has_values(tensor):
+                    memory = self.operands.memory_of(tensor)
+                    own = use.sources | use.by_position.get(position, NOTHING)
+                    memory.sources = own if covers_storage(tensor) else memory.sources | own
+        new = set(map(id, use.new_tensors()))
+        for position, result in enumerate(use.results):
+            own = use.sources | use.by_position.get(position, NOTHING)
+            for tensor in tensors_in(result):
+                if id(tensor) in new:
+                    self.operands.memory_of(tensor).sources |= own
+
+    def relocate(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Takes the twins along, when cuDNN packs an RNN's weights into the buffer it returns."""
+        sources = self.operands.read_all(args[0])
+        twins = [self.operands.widen(weight) for weight in args[0]]
+        buffer = func(*args, **kwargs)
+        memory = self.twins.add(buffer, sources)
+        for weight, twin in zip(args[0], twins, strict=True):
+            if storage_key(weight) == storage_key(buffer):
+                self.operands.widen(weight, written=True).copy_(twin)
+        self.twins.note_written(buffer, memory)
+        return buffer
+
     def repeat_higher_order(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Such as flex_attention."""
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        sources = NOTHING.union(*map(self.operands.read, tensors))
+        sources = self.operands.read_all(tensors)
         result = func(*args, **kwargs)
         wide = tree_leaves(
             func(*tree_map(self.operands.widen, args), **tree_map(self.operands.widen, kwargs))
         )
         operator = Operator(func.name(), Route.REPEAT, (), frozenset(), frozenset(), False, False)
         use = Use(operator, {}, inputs=tensors, results=tree_leaves(result), sources=sources)
-        self.note_new_tensors(use, [w.clone() if isinstance(w, Tensor) else w for w in wide])
+        with self.twins.readback.batch():
+            self.note_new_tensors(use, [w.clone() if isinstance(w, Tensor) else w for w in wide])
+        self.note_sources(use)
         return result

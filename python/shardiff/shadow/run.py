@@ -10,18 +10,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_map
 
 from shardiff.observer import Observer, Sources
-from shardiff.shadow import attention, lstm, products
+from shardiff.shadow import attention, cudnn_rnn, lstm, products
 from shardiff.shadow.cpu_adam import watch_cpu_adam
+from shardiff.shadow.earlier_tensors import watch_earlier_tensors
 from shardiff.shadow.escapes import patch_escapes
 from shardiff.shadow.mode import TwinMode
 from shardiff.shadow.operands import Operands
+from shardiff.shadow.process_groups import watch_process_groups
 from shardiff.shadow.twins import NOTHING, covers_storage
 from shardiff.tensors import has_values, in_backward, is_float, local_part, unobserved
 
-BUILT_IN_FORMS = (attention, lstm, products)  # importing them registers their wide forms
+BUILT_IN_FORMS = (attention, cudnn_rnn, lstm, products)  # importing them registers their forms
 ACTIVE: list[TwinMode] = []
 NEW_TENSOR = torch.tensor
 
@@ -58,6 +61,8 @@ class ShadowRun(Observer):
             cleanup.callback(self.end)
             self.mode.collectives.presence.enter()
             patch_escapes(self.mode, self, cleanup)
+            watch_process_groups(self.mode, cleanup)
+            watch_earlier_tensors(self.twins, cleanup)
             watch_cpu_adam(self.mode.repeater, cleanup)
             cleanup.enter_context(self.mode)
             yield
@@ -69,6 +74,8 @@ class ShadowRun(Observer):
         ACTIVE.remove(self.mode)
         self.mode.is_over = True
         self.twins.memories.clear()
+        self.twins.baselines.clear()
+        self.mode.collectives.in_flight.collectives.clear()
         self.mode.collectives.presence.leave()
 
     def twin(self, local: Tensor) -> Tensor | None:
@@ -90,8 +97,11 @@ class ShadowRun(Observer):
 
     def mark_start(self, local: Tensor) -> None:
         if self.twins.find(local) is None:
-            self.twins.add(local)
+            self.twins.add_earlier(local)
         self.operands.read(local)
+
+    def expect_writes(self, local: Tensor) -> None:
+        self.twins.take_baseline(local)
 
     def mark_rounded(self, local: Tensor, what: str) -> None:
         self.operands.memory_of(local).sources |= self.operands.lose(what, local.dtype)
@@ -139,17 +149,25 @@ class ShadowRun(Observer):
             self.twins.adopt(tensor.detach(), memory, wide, is_fresh=True)
             self.twins.note_written(tensor, memory)
 
+    def note_pointer(self) -> None:
+        """Whoever asks for one may write anywhere."""
+        if self.operands.footprints and self.mode in _get_current_dispatch_mode_stack():
+            self.mode.custom.note_effects()
+
     def note_export(self, tensor: Tensor) -> None:
+        self.note_pointer()
         with unobserved():
             if self.is_followed(tensor) and self.twin(tensor.detach()) is not None:
                 self.event("exported", "NumPy or pickle")
 
     def note_resize(self, storage: torch.UntypedStorage) -> None:
         """FSDP frees a gathered weight so, and fills the same storage again later."""
+        self.twins.baselines.pop(storage, None)
         memory = self.twins.memories.pop(storage, None)
         with unobserved():
             for transfer in memory.transfers if memory else ():
                 transfer.wait()
+                transfer.has_ended = True
 
     def python_values(self, tensor: Tensor) -> Tensor:
         """What Python is told that a tensor holds: its twin, unless it has overflowed."""

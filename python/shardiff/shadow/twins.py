@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from shardiff.observer import Sources
+from shardiff.shadow.checksums import BLOCK, blocks_between, checksums, storage_as
+from shardiff.shadow.readback import Readback
 from shardiff.tensors import is_float
 
-BLOCK = 1 << 20  # bytes under one checksum, so that a small view of a large buffer is cheap
 MARKER = 0x05
 NOTHING: Sources = frozenset()
 
@@ -27,6 +28,7 @@ class Transfer:
     end: int
     wait: Callable[[], None]
     awaits_copy: bool = False
+    has_ended: bool = False
 
 
 @dataclass
@@ -57,36 +59,16 @@ def covers_storage(tensor: Tensor) -> bool:
     return tensor.nbytes == tensor.untyped_storage().nbytes() and byte_range(tensor)[0] == 0
 
 
-def storage_as(tensor: Tensor, dtype: torch.dtype, first: int, end: int) -> Tensor:
-    flat = torch.empty(0, dtype=dtype, device=tensor.device)
-    size = dtype.itemsize
-    return flat.set_(tensor.untyped_storage(), first // size, ((end - first) // size,), (1,))
-
-
-@lru_cache
-def checksum_weights(device: torch.device) -> Tensor:
-    """Odd, so that no change of one word is lost, and unequal, so that exchanges show."""
-    generator = torch.Generator().manual_seed(0)
-    return (torch.randint(1 << 62, (BLOCK // 8,), generator=generator) * 2 + 1).to(device)
-
-
-def checksum(tensor: Tensor, block: int, size: int) -> int:
-    first, end = block * BLOCK, min((block + 1) * BLOCK, size)
-    rest = (end - first) % 8
-    words = storage_as(tensor, torch.int64, first, end - rest)
-    weights = checksum_weights(tensor.device)[: len(words)]
-    # Integer products wrap around. A GPU has no dot product for them.
-    total = int(words.dot(weights) if words.is_cpu else (words * weights).sum())
-    tail = storage_as(tensor, torch.uint8, end - rest, end).tolist() if rest else []
-    return hash((total, *tail)) if tail else total
-
-
 class Twins:
     """All of these take plain tensors, and must be called with the dispatch mode off."""
 
     def __init__(self, lose: Callable[[str, torch.dtype], Sources]) -> None:
         self.lose = lose
         self.memories: WeakKeyDictionary[Any, Memory] = WeakKeyDictionary()
+        # Sizes and checksums of the storages that no operator has used yet.
+        self.baselines: WeakKeyDictionary[Any, Memory] = WeakKeyDictionary()
+        self.readback = Readback()
+        self.raw_writes = 0  # how many have been noticed
 
     def find(self, tensor: Tensor) -> Memory | None:
         storage = tensor.untyped_storage()
@@ -107,6 +89,20 @@ class Twins:
         memory = self.memories[storage] = Memory(storage.nbytes(), sources)
         return memory
 
+    def take_baseline(self, tensor: Tensor) -> None:
+        storage = tensor.untyped_storage()
+        if storage not in self.memories and storage not in self.baselines:
+            baseline = self.baselines[storage] = Memory(storage.nbytes())
+            self.ask_checksums(tensor, baseline, 0, baseline.size, baseline.checksums.update)
+
+    def add_earlier(self, tensor: Tensor, sources: Sources = NOTHING) -> Memory:
+        """For a storage that no operator made."""
+        baseline = self.baselines.pop(tensor.untyped_storage(), None)
+        memory = self.add(tensor, sources)
+        if baseline is not None and baseline.size == memory.size:
+            memory.checksums = baseline.checksums
+        return memory
+
     def add_blank(self, tensor: Tensor) -> None:
         """Recycled memory may already hold what a raw kernel is about to write. A marker in its
         first bytes, a tiny number in any dtype, makes that write show."""
@@ -116,42 +112,55 @@ class Twins:
             self.note_written(tensor, memory)
         memory.is_blank = True
 
-    def quiet_blocks(self, tensor: Tensor, memory: Memory) -> list[int]:
-        """Waits for the twins of collectives on the tensor. Returns its blocks that none writes."""
-        if tensor.numel() == 0:
-            return []
-        first, end = byte_range(tensor)
-        blocks = list(range(first // BLOCK, (end - 1) // BLOCK + 1))
-        for transfer in list(memory.transfers):
-            if transfer.first < end and first < transfer.end:
+    def await_twins(self, tensor: Tensor, memory: Memory) -> None:
+        """Waits for the twins of the collectives that write the tensor."""
+        if memory.transfers and tensor.numel() > 0:
+            first, end = byte_range(tensor)
+            for transfer in [t for t in memory.transfers if t.first < end and first < t.end]:
                 transfer.wait()
-                memory.transfers = [t for t in memory.transfers if t is not transfer]
-            else:
-                busy = range(transfer.first // BLOCK, (transfer.end - 1) // BLOCK + 1)
-                blocks = [block for block in blocks if block not in busy]
-        return blocks
+                transfer.has_ended = True
+            memory.transfers = [t for t in memory.transfers if not t.has_ended]
+
+    def ask_checksums(
+        self,
+        tensor: Tensor,
+        memory: Memory,
+        first: int,
+        end: int,
+        receive: Callable[[dict[int, int]], None],
+    ) -> None:
+        """By block, for those with some of these bytes that no collective is writing."""
+        blocks = blocks_between(first, end)
+        busy = {block for t in memory.transfers for block in blocks_between(t.first, t.end)}
+
+        def by_block(sums: list[int]) -> None:
+            receive({b: total for b, total in zip(blocks, sums, strict=True) if b not in busy})
+
+        if not busy.issuperset(blocks):
+            self.readback.ask(checksums(tensor, blocks, memory.size), by_block)
 
     def verify(
         self, tensor: Tensor, memory: Memory, writer: str, overwritten: bool = False
     ) -> None:
-        """Takes the twin from the real values wherever those changed without an operator."""
-        blocks = self.quiet_blocks(tensor, memory)
-        if overwritten and (memory.is_blank or covers_storage(tensor)):
-            return
-        changed = []
-        for block in blocks:
-            now = checksum(tensor, block, memory.size)
-            if memory.checksums.setdefault(block, now) != now:
-                memory.checksums[block] = now
-                changed.append(block)
+        """Takes the twin from the real values wherever those changed without an operator.
+
+        Inside a batch of the readback, that happens for a device's tensor only at its end.
+        """
+        self.await_twins(tensor, memory)
+        if tensor.numel() > 0 and not (overwritten and (memory.is_blank or covers_storage(tensor))):
+            compare = partial(self.compare, tensor, memory, writer)
+            self.ask_checksums(tensor, memory, *byte_range(tensor), compare)
+
+    def compare(self, tensor: Tensor, memory: Memory, writer: str, now: dict[int, int]) -> None:
+        changed = [block for block in now if memory.checksums.get(block, now[block]) != now[block]]
+        memory.checksums.update(now)
         if not changed:
             return
+        self.raw_writes += 1
         memory.is_blank = memory.is_marked = False
         memory.sources |= self.lose(writer, tensor.dtype)
-        if memory.twin is not None and memory.dtype is not None:
-            for block in changed:
-                first, end = block * BLOCK, min((block + 1) * BLOCK, memory.size)
-                self.retake(tensor, memory, first, end)
+        for block in changed:
+            self.retake(tensor, memory, block * BLOCK, min((block + 1) * BLOCK, memory.size))
 
     def retake(self, tensor: Tensor, memory: Memory, first: int, end: int) -> None:
         if memory.twin is not None and memory.dtype is not None:
@@ -161,16 +170,35 @@ class Twins:
 
     def note_written(self, tensor: Tensor, memory: Memory) -> None:
         memory.is_blank = memory.is_marked = False
-        for block in self.quiet_blocks(tensor, memory):
-            memory.checksums[block] = checksum(tensor, block, memory.size)
+        self.await_twins(tensor, memory)
+        if tensor.numel() > 0:
+            self.ask_checksums(tensor, memory, *byte_range(tensor), memory.checksums.update)
 
-    def note_transfer(self, tensor: Tensor, wait: Callable[[], None], awaits_copy: bool) -> None:
+    def begin_transfer(
+        self, tensor: Tensor, wait: Callable[[], None], awaits_copy: bool
+    ) -> Transfer:
         memory = self.find(tensor) or self.add(tensor)
-        first, end = byte_range(tensor)
+        transfer = Transfer(*byte_range(tensor), wait, awaits_copy)
         memory.is_blank = memory.is_marked = False
-        memory.transfers.append(Transfer(first, end, wait, awaits_copy))
-        for block in range(first // BLOCK, (end - 1) // BLOCK + 1):
+        memory.transfers.append(transfer)
+        for block in blocks_between(transfer.first, transfer.end):
             memory.checksums.pop(block, None)
+        return transfer
+
+    def end_transfer(
+        self, storage: torch.UntypedStorage, dtype: torch.dtype, transfer: Transfer
+    ) -> None:
+        """Call once the real collective has written its result."""
+        memory = self.memories.get(storage)
+        if memory is None or memory.size != storage.nbytes():
+            return
+        transfer.wait()
+        transfer.has_ended = True
+        memory.transfers = [t for t in memory.transfers if not t.has_ended]
+        if dtype.is_floating_point or dtype.is_complex or memory.twin is not None:
+            whole = torch.empty(0, dtype=torch.uint8, device=storage.device)
+            whole.set_(storage, 0, (memory.size,), (1,))
+            self.ask_checksums(whole, memory, transfer.first, transfer.end, memory.checksums.update)
 
     def view(self, tensor: Tensor, memory: Memory, create: bool = False) -> Tensor | None:
         """The tensor's part of the twin. With `create`, an exact storage gets a twin first."""

@@ -66,6 +66,17 @@ def unscale(self: list[Tensor], inv_scale: Tensor, **_: Any) -> None:
         gradient.mul_(inv_scale.reshape(()))
 
 
+@register("aten::_cudnn_ctc_loss")
+def ctc_loss(
+    log_probs: Tensor, blank: int, zero_infinity: bool, **named: Any
+) -> tuple[Tensor, Tensor]:
+    """cuDNN's takes only fp32, and returns the gradient beside the losses."""
+    given = log_probs, named["targets"], named["input_lengths"], named["target_lengths"]
+    losses, alphas = torch.ops.aten._ctc_loss(*given, blank, zero_infinity)
+    backward = torch.ops.aten._ctc_loss_backward
+    return losses, backward(torch.ones_like(losses), *given, losses, alphas, blank, zero_infinity)
+
+
 @register("aten::_softmax")
 def softmax(self: Tensor, dim: int, out: Tensor | None = None, **_: Any) -> Tensor:
     """With half_to_float, the kernel takes nothing but fp16."""
