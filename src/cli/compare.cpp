@@ -10,7 +10,7 @@ namespace {
 
 int compare(const Arguments& arguments) {
   Output output(arguments);
-  Json config = config_from(arguments, {"only", "layout"});
+  Json config = config_from(arguments, {"only", "exclude", "layout"});
   if (arguments.has("name")) config["name"] = config_from(arguments, {"name"})["name"];
   for (const char* flag : {"bitwise", "equal-nan"}) config[flag] = arguments.has(flag);
   const Strings files = in_rank_order(arguments.positional);
@@ -39,6 +39,7 @@ Command compare_command() {
           .settings = {"rtol", "atol", "fail-on"},
           .flags = with_report_flags(
               {{"only", "PATTERN", "Compare only names that match, with * and ?", true},
+               {"exclude", "PATTERN", "Leave out names that match, such as 'optimizer/*'", true},
                {"name", "EXPECTED=ACTUAL",
                 "Pair tensors whose names differ. A * is the same text in both", true},
                layout_flag(),

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <span>
 
 #include "shardiff/numeric/hash.hpp"
 #include "shardiff/numeric/parallel.hpp"
@@ -276,6 +277,53 @@ Difference compare_in_runs(const Tensor& expected, const Tensor& actual, Toleran
   return total;
 }
 
+// Halves a run until each part is all right, all wrong, or in lines that are marked already.
+class LineMarker {
+ public:
+  LineMarker(const Tensor& like, std::optional<Tolerance> tolerance)
+      : rows_(like.rows()), cols_(like.cols()), tolerance_(tolerance) {}
+
+  void mark(const StoredPair& run) {
+    const Index width = std::ssize(cols_);
+    const Index row = run.first / width;
+    const Index col = run.first % width;
+    if (col + run.count > width) {
+      if (run.count > kDiffBlock || count_in(run) > 0) {
+        const Index cut = std::max((col + run.count) / 2 / width * width, width) - col;
+        mark(run.part(0, cut));
+        mark(run.part(cut, run.count));
+      }
+      return;
+    }
+    const auto cols = std::span(cols_).subspan(col, run.count);
+    if (rows_[row] != 0 && std::memchr(cols.data(), 0, cols.size()) == nullptr) return;
+    const Index count = run.count > kDiffBlock ? 1 : count_in(run);
+    if (count == run.count) {
+      rows_[row] = 1;
+      std::ranges::fill(cols, 1);
+    } else if (count > 0) {
+      mark(run.part(0, run.count / 2));
+      mark(run.part(run.count / 2, run.count));
+    }
+  }
+
+  [[nodiscard]] DifferingLines lines() const {
+    return {{rows_.begin(), rows_.end()}, {cols_.begin(), cols_.end()}};
+  }
+
+ private:
+  [[nodiscard]] Index count_in(const StoredPair& run) const {
+    Difference found;
+    found.tolerance = tolerance_.value_or(Tolerance{});
+    compare_run(run, found);
+    return tolerance_ ? found.mismatched : found.different;
+  }
+
+  std::vector<char> rows_;
+  std::vector<char> cols_;
+  std::optional<Tolerance> tolerance_;
+};
+
 Tolerance tolerance_for(DType dtype) {
   switch (dtype) {
     case DType::fp16:
@@ -312,6 +360,18 @@ Difference difference(const Tensor& expected, const Tensor& actual, Tolerance to
 
 Difference plain_difference(const Tensor& expected, const Tensor& actual, Tolerance tolerance) {
   return compare_in_runs(expected, actual, tolerance, compare_plainly);
+}
+
+DifferingLines differing_lines(const Tensor& expected, const Tensor& actual,
+                               std::optional<Tolerance> tolerance) {
+  LineMarker marker(expected, tolerance);
+  std::array<std::vector<std::byte>, 2> scratch;
+  for (Index begin = 0; begin < expected.size(); begin += kGrain) {
+    const Index count = std::min(kGrain, expected.size() - begin);
+    marker.mark({expected.dtype(), actual.dtype(), expected.bytes(begin, count, scratch[0]),
+                 actual.bytes(begin, count, scratch[1]), begin, count});
+  }
+  return marker.lines();
 }
 
 Difference furthest_difference(const Tensor& expected, const Joined& actual, Tolerance tolerance) {

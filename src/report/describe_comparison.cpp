@@ -48,6 +48,27 @@ void add_compared_table(const ComparedBody& body, Document& document) {
   if (others > 0) document.tables.push_back(std::move(table));
 }
 
+// Of the tensors that are furthest off, unless they differ all over.
+void add_locations(const ComparedBody& body, Document& document) {
+  std::vector<const ComparedEntry*> tensors;
+  for (const auto& tensor : body.tensors) {
+    const auto is_whole = [](const std::vector<std::array<Index, 2>>& runs, Index extent) {
+      return runs.size() == 1 && runs[0][1] - runs[0][0] + 1 == extent;
+    };
+    if (!tensor.location || tensor.shape.empty() || tensor.shape.back() == 0) continue;
+    const Index cols = tensor.shape.back();
+    if (!is_whole(tensor.location->columns, cols) ||
+        !is_whole(tensor.location->rows, element_count(tensor.shape) / cols))
+      tensors.push_back(&tensor);
+  }
+  std::ranges::stable_sort(tensors, std::greater{}, badness_of);
+  tensors.resize(std::min<std::size_t>(tensors.size(), 3));
+  for (const ComparedEntry* tensor : tensors)
+    document.statements.push_back(
+        {"Where",
+         fmt::format("{}, in {}.", tensor->name, tensor->location.value_or(LocationEntry{}).text)});
+}
+
 void add_mapping(const ComparedBody& body, Document& document) {
   Table table{"Names", {"expected", "actual"}, {}, true};
   Strings kinds;
@@ -89,6 +110,7 @@ void describe(const Report& report, const ComparedBody& body, Document& document
     if (!tensor.problem.empty() && !tensor.bitwise && ++problems <= 4)
       document.statements.push_back({"Shape", fmt::format("{}: {}", tensor.name, tensor.problem)});
   }
+  add_locations(body, document);
   add_causes(report, document);
   for (const auto& [names, side] :
        {std::pair{&body.only_expected, "expected"}, {&body.only_actual, "actual"}}) {

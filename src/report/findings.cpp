@@ -49,13 +49,22 @@ std::vector<UlpBucket> ulp_buckets(const Difference& difference) {
 
 std::array<Index, 2> first_and_last(const Range& range) { return {range.begin, range.end() - 1}; }
 
+LocationEntry location_entry(const Location& place) {
+  return {place.elements,
+          place.ranks,
+          entries_of(place.rows, first_and_last),
+          entries_of(place.cols, first_and_last),
+          place.text,
+          place.observed};
+}
+
 std::optional<ErrorEntry> error_entry(const std::optional<Diagnosis>& diagnosis,
                                       const Shape& shape) {
   if (!diagnosis) return std::nullopt;
   const Score& score = diagnosis->score;
   ErrorEntry entry{.rms_sigmas = figure(score.rms),
                    .max_sigmas = figure(score.max.value),
-                   .max_at = position_of(score.max.at, shape),
+                   .max_at = position_of(score.max.at, diagnosis->shape.value_or(shape)),
                    .slope = figure(score.slope),
                    .detects = figure(score.power.whole),
                    .detects_in = PowerEntry{figure(score.power.shard), figure(score.power.row),
@@ -64,13 +73,7 @@ std::optional<ErrorEntry> error_entry(const std::optional<Diagnosis>& diagnosis,
                    .proven = diagnosis->proven};
   if (const auto& strict = diagnosis->strict)
     entry.strict = {figure(strict->rms), figure(strict->max.value)};
-  if (const auto& place = diagnosis->location)
-    entry.location = {place->elements,
-                      place->ranks,
-                      entries_of(place->rows, first_and_last),
-                      entries_of(place->cols, first_and_last),
-                      place->text,
-                      place->observed};
+  if (diagnosis->location) entry.location = location_entry(*diagnosis->location);
   return entry;
 }
 
@@ -213,24 +216,26 @@ JudgedBody& add_step(Report& report, const Judgement& layers, const StepJudgemen
   return body;
 }
 
-ComparedBody& add_comparison(Report& report, const Comparison& comparison) {
+void add_comparison(Report& report, const Comparison& comparison) {
   report.verdict = outcome_for(comparison.verdict);
   report.causes = entries_of(comparison.causes, cause_entry);
   report.missing = comparison.missing;
   add_notes(report, comparison.notes);
   auto& body = report.body.emplace<ComparedBody>();
+  body.expected_format = comparison.formats[0];
+  body.actual_format = comparison.formats[1];
   body.only_expected = comparison.only_expected;
   body.only_actual = comparison.only_actual;
   body.unmatched = std::ssize(body.only_expected) + std::ssize(body.only_actual);
-  for (const auto& [tensor, verdict, problem, actual_name] : comparison.tensors) {
+  for (const auto& [tensor, verdict, problem, actual_name, location] : comparison.tensors) {
     ComparedEntry entry{tensor_entry(tensor, outcome_for(verdict)), other_dtype(tensor), problem,
                         actual_name};
+    if (location) entry.location = location_entry(*location);
     if (auto& hash = entry.hash)
       hash = {hash->unsharded, hash->sharded, hash->unsharded, hash->sharded};
     body.unmatched += problem.empty() ? 0 : 1;
     body.tensors.push_back(std::move(entry));
   }
-  return body;
 }
 
 GemmEntry gemm_entry(const GemmRecord& gemm, std::string side) {

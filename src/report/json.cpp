@@ -76,11 +76,22 @@ void fields(Field& field, TensorEntry& entry) {
 }
 
 template <class Field>
+void fields(Field& field, LocationEntry& entry) {
+  field("elements", entry.elements);
+  field("ranks", entry.ranks);
+  field("rows", entry.rows);
+  field("columns", entry.columns);
+  field("text", entry.text);
+  field.newer("observed", entry.observed);
+}
+
+template <class Field>
 void fields(Field& field, ComparedEntry& entry) {
   fields(field, static_cast<TensorEntry&>(entry));
   field.if_set("actual_dtype", entry.actual_dtype);
   field.if_set("problem", entry.problem);
   field.if_set("actual_name", entry.actual_name);
+  field("location", entry.location);
 }
 
 template <class Field>
@@ -94,16 +105,6 @@ template <class Field>
 void fields(Field& field, SigmasEntry& entry) {
   field("rms_sigmas", entry.rms_sigmas);
   field("max_sigmas", entry.max_sigmas);
-}
-
-template <class Field>
-void fields(Field& field, LocationEntry& entry) {
-  field("elements", entry.elements);
-  field("ranks", entry.ranks);
-  field("rows", entry.rows);
-  field("columns", entry.columns);
-  field("text", entry.text);
-  field.newer("observed", entry.observed);
 }
 
 template <class Field>

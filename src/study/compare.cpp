@@ -14,23 +14,32 @@ namespace shardiff {
 namespace {
 
 // Files with DTensors say themselves how they make up the whole, so they become one.
-std::vector<Checkpoint> read_side(const Strings& paths) {
+std::vector<SavedModel> read_side(const Strings& paths) {
   require_ranks_within_limit(std::ssize(paths));
-  std::vector<Checkpoint> read;
+  std::vector<SavedModel> read;
+  bool has_dtensors = false;
   for (const auto& path : paths) {
     if (paths.size() > 1 && is_checkpoint(path))
       throw InputError("{} is a whole checkpoint, so it cannot be one of several ranks", path);
-    read.push_back(read_checkpoint(path));
+    read.push_back(read_saved_model(path));
+    has_dtensors = has_dtensors ||
+                   (!is_checkpoint(path) && !read.back().parts[""].checkpoint.file.parts.empty());
   }
-  if (std::ranges::all_of(read, [](const Checkpoint& each) { return each.file.parts.empty(); }))
-    return read;
+  if (!has_dtensors) return read;
   std::vector<TensorFile> ranks;
   Strings names;
   for (std::size_t i = 0; i < read.size(); ++i) {
-    ranks.push_back(std::move(read[i].file));
+    ranks.push_back(std::move(read[i].parts[""].checkpoint.file));
     names.push_back(std::filesystem::path(paths[i]).filename());
   }
-  return {join_ranks(std::move(ranks), names)};
+  return {{{{"", {.checkpoint = join_ranks(std::move(ranks), names), .files = names}}}}};
+}
+
+// Those of training state are about objects that hold no tensor, such as a sampler.
+void add_warnings(const SavedModel& model, Report& report) {
+  for (const auto& entry : model.parts) {
+    if (!entry.second.is_state) add_notes(report, entry.second.checkpoint.file.warnings);
+  }
 }
 
 }  // namespace
@@ -41,19 +50,18 @@ Report compare_report(const Strings& files, const Json& config) {
                                layouts_from(config),
                                config.value("bitwise", false),
                                config.value("equal-nan", false),
-                               assignments(config, "name")};
-  const Checkpoint expected = read_side({files.front()}).front();
-  const std::vector<Checkpoint> actual = read_side({files.begin() + 1, files.end()});
-  const Comparison comparison = compare_files(expected, actual, options);
+                               assignments(config, "name"),
+                               config.value("exclude", Strings{})};
+  const SavedModel expected = read_side({files.front()}).front();
+  const std::vector<SavedModel> actual = read_side({files.begin() + 1, files.end()});
+  const Comparison comparison = compare_models(expected, actual, options);
   Report report = new_report("compare", config, {});
   report.problem =
       fmt::format("compare  {}{}", counted(std::ssize(comparison.tensors), "tensor"),
                   files.size() > 2 ? "  " + counted(std::ssize(files) - 1, "rank") : "");
-  ComparedBody& body = add_comparison(report, comparison);
-  body.expected_format = expected.format;
-  body.actual_format = actual.front().format;
-  add_notes(report, expected.file.warnings);
-  for (const auto& each : actual) add_notes(report, each.file.warnings);
+  add_comparison(report, comparison);
+  add_warnings(expected, report);
+  for (const auto& each : actual) add_warnings(each, report);
   return report;
 }
 

@@ -65,6 +65,7 @@ class LocalJudge {
   void add_rank(const Evidence& evidence, std::size_t side) {
     for (auto& tensor : judge(evidence, options_, false).tensors) {
       if (!tensor.unsharded) continue;
+      tensor.unsharded->shape = tensor.shape;
       const auto& layer = *std::ranges::find(evidence.layers, tensor.layer, &Layer::name);
       const std::string role = tensor.name.substr(layer.prefix.size());
       const std::string name = module_of(tensor.layer) + '/' + role;

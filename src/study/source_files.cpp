@@ -17,17 +17,21 @@ std::string hash_of_bytes(const Bytes& bytes) {
 }
 
 // That of a checkpoint covers the name and the bytes of every file that it is read from.
-std::string file_hash(const std::string& path) {
+std::string file_hash(const std::string& path, bool main_part_only = false) {
   if (!is_checkpoint(path)) return hash_of_bytes(map_file(path));
   std::string listing;
-  for (const auto& [name, bytes] : read_checkpoint(path).sources)
-    listing += fmt::format("{} {}\n", hash_of_bytes(bytes), name);
+  for (const auto& [part, saved] : read_saved_model(path).parts) {
+    if (main_part_only && !part.empty()) break;
+    for (const auto& [name, bytes] : saved.checkpoint.sources)
+      listing += fmt::format("{} {}{}\n", hash_of_bytes(bytes), part, name);
+  }
   return hash_of_bytes(bytes_holding(listing));
 }
 
+// A report that compared only the main part of a folder has only that in its hash.
 bool has_hash(const std::string& path, const std::string& hash) {
   try {
-    return file_hash(path) == hash;
+    return file_hash(path) == hash || (is_checkpoint(path) && file_hash(path, true) == hash);
   } catch (const InputError&) {
     return false;  // a folder that was given only to look in
   }

@@ -23,7 +23,7 @@ Checkpoint checkpoint_from(const FolderFiles& files) {
   folder.open = [&](const std::string& name) {
     return files.contains(name) ? std::optional(files.at(name)) : std::nullopt;
   };
-  return parse_checkpoint(folder);
+  return parse_folder(folder).parts.begin()->second.checkpoint;
 }
 
 Box counting_box(const Shape& offsets, const Shape& sizes) {

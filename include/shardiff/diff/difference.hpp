@@ -53,6 +53,15 @@ struct Difference {
 [[nodiscard]] Difference furthest_difference(const Tensor& expected, const Joined& actual,
                                              Tolerance tolerance);
 
+// The rows and columns, of the tensor as a matrix, in which some element differs.
+struct DifferingLines {
+  std::vector<bool> rows;
+  std::vector<bool> cols;
+};
+// With no tolerance, an element differs by its bits.
+[[nodiscard]] DifferingLines differing_lines(const Tensor& expected, const Tensor& actual,
+                                             std::optional<Tolerance> tolerance);
+
 // As difference(), one element at a time: the reference for the fast path.
 [[nodiscard]] Difference plain_difference(const Tensor& expected, const Tensor& actual,
                                           Tolerance tolerance);

@@ -17,17 +17,36 @@ struct Checkpoint {
   std::map<std::string, Bytes> sources{};  // every file that was read, by its name inside
 };
 
+// Files that hold one set of tensors: a model, an adapter, an optimizer's state or an array.
+struct SavedPart {
+  Checkpoint checkpoint{};
+  Strings files{};        // that stand for it, by their paths in the folder
+  std::string problem{};  // why it cannot be read, if so
+  // What its name says. A copy is only named as one: its values may be others.
+  std::optional<std::string> copy_of{};
+  bool is_state = false;
+  bool is_export = false;        // for another framework
+  bool is_earlier_step = false;  // beside the one that the folder names as its latest
+};
+
+// Every file that may hold tensors is in one part. A part's name stands before those of its
+// tensors: "" for what a loader takes from the folder, and else such as "optimizer/" or "unet/".
+struct SavedModel {
+  std::map<std::string, SavedPart> parts;
+};
+
 // The files of a folder. Every name is relative to it, and stays inside it.
 struct Folder {
   Strings names;  // of its own files, in natural order
+  Strings folders;
   std::function<std::optional<Bytes>(const std::string&)> open;
   std::function<Folder(const std::string&)> enter;
 };
 
 [[nodiscard]] bool is_checkpoint(const std::string& path);
 // Of a folder or a Hugging Face index. A plain file is read as it is.
-[[nodiscard]] Checkpoint read_checkpoint(const std::string& path);
-[[nodiscard]] Checkpoint parse_checkpoint(const Folder& folder);
+[[nodiscard]] SavedModel read_saved_model(const std::string& path);
+[[nodiscard]] SavedModel parse_folder(const Folder& folder);
 
 // Of files that each rank saved: DTensors are joined, and any other tensor is a replica.
 [[nodiscard]] Checkpoint join_ranks(std::vector<TensorFile> ranks, const Strings& names);

@@ -69,6 +69,7 @@ struct Diagnosis {
   bool proven = false;               // beyond the worst-case bound
   std::optional<Score> strict{};     // where `score` is that of an allowance
   std::optional<Missing> missing{};  // if the error is too large for a pass, and proves no fault
+  std::optional<Shape> shape{};      // of one rank's own result, if that is what was scored
 
   [[nodiscard]] bool faulty() const { return unexplained || (finding && finding->is_fault()); }
 };

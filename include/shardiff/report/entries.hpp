@@ -106,10 +106,20 @@ struct TensorEntry {
   std::optional<MapEntry> map{};
 };
 
+struct LocationEntry {
+  Index elements = 0;
+  std::vector<Index> ranks{};
+  std::vector<std::array<Index, 2>> rows{};  // the first and last of each run
+  std::vector<std::array<Index, 2>> columns{};
+  std::string text{};
+  bool observed = false;
+};
+
 struct ComparedEntry : TensorEntry {
   std::string actual_dtype{};
   std::string problem{};
   std::string actual_name{};
+  std::optional<LocationEntry> location{};
 };
 
 struct PowerEntry {
@@ -121,15 +131,6 @@ struct PowerEntry {
 struct SigmasEntry {
   double rms_sigmas = 0;
   double max_sigmas = 0;
-};
-
-struct LocationEntry {
-  Index elements = 0;
-  std::vector<Index> ranks{};
-  std::vector<std::array<Index, 2>> rows{};  // the first and last of each run
-  std::vector<std::array<Index, 2>> columns{};
-  std::string text{};
-  bool observed = false;
 };
 
 struct ErrorEntry {

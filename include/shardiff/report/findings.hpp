@@ -15,7 +15,7 @@ JudgedBody& add_judgement(Report& report, const Judgement& judgement, bool by_la
 // `layers` is the judgement of the step's linear, norm and clipping layers, with the verdict, the
 // causes and the first faulty module of the whole.
 JudgedBody& add_step(Report& report, const Judgement& layers, const StepJudgement& step);
-ComparedBody& add_comparison(Report& report, const Comparison& comparison);
+void add_comparison(Report& report, const Comparison& comparison);
 AlgorithmsBody& add_algorithms(Report& report, const AlgorithmStudy& study);
 NormsBody& add_norms(Report& report, const NormsJudgement& judgement);
 

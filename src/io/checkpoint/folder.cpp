@@ -1,179 +1,142 @@
-// Tells what kind of checkpoint a folder is, and keeps every path inside it.
+// Goes through a folder and all below it, and names every part that has tensors.
 #include <algorithm>
-#include <filesystem>
 
 #include "formats.hpp"
 
 namespace shardiff {
 namespace {
 
-namespace fs = std::filesystem;
+constexpr Index kMostEntries = 20'000;
+constexpr int kDeepestFolder = 16;
 
-bool lies_in(const fs::path& path, const fs::path& folder) {
-  return std::ranges::mismatch(folder, path).in1 == folder.end();
-}
-
-// A link may not lead out either, but for those of Hugging Face's cache to its own blobs.
-fs::path resolved_in(const fs::path& folder, const std::string& name) {
-  std::error_code error;
-  const fs::path target = fs::weakly_canonical(folder / name, error);
-  bool is_inside = !error && lies_in(target, folder);
-  for (fs::path above = folder; !error && above.has_relative_path(); above = above.parent_path())
-    is_inside = is_inside ||
-                (above.filename() == "snapshots" && lies_in(target, above.parent_path() / "blobs"));
-  if (!is_inside)
-    throw InputError("'{}' is a link that leads out of the folder. Copy the folder with cp -rL",
-                     name);
-  return target;
-}
-
-Folder folder_on_disk(const fs::path& path) {
-  std::error_code error;
-  const fs::path root = fs::canonical(path, error);
-  Folder folder;
-  for (fs::directory_iterator entry(root, error); !error && entry != fs::directory_iterator();
-       entry.increment(error)) {
-    if (std::error_code ignored; !entry->is_directory(ignored))
-      folder.names.push_back(entry->path().filename());
-  }
-  if (error) throw InputError("{}: {}", path.filename().string(), error.message());
-  std::ranges::sort(folder.names, natural_less);
-  folder.open = [root](const std::string& name) -> std::optional<Bytes> {
-    const fs::path file = resolved_in(root, name);
-    std::error_code ignored;
-    return fs::is_regular_file(file, ignored) ? std::optional(map_file(file)) : std::nullopt;
-  };
-  folder.enter = [root](const std::string& name) {
-    return folder_on_disk(resolved_in(root, name));
-  };
-  return folder;
+std::string first_line(FolderReader& folder, const std::string& name) {
+  return std::string(trimmed(folder.bytes(name).text().substr(0, 256)));
 }
 
 // The folder of the latest step, where a text file names one.
-std::optional<std::string> latest_step(FolderReader& folder) {
-  const auto line = [&](const char* name) {
-    return std::string(trimmed(folder.bytes(name).text().substr(0, 256)));
-  };
-  if (folder.has("latest")) return line("latest");
-  if (!folder.has("latest_checkpointed_iteration.txt")) return std::nullopt;
-  const std::string step = line("latest_checkpointed_iteration.txt");
+std::optional<std::string> latest_step(const Folder& folder) {
+  FolderReader reader(folder);
+  if (reader.has("latest")) return first_line(reader, "latest");
+  if (!reader.has("latest_checkpointed_iteration.txt")) return std::nullopt;
+  const std::string step = first_line(reader, "latest_checkpointed_iteration.txt");
   const auto number = to_integer(step);
   return number ? fmt::format("iter_{:07}", *number) : step;
 }
 
-Checkpoint read_by_kind(FolderReader& folder) {
-  if (!folder.ending_with(".metadata").empty()) return read_distributed(folder);
-  if (!folder.ending_with(".distcp").empty())
-    throw InputError(
-        "it has .distcp files and no .metadata. Did the save finish, and was that hidden file "
-        "copied?");
-  if (!folder.ending_with("_model_states.pt").empty()) return read_zero(folder);
-  for (const std::string_view kind : {".safetensors.index.json", ".bin.index.json"}) {
-    const Strings indexes = folder.ending_with(kind);
-    if (indexes.size() > 1)
-      throw InputError("it has several indexes. Give one of {}", listed(indexes, 3));
-    if (!indexes.empty()) return read_indexed(folder, indexes.front());
+// Of a model's folder in Hugging Face's cache: the revision that from_pretrained() would load.
+std::optional<Folder> cached_snapshot(const Folder& folder) {
+  for (const char* name : {"blobs", "snapshots"}) {
+    if (std::ranges::count(folder.folders, name) == 0) return std::nullopt;
   }
-  for (const char* name : {"model.safetensors", "pytorch_model.bin"}) {
-    if (folder.has(name)) return read_unindexed(folder, {name});
-  }
-  for (const std::string_view kind : {".safetensors", ".pt", ".pth", ".bin"}) {
-    if (const Strings files = folder.ending_with(kind); !files.empty())
-      return read_unindexed(folder, files);
-  }
-  if (folder.has("sweep.json")) throw InputError("it is a sweep's folder. Use shardiff diff");
-  throw InputError(
-      "it has no .metadata, index, DeepSpeed states or tensor files. Give the folder that holds "
-      "them");
+  const Folder snapshots = folder.enter("snapshots");
+  FolderReader reader(folder);
+  if (!reader.find("refs/main") && snapshots.folders.size() != 1)
+    throw InputError("it is a cache with no revision 'main'. Give a folder inside its snapshots");
+  const std::string revision =
+      reader.find("refs/main") ? first_line(reader, "refs/main") : snapshots.folders.front();
+  require_inside_folder(revision);
+  return snapshots.enter(revision);
 }
 
-Checkpoint parse_from(const Folder& folder, bool follows_latest) {
-  FolderReader reader(folder);
-  if (const auto step = follows_latest ? latest_step(reader) : std::nullopt) {
-    require_inside_folder(*step);
-    Checkpoint checkpoint = parse_from(folder.enter(*step), false);
-    checkpoint.format += ", " + *step;
-    return checkpoint;
+// Where a folder lies below the one that was given.
+struct FolderPlace {
+  std::string path;    // empty, or with a slash at its end
+  std::string prefix;  // of its parts' names: the path without the latest step or the snapshot
+  int depth = 0;
+  bool is_earlier_step = false;
+  std::string step{};  // its name, if it is the latest step of the folder above
+
+  [[nodiscard]] FolderPlace below(const std::string& name) const {
+    return {path + name + '/', prefix + name + '/', depth + 1, is_earlier_step};
   }
-  Checkpoint checkpoint = read_by_kind(reader);
-  Strings unread;
-  for (const std::string_view kind : {".safetensors", ".pt", ".pth", ".bin"}) {
-    for (const auto& name : reader.ending_with(kind)) {
-      if (!reader.sources().contains(name) && !checkpoint.file.unreached.contains(name))
-        unread.push_back(name);
+};
+
+class FolderWalk {
+ public:
+  SavedModel run(const Folder& folder) && {
+    visit(folder, {}, {});
+    const auto is_read = [](const auto& entry) { return entry.second.problem.empty(); };
+    const auto main = model_.parts.find("");
+    if (main != model_.parts.end() && !is_read(*main)) throw InputError("{}", main->second.problem);
+    if (std::ranges::any_of(model_.parts, is_read)) return std::move(model_);
+    if (!model_.parts.empty()) throw InputError("{}", model_.parts.begin()->second.problem);
+    if (FolderReader(folder).has("sweep.json"))
+      throw InputError("it is a sweep's folder. Use shardiff diff");
+    throw InputError(
+        "it has no .metadata, index, DeepSpeed states or tensor files. Give the folder that holds "
+        "them");
+  }
+
+ private:
+  // `used` has the files that an index in a folder above has named.
+  void visit(const Folder& folder, const FolderPlace& place, std::set<std::string> used) {
+    entries_ += std::ssize(folder.names) + std::ssize(folder.folders);
+    if (entries_ > kMostEntries || place.depth > kDeepestFolder)
+      throw InputError("it has over {} files, or folders over {} deep. Give the checkpoint's own",
+                       kMostEntries, kDeepestFolder);
+    if (const auto snapshot = cached_snapshot(folder))
+      return visit(*snapshot, {place.path, place.prefix, place.depth + 1}, {});
+    const auto step = place.step.empty() ? latest_step(folder) : std::nullopt;
+    if (step) {
+      require_inside_folder(*step);
+      FolderPlace inner = place.below(*step);
+      inner.prefix = place.prefix;
+      inner.step = *step;
+      visit(folder.enter(*step), inner, {});
+    }
+    add_parts(sort_files(folder, used), place);
+    for (const auto& name : folder.folders) {
+      if (name == step || is_tool_folder(name)) continue;
+      FolderPlace inner = place.below(name);
+      inner.is_earlier_step |= step && without_numbers(name) == without_numbers(*step);
+      visit_below(folder, name, inner, used);
     }
   }
-  if (!unread.empty())
-    checkpoint.file.warnings.push_back(fmt::format(
-        "Other files lie beside {}, and were not read: {}.", checkpoint.format, listed(unread, 3)));
-  checkpoint.sources = reader.sources();
-  return checkpoint;
-}
+
+  void visit_below(const Folder& folder, const std::string& name, const FolderPlace& place,
+                   const std::set<std::string>& used) {
+    std::set<std::string> used_there;
+    for (const auto& file : used) {
+      if (file.starts_with(name + '/')) used_there.insert(file.substr(name.size() + 1));
+    }
+    try {
+      visit(folder.enter(name), place, std::move(used_there));
+    } catch (const InputError& error) {
+      if (entries_ > kMostEntries) throw;
+      model_.parts.try_emplace(place.prefix,
+                               SavedPart{.files = {place.path}, .problem = error.what()});
+    }
+  }
+
+  void add_parts(OwnFiles own, const FolderPlace& place) {
+    // The latest step, if there is one, has taken the folder's name.
+    const bool has_step = model_.parts.contains(place.prefix);
+    const std::string main_file = !own.main || has_step ? "" : own.parts[*own.main].files[0];
+    for (std::size_t i = 0; i < own.parts.size(); ++i) {
+      SavedPart& part = own.parts[i];
+      const std::string first = part.files.front();
+      const bool is_main = own.main == i && !has_step;
+      std::string name = is_main ? place.prefix : place.prefix + stem_of(first) + '/';
+      if (model_.parts.contains(name)) name = place.prefix + first + '/';
+      while (model_.parts.contains(name)) name.insert(name.size() - 1, "+");
+      if (!is_main && (own.main || has_step) &&
+          (is_named_as_copy(first, main_file) || is_named_as_copy(first, "model")))
+        part.copy_of = place.prefix;
+      part.is_state = is_training_state(first);
+      part.is_export = is_export(first) || is_export(place.path + first);
+      part.is_earlier_step = place.is_earlier_step;
+      if (!place.step.empty()) part.checkpoint.format += ", " + place.step;
+      for (auto& file : part.files) file.insert(0, place.path);
+      model_.parts[name] = std::move(part);
+    }
+  }
+
+  SavedModel model_;
+  Index entries_ = 0;
+};
 
 }  // namespace
 
-void require_inside_folder(const std::string& name) {
-  const fs::path path = name;
-  if (name.empty() || name.find('\0') != std::string::npos || path.is_absolute() ||
-      std::ranges::count(path, fs::path("..")) > 0)
-    throw InputError("it names the file '{:.200}', which leads out of the folder", name);
-}
-
-bool FolderReader::has(const std::string& name) const {
-  return std::ranges::count(names(), name) > 0;
-}
-
-Strings FolderReader::ending_with(std::string_view suffix) const {
-  Strings found;
-  // macOS leaves a "._" file beside each one that it copies to another disk.
-  std::ranges::copy_if(names(), std::back_inserter(found), [&](const std::string& name) {
-    return name.ends_with(suffix) && !name.starts_with("._");
-  });
-  return found;
-}
-
-std::optional<Bytes> FolderReader::find(const std::string& name) {
-  if (const auto known = sources_.find(name); known != sources_.end()) return known->second;
-  require_inside_folder(name);
-  auto found = folder_.open(name);
-  if (found) sources_[name] = *found;
-  return found;
-}
-
-Bytes FolderReader::bytes(const std::string& name) {
-  const auto found = find(name);
-  if (!found) throw InputError("its file {} is missing", name);
-  return *found;
-}
-
-TensorFile FolderReader::tensors(const std::string& name) {
-  const Bytes all = bytes(name);
-  try {
-    return parse_tensor_file(all);
-  } catch (const InputError& error) {
-    throw InputError("{}: {}", name, error.what());
-  }
-}
-
-bool is_checkpoint(const std::string& path) {
-  std::error_code ignored;
-  return path.ends_with(kIndexSuffix) || fs::is_directory(path, ignored);
-}
-
-Checkpoint parse_checkpoint(const Folder& folder) { return parse_from(folder, true); }
-
-Checkpoint read_checkpoint(const std::string& path) {
-  if (!is_checkpoint(path)) return {open_tensor_file(path), ""};
-  try {
-    if (fs::is_directory(path)) return parse_checkpoint(folder_on_disk(path));
-    const Folder folder = folder_on_disk(fs::absolute(path).parent_path());
-    FolderReader reader(folder);
-    Checkpoint checkpoint = read_indexed(reader, fs::path(path).filename());
-    checkpoint.sources = reader.sources();
-    return checkpoint;
-  } catch (const InputError& error) {
-    throw InputError("cannot read {}: {}", path, error.what());
-  }
-}
+SavedModel parse_folder(const Folder& folder) { return FolderWalk().run(folder); }
 
 }  // namespace shardiff

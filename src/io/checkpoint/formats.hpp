@@ -1,5 +1,6 @@
 #pragma once
 
+#include "file_names.hpp"
 #include "shardiff/io/checkpoint.hpp"
 
 // One reader for each kind of folder.
@@ -26,7 +27,14 @@ class FolderReader {
 
 void require_inside_folder(const std::string& name);
 
-inline constexpr std::string_view kIndexSuffix = ".index.json";
+// What lies in one folder, without those below it.
+struct OwnFiles {
+  std::vector<SavedPart> parts;
+  std::optional<std::size_t> main;  // the part that a loader takes
+};
+// Leaves out the files in `used`, and adds those that it reads.
+[[nodiscard]] OwnFiles sort_files(const Folder& folder, std::set<std::string>& used);
+
 [[nodiscard]] Checkpoint read_indexed(FolderReader& folder, const std::string& index);
 [[nodiscard]] Checkpoint read_unindexed(FolderReader& folder, const Strings& files);
 [[nodiscard]] Checkpoint read_distributed(FolderReader& folder);

@@ -8,8 +8,6 @@
 namespace shardiff {
 namespace {
 
-constexpr const char* kHuggingFace = "a Hugging Face folder";
-
 // Sorted JSON, since the ordered kind takes quadratic time over many tensors.
 nlohmann::json json_in(std::string_view text, const std::string& name) {
   require_header_within_limit(text.size());
@@ -58,7 +56,13 @@ void take_parts(TensorFile& file, const std::string& name,
 }
 
 Checkpoint merged(std::vector<TensorFile> files, const Strings& names, FolderReader& folder) {
-  Checkpoint checkpoint{{}, kHuggingFace, ties_weights(folder)};
+  const bool is_hugging_face =
+      folder.has("config.json") || std::ranges::any_of(names, [](const std::string& name) {
+        return loading_order(name) || shard_set_of(name);
+      });
+  Checkpoint checkpoint{{},
+                        is_hugging_face ? "a Hugging Face folder" : "a folder of tensor files",
+                        ties_weights(folder)};
   std::map<std::string, PartialTensor> parts;
   for (std::size_t i = 0; i < files.size(); ++i) {
     if (files[i].metadata.contains("shardiff"))

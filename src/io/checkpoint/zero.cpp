@@ -1,68 +1,62 @@
 // DeepSpeed's ZeRO checkpoint. The model's file has the parameters' names and shapes, and each
-// rank's optimizer file has its part of the flat fp32 weights and of their state.
+// rank's optimizer file has its part of the flat fp32 weights and of their state. Each expert has
+// a file of its own.
 #include <algorithm>
+#include <utility>
 
 #include "../pickle.hpp"
 #include "formats.hpp"
 #include "shardiff/numeric/views.hpp"
+#include "zero_partitions.hpp"
 
 namespace shardiff {
 namespace {
 
-using NamedShapes = std::vector<std::pair<std::string, Shape>>;
-
-constexpr std::string_view kOptimizer = "optimizer_state_dict.";
-
-NamedShapes named_shapes(const PickleNode& dict) {
-  NamedShapes shapes;
+ZeroGroup named_shapes(const PickleNode& dict) {
+  ZeroGroup group;
   for (std::size_t i = 0; dict.keyed && i < dict.items.size(); i += 2)
-    shapes.emplace_back(dict.items[i]->text, dict.items[i + 1]->as_shape());
-  return shapes;
+    group.push_back({dict.items[i]->text, dict.items[i + 1]->as_shape()});
+  return group;
 }
 
-// The tensors whose names begin with `prefix`, by the rest of their names.
-TensorMap tensors_under(const TensorFile& file, const std::string& prefix) {
+// Takes the tensors whose names begin with `prefix` out, by the rest of their names.
+TensorMap take_under(TensorFile& file, const std::string& prefix) {
   TensorMap found;
   for (auto at = file.tensors.lower_bound(prefix);
-       at != file.tensors.end() && at->first.starts_with(prefix); ++at)
+       at != file.tensors.end() && at->first.starts_with(prefix); at = file.tensors.erase(at))
     found[at->first.substr(prefix.size())] = at->second;
   return found;
 }
 
-Tensor end_to_end(const std::vector<Tensor>& parts) {
-  std::vector<Tensor> flat;
-  for (const Tensor& part : parts) {
-    if (part.dtype() != parts.front().dtype())
-      throw InputError("its partitions have different dtypes");
-    if (part.size() > 0) flat.push_back(part.flattened());
-  }
-  return flat.empty() ? filled(DType::fp32, {0}, 0) : concatenate(flat, 0);
-}
-
-Tensor run_of(const Tensor& flat, Index first, Index count, const std::string& name) {
-  if (first > flat.size() || count > flat.size() - first)
-    throw InputError("its partitions end before '{}' does. Is a rank's file from another run?",
-                     name);
-  return slice(flat, 0, {first, count});
+std::string in_optimizer(std::string_view name) {
+  return fmt::format("optimizer_state_dict.{}", name);
 }
 
 class ZeroReader {
  public:
   explicit ZeroReader(FolderReader& folder) : folder_(folder) {
-    const Strings models = folder.ending_with("mp_rank_00_model_states.pt");
-    if (models.empty()) throw InputError("it has no mp_rank_00_model_states.pt");
-    for (const auto& name : models) models_.push_back(folder.tensors(name));
-    const Archive archive = open_zip(folder.bytes(models.front()));
+    std::optional<std::string> first;
+    for (const auto& name : folder.ending_with("mp_rank_00_model_states.pt")) {
+      const bool is_expert = name.find("expert_") != std::string::npos;
+      if (is_expert) checkpoint_.file.add(folder.tensors(name));
+      if (!is_expert) models_.push_back(folder.tensors(name));
+      if (!is_expert && !first) first = name;
+    }
+    if (!first) throw InputError("it has no mp_rank_00_model_states.pt");
+    const Archive archive = open_zip(folder.bytes(*first));
     const auto inside = torch_folder(archive);
-    if (!inside) throw InputError("{} is not a torch.save file", models.front());
+    if (!inside) throw InputError("{} is not a torch.save file", *first);
     Bytes bytes = archive.at(*inside + "data.pkl");
     pickle_ = parse_pickle(bytes);
     for (const auto& name : folder.ending_with("mp_rank_00_optim_states.pt")) {
+      // With no ZeRO, each rank of experts saves its optimizer as it is.
+      if (name.starts_with("expp_rank_")) {
+        add_other_state(name.substr(0, name.find("_mp_rank")) + '.', folder.tensors(name).tensors);
+        continue;
+      }
+      if (name.find(fmt::format("zero_pp_rank_{}_", ranks_.size())) == std::string::npos)
+        throw InputError("the optimizer file of rank {} is missing", ranks_.size());
       ranks_.push_back(folder.tensors(name));
-      const auto at = name.find("zero_pp_rank_");
-      const std::string wanted = fmt::format("zero_pp_rank_{}_", ranks_.size() - 1);
-      if (at == std::string::npos || !name.substr(at).starts_with(wanted))
-        throw InputError("the optimizer file of rank {} is missing", ranks_.size() - 1);
     }
   }
 
@@ -71,22 +65,24 @@ class ZeroReader {
     checkpoint_.format = fmt::format("a DeepSpeed checkpoint of ZeRO stage {}", stage);
     checkpoint_.may_hold_state = true;
     TensorFile& file = checkpoint_.file;
-    file.tensors = tensors_under(models_.front(), "module.");
-    for (const auto& [name, reason] : models_.front().unsupported) file.unsupported[name] = reason;
-    file.unreached = models_.front().unreached;
+    TensorFile& model = models_.front();
+    file.tensors.merge(take_under(model, "module."));
+    file.unsupported.merge(model.unsupported);
+    file.unreached.merge(model.unreached);
     for (const char* name : {"global_steps", "global_samples", "skipped_steps"}) {
-      if (models_.front().numbers.contains(name))
-        file.numbers[name] = models_.front().numbers.at(name);
+      if (model.numbers.contains(name)) file.numbers[name] = model.numbers.at(name);
     }
+    note_missing_experts();
     if (stage > 0) {
       read_partitions(stage);
-    } else if (!folder_.ending_with("_mp_rank_00_model_states.pt").empty()) {
+    } else if (!folder_.ending_with("zero_pp_rank_0_mp_rank_00_model_states.pt").empty()) {
       throw InputError("it has no optimizer files, in which stage 3 keeps the weights");
     }
-    for (const auto& name : folder_.ending_with(".pt")) {
+    std::ignore = take_under(model, "frozen_param_fragments.");
+    add_other_state("", model.tensors);
+    for (const auto& name : folder_.ending_with("_states.pt")) {
       if (!folder_.sources().contains(name))
-        file.unreached[name] =
-            "the files of tensor-, pipeline- and expert-parallel ranks are not joined";
+        file.unreached[name] = "the files of tensor- and pipeline-parallel ranks are not joined";
     }
     return std::move(checkpoint_);
   }
@@ -94,7 +90,7 @@ class ZeroReader {
  private:
   [[nodiscard]] std::optional<Index> number(const std::string& name) const {
     const auto& numbers = ranks_.front().numbers;
-    const auto found = numbers.find(std::string(kOptimizer) + name);
+    const auto found = numbers.find(in_optimizer(name));
     return found == numbers.end() ? std::nullopt : to_integer(found->second);
   }
 
@@ -105,28 +101,41 @@ class ZeroReader {
                              3);
   }
 
+  // Fewer than the ranks, for experts that only some ranks have.
+  [[nodiscard]] Index partition_count(std::size_t group) const {
+    return number("partition_count")
+        .value_or(number(fmt::format("partition_count.{}", group)).value_or(0));
+  }
+
+  void note_missing_experts() {
+    const PickleNode* counts = pickle_.root->find("num_experts");
+    if (counts == nullptr || !ranks_.empty()) return;  // ZeRO's partitions have them all
+    const Index present = std::ranges::count_if(folder_.sources(), [](const auto& entry) {
+      return entry.first.find("expert_") != std::string::npos;
+    });
+    double total = 0;
+    for (const PickleNode* count : counts->items) total += static_cast<double>(count->integer);
+    if (static_cast<double>(present) < total)
+      checkpoint_.file.unreached[kUnknownTensors] =
+          fmt::format("only {} of its {} experts' files are there", present, total);
+  }
+
   void read_partitions(Index stage) {
-    const Index world = number("partition_count").value_or(number("partition_count.0").value_or(0));
+    for (const PickleNode* group : pickle_.root->at("param_shapes").items)
+      groups_.push_back(named_shapes(*group));
+    Index world = partition_count(0);
+    for (std::size_t group = 0; group < groups_.size(); ++group) {
+      world = std::max(world, partition_count(group));
+      for (std::size_t position = 0; auto& parameter : groups_[group])
+        parameter.padding =
+            number(fmt::format("param_alignment_paddings.{}.{}", group, position++)).value_or(0);
+    }
     if (world != std::ssize(ranks_))
       throw InputError("it was saved by {}, and has the optimizer files of {}",
                        counted(world, "rank"), ranks_.size());
-    for (const PickleNode* group : pickle_.root->at("param_shapes").items)
-      groups_.push_back(named_shapes(*group));
-    const std::string weights =
-        stage == 3 ? "fp32_flat_groups." : "single_partition_of_fp32_groups.";
-    const std::string states =
-        stage == 3 ? "optimizer_state_dict.state." : "base_optimizer_state.state.";
-    const auto cut = [&](const std::string& before, const std::string& after,
-                         const std::string& state) {
-      if (stage == 3) return cut_each_parameter(before, after, state);
-      cut_each_group(before, after, state);
-    };
-    cut(std::string(kOptimizer) + weights, "", "");
-    const std::string prefix = std::string(kOptimizer) + states;
-    for (const auto& [state, tensor] : tensors_under(ranks_.front(), prefix + "0.")) {
-      if (tensor.dimensions() == 1 && state != "step") cut(prefix, '.' + state, state);
-    }
-    if (stage == 3) join_frozen();
+    for (std::size_t group = 0; stage < 3 && group < groups_.size(); ++group) read_group(group);
+    if (stage == 3) read_stage_3();
+    note_unread_state();
     const PickleNode* shared = pickle_.root->find("shared_params");
     TensorMap& tensors = checkpoint_.file.tensors;
     for (std::size_t i = 0; shared != nullptr && shared->keyed && i < shared->items.size();
@@ -136,75 +145,185 @@ class ZeroReader {
     }
   }
 
-  void add(const std::string& parameter, const std::string& state, const Tensor& tensor) {
-    const std::string name =
-        state.empty() ? parameter : fmt::format("optimizer.state.{}.{}", parameter, state);
-    checkpoint_.file.tensors[name] = tensor;
-    if (!state.empty()) checkpoint_.optimizer_state.insert(name);
+  // Each rank's tensor of that name, which is then accounted for.
+  std::vector<Tensor> take(const std::string& key) {
+    std::vector<Tensor> parts;
+    for (auto& rank : ranks_) {
+      const auto node = rank.tensors.extract(key);
+      if (!node) throw InputError("an optimizer file has no '{}'", key);
+      parts.push_back(node.mapped());
+    }
+    return parts;
   }
 
-  // Stages 1 and 2 lay a group's parameters end to end, and give each rank a run of that.
-  void cut_each_group(const std::string& before, const std::string& after,
-                      const std::string& state) {
-    for (std::size_t group = 0; group < groups_.size(); ++group) {
-      const std::string key = fmt::format("{}{}{}", before, group, after);
-      std::vector<Tensor> parts;
-      for (const auto& rank : ranks_) {
-        if (!rank.tensors.contains(key)) throw InputError("an optimizer file has no '{}'", key);
-        parts.push_back(rank.tensors.at(key));
-      }
-      const Tensor flat = end_to_end(parts);
-      Index first = 0;
-      for (std::size_t position = 0; const auto& [name, shape] : groups_[group]) {
-        add(name, state, run_of(flat, first, element_count(shape), name).reshaped(shape));
-        const auto padding =
-            number(fmt::format("param_alignment_paddings.{}.{}", group, position++));
-        first += element_count(shape) + std::clamp<Index>(padding.value_or(0), 0, flat.size());
-      }
-      if (flat.size() - first >= 2 * std::ssize(ranks_))
-        throw InputError("{} of '{}' belong to no parameter",
-                         counted(flat.size() - first, "element"), key);
+  // The flat tensors that the optimizer keeps for one of its own, by their names. Muon's groups
+  // have others than Adam's.
+  std::map<std::string, std::vector<Tensor>> take_states(const std::string& prefix) {
+    Strings names;
+    for (const auto& [name, tensor] : ranks_.front().tensors) {
+      if (name.starts_with(prefix) && tensor.dimensions() == 1 && name != prefix + "step")
+        names.push_back(name.substr(prefix.size()));
+    }
+    std::map<std::string, std::vector<Tensor>> states;
+    for (const auto& name : names) states[name] = take(prefix + name);
+    return states;
+  }
+
+  void add_weights(const TensorMap& tensors) {
+    for (const auto& [name, tensor] : tensors) checkpoint_.file.tensors[name] = tensor;
+  }
+
+  void add_other_state(const std::string& prefix, const TensorMap& tensors,
+                       const std::string& suffix = "") {
+    for (const auto& [name, tensor] : tensors) {
+      const std::string whole = fmt::format("{}{}{}", prefix, name, suffix);
+      if (checkpoint_.file.tensors.emplace(whole, tensor).second)
+        checkpoint_.optimizer_state.insert(whole);
     }
   }
 
-  // Stage 3 gives each rank an equal run of every parameter, with padding after the last.
-  void cut_each_parameter(const std::string& before, const std::string& after,
-                          const std::string& state) {
-    std::vector<Tensor> flats;
+  // State of an unknown form keeps no weight from being compared.
+  void add_state(const std::string& key, const std::string& state,
+                 const std::function<TensorMap()>& cut) {
+    try {
+      add_other_state("optimizer.state.", cut(), '.' + state);
+    } catch (const InputError& error) {
+      note_unread(key + state, error.what());
+    }
+  }
+
+  void note_unread(const std::string& name, const std::string& reason) {
+    checkpoint_.file.unreached[name] = reason;
+    checkpoint_.optimizer_state.insert(name);
+  }
+
+  void note_unread_state() {
     for (const auto& rank : ranks_) {
-      std::vector<Tensor> parts;
-      for (auto at = rank.tensors.find(fmt::format("{}0{}", before, after));
-           at != rank.tensors.end();
-           at = rank.tensors.find(fmt::format("{}{}{}", before, parts.size(), after)))
-        parts.push_back(at->second);
-      flats.push_back(end_to_end(parts));
+      for (const auto& [name, tensor] : rank.tensors) {
+        if (tensor.size() > 1) note_unread(name, "it is not known which parameters it is for");
+      }
     }
+  }
+
+  // The ranks that share an expert are neighbours, or else lie the number of expert ranks apart.
+  static std::vector<Tensor> of_expert_rank(const std::vector<Tensor>& all, Index expert_rank,
+                                            Index partitions, bool are_neighbours) {
+    std::vector<Tensor> parts;
+    parts.reserve(partitions);
+    for (Index part = 0; part < partitions; ++part)
+      parts.push_back(all[are_neighbours ? (expert_rank * partitions) + part
+                                         : (part * std::ssize(all) / partitions) + expert_rank]);
+    return parts;
+  }
+
+  // Whether the weights are, once narrowed, those in the experts' own files.
+  [[nodiscard]] bool fits_expert_files(const ZeroGroup& group,
+                                       const std::vector<Tensor>& weights) const {
+    try {
+      return std::ranges::all_of(cut_runs(group, weights), [&](const auto& entry) {
+        const auto own = checkpoint_.file.tensors.find(entry.first);
+        return own == checkpoint_.file.tensors.end() ||
+               bitwise_equal(converted(first_elements(entry.second, 1024), own->second.dtype()),
+                             first_elements(own->second, 1024));
+      });
+    } catch (const InputError&) {
+      return false;
+    }
+  }
+
+  void read_group(std::size_t number) {
+    const auto weights =
+        take(in_optimizer(fmt::format("single_partition_of_fp32_groups.{}", number)));
+    const std::string key = in_optimizer(fmt::format("base_optimizer_state.state.{}.", number));
+    const auto states = take_states(key);
+    const Index partitions = partition_count(number);
+    if (partitions < 1 || std::ssize(ranks_) % partitions != 0)
+      throw InputError("a group has {} for {}", counted(partitions, "partition"),
+                       counted(std::ssize(ranks_), "rank"));
+    const Index expert_ranks = std::ssize(ranks_) / partitions;
+    std::vector<ZeroGroup> named{groups_[number]};
+    try {
+      for (Index rank = 1; rank < expert_ranks; ++rank)
+        named.push_back(with_global_experts(groups_[number], rank, groups_));
+    } catch (const UnsupportedTensor& reason) {
+      for (const auto& parameter : groups_[number])
+        checkpoint_.file.unreached[parameter.name] = reason.what();
+      return;
+    }
+    const auto fits = [&](bool are_neighbours) {
+      return fits_expert_files(named[0], of_expert_rank(weights, 0, partitions, are_neighbours));
+    };
+    const bool are_neighbours = expert_ranks > 1 && !fits(false) && fits(true);
+    for (Index rank = 0; rank < expert_ranks; ++rank) {
+      const auto own = of_expert_rank(weights, rank, partitions, are_neighbours);
+      add_weights(cut_runs(named[rank], own));
+      for (const auto& state : states) {
+        add_state(key, state.first, [&] {
+          const auto parts = of_expert_rank(state.second, rank, partitions, are_neighbours);
+          const auto whole = cut_whole_parameters(named[rank], own, parts);
+          if (!whole) return cut_runs(named[rank], parts);
+          for (const auto& name : whole->unequal)
+            checkpoint_.odd_replicas[fmt::format("optimizer.state.{}.{}", name, state.first)] =
+                "two ranks hold all of it, with different bits";
+          return whole->tensors;
+        });
+      }
+    }
+  }
+
+  // The optimizer has several flat tensors for a large group, and never one for two groups.
+  void read_stage_3() {
+    std::vector<std::vector<Tensor>> weights(ranks_.size());
+    std::vector<Index> ends;  // of each flat tensor, on one rank
+    const auto key = [&] { return in_optimizer(fmt::format("fp32_flat_groups.{}", ends.size())); };
+    while (ranks_.front().tensors.contains(key())) {
+      for (std::size_t rank = 0; const Tensor& part : take(key())) weights[rank++].push_back(part);
+      ends.push_back((ends.empty() ? 0 : ends.back()) + weights.front().back().size());
+    }
+    const auto flats = each_end_to_end(weights);
     Index first = 0;
-    for (const auto& group : groups_) {
-      for (const auto& [name, shape] : group) {
-        const Index share = ceil_div(element_count(shape), std::ssize(flats));
-        std::vector<Tensor> parts;
-        parts.reserve(flats.size());
-        for (const Tensor& flat : flats) parts.push_back(run_of(flat, first, share, name));
-        add(name, state, run_of(end_to_end(parts), 0, element_count(shape), name).reshaped(shape));
-        first += share;
+    for (std::size_t next = 0; const auto& group : groups_) {
+      add_weights(cut_equal_shares(group, flats, first));
+      std::map<std::string, std::vector<std::vector<Tensor>>> states;
+      const std::string prefix = in_optimizer("optimizer_state_dict.state.");
+      for (; next < ends.size() && ends[next] <= first; ++next) {
+        for (const auto& [state, parts] : take_states(fmt::format("{}{}.", prefix, next))) {
+          states[state].resize(ranks_.size());
+          for (std::size_t rank = 0; const Tensor& part : parts)
+            states[state][rank++].push_back(part);
+        }
+      }
+      for (const auto& state : states) {
+        add_state(prefix, state.first, [&] {
+          Index start = 0;
+          return cut_equal_shares(group, each_end_to_end(state.second), start);
+        });
       }
     }
     if (first != flats.front().size())
       throw InputError("{} of each partition belong to no parameter",
                        counted(flats.front().size() - first, "element"));
+    join_frozen();
+  }
+
+  static std::vector<Tensor> each_end_to_end(const std::vector<std::vector<Tensor>>& by_rank) {
+    std::vector<Tensor> flats(by_rank.size());
+    std::ranges::transform(by_rank, flats.begin(), end_to_end);
+    return flats;
   }
 
   void join_frozen() {
     const PickleNode* frozen = pickle_.root->find("frozen_param_shapes");
-    for (const auto& [name, shape] : frozen != nullptr ? named_shapes(*frozen) : NamedShapes{}) {
+    for (const auto& parameter : frozen != nullptr ? named_shapes(*frozen) : ZeroGroup{}) {
       std::vector<Tensor> parts;
       for (const auto& model : models_) {
-        const auto found = model.tensors.find("frozen_param_fragments." + name);
-        if (found != model.tensors.end()) parts.push_back(found->second);
+        const auto found = model.tensors.find("frozen_param_fragments." + parameter.name);
+        if (found != model.tensors.end()) parts.push_back(found->second.flattened());
       }
-      if (parts.size() != ranks_.size()) throw InputError("a rank's part of '{}' is missing", name);
-      add(name, "", run_of(end_to_end(parts), 0, element_count(shape), name).reshaped(shape));
+      if (parts.size() != ranks_.size())
+        throw InputError("a rank's part of '{}' is missing", parameter.name);
+      Index first = 0;
+      add_weights(cut_equal_shares({parameter}, parts, first));
     }
   }
 
@@ -212,7 +331,7 @@ class ZeroReader {
   std::vector<TensorFile> models_;
   std::vector<TensorFile> ranks_;
   Pickle pickle_;  // of the first model file
-  std::vector<NamedShapes> groups_;
+  std::vector<ZeroGroup> groups_;
   Checkpoint checkpoint_;
 };
 

@@ -12,16 +12,8 @@
 namespace shardiff {
 namespace {
 
-constexpr std::array kComparedSides{"expected", "actual"};
-
 bool holds_one_tensor(const TensorFile& file) {
   return file.tensors.size() == 1 && file.unsupported.empty() && file.unreached.empty();
-}
-
-std::string some_names(const TensorFile& file) {
-  Strings names;
-  for (const auto& [name, tensor] : file.tensors) names.push_back(name);
-  return names.empty() ? "none" : listed(names, 3);
 }
 
 // A conversion does the same to every layer, and that is one finding.
@@ -70,12 +62,6 @@ class FileComparer {
     for (const std::size_t side : {0U, 1U}) add_unread(side);
     compare_pairs();
     for (const std::size_t side : {0U, 1U}) add_unpaired(side);
-    if (comparison_.tensors.empty() && comparison_.missing.empty()) {
-      throw InputError(
-          "no tensor is on both sides{}: the expected file has {}, and the actual {}. {}",
-          options_.only.empty() ? "" : " and matches --only", some_names(sides_[0]->file),
-          some_names(merged_), "--name EXPECTED=ACTUAL pairs other names");
-    }
     if (!comparison_.missing.empty()) raise_to(Closeness::inconclusive);
     if (!comparison_.only_expected.empty() || !comparison_.only_actual.empty())
       raise_to(Closeness::different);
@@ -83,7 +69,7 @@ class FileComparer {
     // A checkpoint's format decides what shares storage.
     const bool are_files = sides_[0]->format.empty() && sides_[1]->format.empty();
     if (are_files) note_aliases(sides_[0]->file, sides_[1]->file, comparison_);
-    note_numbers(sides_[0]->file, sides_[1]->file, options_.only, comparison_.notes);
+    note_numbers(sides_[0]->file, sides_[1]->file, options_, comparison_.notes);
     note_nan(comparison_);
     return std::move(comparison_);
   }
@@ -100,12 +86,13 @@ class FileComparer {
                      : originals_.contains(name);
   }
 
-  // Either of a pair's names selects it.
+  // Either of a pair's names selects it, or leaves it out.
   [[nodiscard]] bool is_wanted(std::size_t side, const std::string& name) const {
     const auto& partners = side == 0 ? names_ : originals_;
     const auto partner = partners.find(name);
-    return is_selected(options_.only, name) ||
-           (partner != partners.end() && is_selected(options_.only, partner->second));
+    const std::string& other = partner != partners.end() ? partner->second : name;
+    return (options_.wants(name) || options_.wants(other)) && !options_.excludes(name) &&
+           !options_.excludes(other);
   }
 
   // A folder of weights has no place for an optimizer's state, so that it lacks it says nothing.
@@ -119,7 +106,7 @@ class FileComparer {
         sides_[side]->optimizer_state, [&](const auto& name) { return is_paired(side, name); });
     for (const auto& [name, reason] : file_of(side).unsupported) {
       if (is_wanted(side, name) && !is_spare_state(side, name))
-        throw InputError("cannot read the {} tensor '{}': {}. --only can leave it out",
+        throw InputError("cannot read the {} tensor '{}': {}. --exclude can leave it out",
                          kComparedSides[side], name, reason);
     }
     for (const auto& [name, reason] : file_of(side).unreached) {
@@ -130,7 +117,7 @@ class FileComparer {
       } else if (is_wanted(side, name) && !is_spare_state(side, name)) {
         comparison_.missing.push_back(
             {fmt::format("The {} '{}' could not be read: {}", kComparedSides[side], name, reason),
-             "Save or copy it again, or leave it out with --only."});
+             "Save or copy it again, or leave it out with --exclude."});
       }
     }
   }

@@ -45,12 +45,12 @@ void note_aliases(const TensorFile& expected, const TensorFile& actual, Comparis
   }
 }
 
-void note_numbers(const TensorFile& expected, const TensorFile& actual, const Strings& only,
-                  Strings& notes) {
+void note_numbers(const TensorFile& expected, const TensorFile& actual,
+                  const CompareOptions& options, Strings& notes) {
   Strings changes;
   for (const auto& [name, number] : expected.numbers) {
     const auto other = actual.numbers.find(name);
-    if (other != actual.numbers.end() && other->second != number && is_selected(only, name))
+    if (other != actual.numbers.end() && other->second != number && options.wants(name))
       changes.push_back(fmt::format("'{}' is {} and {}", name, number, other->second));
   }
   if (!changes.empty())

@@ -7,8 +7,8 @@ namespace shardiff {
 
 // Tensors that are equal, or share storage, on one side only.
 void note_aliases(const TensorFile& expected, const TensorFile& actual, Comparison& comparison);
-void note_numbers(const TensorFile& expected, const TensorFile& actual, const Strings& only,
-                  Strings& notes);
+void note_numbers(const TensorFile& expected, const TensorFile& actual,
+                  const CompareOptions& options, Strings& notes);
 void note_nan(Comparison& comparison);
 
 }  // namespace shardiff

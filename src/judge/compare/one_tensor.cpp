@@ -4,6 +4,7 @@
 
 #include "../difference_map.hpp"
 #include "../differences.hpp"
+#include "../location.hpp"
 #include "conversion.hpp"
 #include "shardiff/diff/gap.hpp"
 #include "shardiff/judge/few_roundings.hpp"
@@ -66,6 +67,26 @@ std::optional<Finding> cause_without_operands(const Tensor& expected, const Join
   return match ? std::optional(finding_of(*match)) : std::nullopt;
 }
 
+// The elements beyond the tolerance, or if there are none, those with other bits.
+Location locate_difference(const Tensor& expected, const Joined& held, const Difference& found) {
+  // Scattered rows of an embedding, or of its gradient, are the tokens of somebody's batch.
+  constexpr Index kSmallestVocabulary = 8192;
+  constexpr std::size_t kMostPublicRuns = 4;
+  const bool is_beyond = found.mismatched > 0;
+  auto [rows, cols] = differing_lines(expected, held.tensor(),
+                                      is_beyond ? std::optional(found.tolerance) : std::nullopt);
+  Outliers outliers;
+  outliers.count = is_beyond ? found.mismatched : found.different;
+  outliers.rows = std::move(rows);
+  outliers.cols = std::move(cols);
+  Location location = locate(outliers, held, 0, expected.shape());
+  for (const auto& [runs, extent] :
+       {std::pair{&location.rows, expected.rows()}, {&location.cols, expected.cols()}}) {
+    if (extent >= kSmallestVocabulary && runs->size() > kMostPublicRuns) runs->clear();
+  }
+  return location;
+}
+
 }  // namespace
 
 ComparedTensor compare_tensor(const std::string& name, const Tensor& expected,
@@ -112,6 +133,8 @@ ComparedTensor compare_tensor(const std::string& name, const Tensor& expected,
   const bool matches = held->replicas_agree() && tensor.difference.mismatched == 0;
   if (matches && !options.bitwise) result.verdict = Closeness::close;
   const bool may_be_converted = held->replicas_agree() && tensor.difference.different > 0;
+  if (may_be_converted && result.verdict == Closeness::different && expected.size() > 1)
+    result.location = locate_difference(expected, *held, tensor.difference);
   auto finding = may_be_converted ? cast_cause(expected, held->tensor()) : std::nullopt;
   if (!finding && may_be_converted && !matches) finding = if_misplaced();
   const auto reordering = !finding && may_be_converted && !matches
