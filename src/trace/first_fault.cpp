@@ -6,6 +6,7 @@
 
 #include "place.hpp"
 #include "shardiff/judge/thresholds.hpp"
+#include "shardiff/numeric/progress.hpp"
 
 namespace shardiff {
 namespace {
@@ -56,7 +57,7 @@ class FaultSearch {
         is_noisy_ ? in_step_ : ancestors_of(matcher_.reference, wrong_sources_, [&](Index v) {
           return values_[v].is_backward() || standings_.of(v) != Standing::agrees;
         });
-    const auto first = std::ranges::find_if(suspects, [&](Index v) { return is_guilty(v); });
+    const auto first = first_guilty(suspects);
     if (first == suspects.end()) return blame_end_result();
     Culprit culprit{fault_at(matcher_, standings_, *first), doubt_about(*first)};
     culprit.value = *first;
@@ -76,6 +77,16 @@ class FaultSearch {
   [[nodiscard]] Kind kind_of(Index value) const {
     return {without_numbers(matcher_.reference.module_of(values_[value])), values_[value].role,
             values_[value].slot};
+  }
+
+  [[nodiscard]] std::set<Index>::const_iterator first_guilty(
+      const std::set<Index>& suspects) const {
+    const Progress progress;
+    Index done = 0;
+    return std::ranges::find_if(suspects, [&](Index value) {
+      progress.update("looking for the first fault: tensor", done++, std::ssize(suspects));
+      return is_guilty(value);
+    });
   }
 
   // A value may only seem wrong, because the ranks hold it in a way that cannot be put together.

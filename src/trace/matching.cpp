@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "shardiff/judge/thresholds.hpp"
+#include "shardiff/numeric/progress.hpp"
 #include "shardiff/numeric/sums.hpp"
 
 namespace shardiff {
@@ -327,7 +328,11 @@ void Matcher::match_step(Index step, const Noise& parameters) {
        place != in_reference_.end() && std::get<0>(place->first) == step; ++place)
     numbers.insert(numbers.end(), place->second.begin(), place->second.end());
   std::ranges::sort(numbers);
-  for (const Index number : numbers) match_value(number, parameters);
+  const Progress progress;
+  for (Index done = 0; const Index number : numbers) {
+    progress.update("matching tensor", done++, std::ssize(numbers));
+    match_value(number, parameters);
+  }
 }
 
 std::vector<Strays> Matcher::strays_of(Index value) const {

@@ -7,6 +7,11 @@
 namespace shardiff {
 namespace {
 
+// Nearly every search ends within so many rows along the axis, and needs no tree.
+constexpr Index kRowsAlongAxis = 32;
+// Any row within the tolerance is a match, so the search for a nearer one is limited.
+constexpr Index kRowsAfterMatch = 128;
+
 double key_dot(const RowKey& a, const RowKey& b) {
   return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
 }
@@ -24,6 +29,13 @@ double direction_of(const RowKey& key) {
   const double direction = std::abs(along_axis(key)) / std::sqrt(key_dot(key, key));
   return std::isfinite(direction) ? direction : 0;
 }
+
+RowKey key_times(RowKey key, double factor) {
+  for (double& sum : key) sum *= factor;
+  return key;
+}
+
+RowKey unit_key(const RowKey& key) { return key_times(key, 1 / std::sqrt(key_dot(key, key))); }
 
 }  // namespace
 
@@ -109,13 +121,44 @@ std::optional<RowHit> RowIndex::search(const RowKey& key, double tolerance,
   };
   auto above = std::ranges::lower_bound(order, centre, {}, &Order::value_type::first);
   auto below = std::reverse_iterator(above);
-  for (bool searching = true; searching && !(best && best->distance <= near_enough);) {
+  Index rows = 0;
+  for (bool searching = true; searching && !(best && best->distance <= near_enough); rows += 2) {
+    if (rows >= kRowsAlongAxis) return search_tree(key, tolerance, factor, near_enough, best);
     searching = above != order.end() && is_near(*above);
     if (searching) consider((above++)->second);
     if (below != order.rend() && is_near(*below)) {
       consider((below++)->second);
       searching = true;
     }
+  }
+  return best;
+}
+
+// With a free factor, the distance is |key| tan(angle). The unit vectors, or one and the other's
+// opposite, are no further apart than that tangent.
+std::optional<RowHit> RowIndex::search_tree(const RowKey& key, double tolerance,
+                                            std::optional<double> factor, double near_enough,
+                                            std::optional<RowHit> best) const {
+  std::optional<PointTree>& tree = factor ? value_tree_ : direction_tree_;
+  if (!tree) {
+    std::vector<RowKey> points = keys_;
+    if (!factor) std::ranges::transform(points, points.begin(), unit_key);
+    tree.emplace(std::move(points));
+  }
+  const double scale = factor ? std::abs(*factor) : 1 / std::sqrt(key_dot(key, key));
+  Index rows_left = 0;
+  const auto radius = [&] {
+    const bool is_done = best && (best->distance <= near_enough || rows_left <= 0);
+    return is_done ? -1 : scale * (best ? best->distance : tolerance);
+  };
+  for (const double sign : factor ? std::vector{*factor} : std::vector{scale, -scale}) {
+    rows_left = kRowsAfterMatch;
+    tree->search(key_times(key, sign), radius(), [&](Index row) {
+      const RowHit hit = fit(key, row, factor);
+      if (best ? hit.distance < best->distance : hit.distance <= tolerance) best = hit;
+      rows_left -= best ? 1 : 0;
+      return radius();
+    });
   }
   return best;
 }

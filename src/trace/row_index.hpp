@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "point_tree.hpp"
 #include "shardiff/trace/step.hpp"
 
 // Finds a row among others by its sums.
@@ -30,6 +31,7 @@ class RowIndex {
   explicit RowIndex(std::vector<RowKey> keys);
 
   // The nearest row within `tolerance` that is `factor` times the key, or with none any multiple.
+  // Where hundreds are within it, this is the nearest of some.
   [[nodiscard]] std::optional<RowHit> find(const RowKey& key, double tolerance,
                                            std::optional<double> factor) const;
   // Whether there is such a row. Among parallel rows, this is far faster than finding the nearest.
@@ -44,12 +46,18 @@ class RowIndex {
   [[nodiscard]] std::optional<RowHit> search(const RowKey& key, double tolerance,
                                              std::optional<double> factor,
                                              double near_enough) const;
+  [[nodiscard]] std::optional<RowHit> search_tree(const RowKey& key, double tolerance,
+                                                  std::optional<double> factor, double near_enough,
+                                                  std::optional<RowHit> best) const;
   [[nodiscard]] RowHit fit(const RowKey& key, Index row, std::optional<double> factor) const;
   [[nodiscard]] const Order& by_direction() const;
 
   std::vector<RowKey> keys_;
   Order by_value_;
-  mutable Order by_direction_;  // made at its first use
+  // These are made at their first use.
+  mutable Order by_direction_;
+  mutable std::optional<PointTree> value_tree_;
+  mutable std::optional<PointTree> direction_tree_;
 };
 
 }  // namespace shardiff

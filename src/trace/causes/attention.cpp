@@ -6,6 +6,7 @@
 
 #include "hypotheses.hpp"
 #include "shardiff/judge/thresholds.hpp"
+#include "shardiff/numeric/progress.hpp"
 #include "sights.hpp"
 
 namespace shardiff {
@@ -13,6 +14,7 @@ namespace {
 
 constexpr std::size_t kSampledTokens = 8;
 constexpr std::size_t kSampledHeads = 16;
+constexpr std::size_t kKeysForOffset = 64;
 constexpr Index kLargestOffset = 1 << 17;
 
 std::vector<Index> all_up_to(Index count) {
@@ -39,11 +41,11 @@ class SightTest {
     if (sights_.sees_the_same()) return sights_.differing.empty() ? scale() : scores();
     if (sights_.extra.empty() || !sights_.agreeing.empty() || !sights_.differing.empty())
       return mask();
-    const HeadSlots origins = finder_.with_value(sights_.extra.front().value());
-    if (origins.empty()) return std::nullopt;
-    return std::ranges::count(origins, own_.key_head(), &HeadSlot::head) > 0
-               ? mask()
-               : other_head("values", origins.front());
+    const HeadVector value = sights_.extra.front().value();
+    const auto origin = finder_.with_value(value);
+    if (!origin) return std::nullopt;
+    const auto is_own_head = [&](const HeadSlot& each) { return each.head == own_.key_head(); };
+    return finder_.with_value(value, is_own_head) ? mask() : other_head("values", *origin);
   }
 
  private:
@@ -52,10 +54,6 @@ class SightTest {
             fmt::format("query head {} reads the {} of head {}, and in the reference those of "
                         "head {}",
                         own_.head, what, origin.head, own_.key_head())};
-  }
-
-  [[nodiscard]] bool is_own_line(const HeadSlot& key) const {
-    return key.in == own_.in && key.sequence == own_.sequence && key.head == own_.key_head();
   }
 
   [[nodiscard]] std::optional<Finding> mask() const {
@@ -71,16 +69,13 @@ class SightTest {
     Index elsewhere = 0;
     Index unknown = 0;
     for (const HeadSlot& key : sights_.extra) {
-      const HeadSlots origins = finder_.with_value(key.value());
       const auto has_this_key = [&](const HeadSlot& each) {
         return rotation_between(each.key(), key.key(), noise_).has_value();
       };
-      if (!origins.empty() && std::ranges::none_of(origins, has_this_key)) return other_key(key);
-      const auto origin = std::ranges::find_if(origins, [&](const HeadSlot& each) {
-        return is_own_line(each) && cosine_of(each.key(), key.key()) > 1 - noise_;
-      });
-      if (origin == origins.end() || !seen.insert(origin->token).second)
-        ++(origins.empty() ? unknown : elsewhere);
+      const bool is_known = finder_.with_value(key.value()).has_value();
+      if (is_known && !finder_.with_value(key.value(), has_this_key)) return other_key(key);
+      const auto origin = finder_.in_line_of(own_, key);
+      if (!origin || !seen.insert(origin->token).second) ++(is_known ? elsewhere : unknown);
     }
     // Values that are wrong in themselves look like some keys missing, and as many unknown ones.
     if (unknown > 0 && !sights_.missing.empty()) return std::nullopt;
@@ -117,9 +112,9 @@ class SightTest {
   }
 
   [[nodiscard]] std::optional<Finding> other_key(const HeadSlot& key) const {
-    const HeadSlots origins = finder_.with_key(key.key());
-    if (origins.empty()) return std::nullopt;
-    if (origins.front().head != own_.key_head()) return other_head("keys", origins.front());
+    const auto origin = finder_.with_key(key.key());
+    if (!origin) return std::nullopt;
+    if (origin->head != own_.key_head()) return other_head("keys", *origin);
     return Finding{Cause::shard_order, "its keys and its values are in different orders"};
   }
 
@@ -128,11 +123,12 @@ class SightTest {
     std::map<Index, Index> offsets;
     bool all_turn_alike = true;
     double largest_change = 0;
-    for (const auto& [own, theirs] : sights_.differing) {
+    const std::size_t stride = (sights_.differing.size() / kKeysForOffset) + 1;
+    for (std::size_t number = 0; const auto& [own, theirs] : sights_.differing) {
       const auto rotation = rotation_between(own.key(), theirs.key(), noise_);
       if (!rotation) return other_key(theirs);
-      if (const auto offset = rotation->offset(kLargestOffset); offset && *offset != 0)
-        ++offsets[*offset];
+      const auto offset = number++ % stride == 0 ? rotation->offset(kLargestOffset) : std::nullopt;
+      if (offset && *offset != 0) ++offsets[*offset];
       all_turn_alike = all_turn_alike && std::abs(rotation->angle - turn.angle) <=
                                              rotation->precision + turn.precision;
       largest_change =
@@ -197,14 +193,18 @@ std::optional<Finding> test_attention(const Scene& scene, Index value, const Att
   std::map<Cause, Finding> examples;
   Index sampled = 0;
   bool all_are_wrong = true;
-  for (const Index number : spread_over(all_up_to(std::ssize(own)), kSampledTokens / 2)) {
+  const Progress progress;
+  const auto calls = spread_over(all_up_to(std::ssize(own)), kSampledTokens / 2);
+  for (const Index number : calls) {
     const AttentionOperands& operands = finder.own()[number];
     const Tensor& queries = operands.call.queries;
     const auto wrong = wrong_tokens(scene, value, operands.call);
     all_are_wrong = all_are_wrong && wrong;
     const auto tokens = wrong.value_or(all_up_to(queries.extent(0) * queries.extent(2)));
-    for (const Index token : spread_over(tokens, wrong ? kSampledTokens : 2 * kSampledTokens)) {
-      ++sampled;
+    const auto sample = spread_over(tokens, wrong ? kSampledTokens : 2 * kSampledTokens);
+    for (const Index token : sample) {
+      progress.update("looking for the cause in attention: token", sampled++,
+                      std::ssize(calls) * std::ssize(sample));
       for (const Index head : spread_over(all_up_to(queries.extent(1)), kSampledHeads)) {
         const auto sights = finder.sights_of(
             {&operands, token / queries.extent(2), head, token % queries.extent(2)});

@@ -7,6 +7,9 @@
 namespace shardiff {
 namespace {
 
+// A repeated token votes for each place that it has, so all of them would take quadratic time.
+constexpr std::size_t kPositionVoters = 128;
+
 struct PlacedToken {
   double id;
   Index position;
@@ -49,28 +52,34 @@ std::optional<Finding> positions_cause(const Scene& scene, Index value) {
   std::set<Index> calls;
   for (const Index other : scene.matcher.counterparts(value))
     calls.insert(candidate.values[other].call);
-  std::map<Index, Index> offsets;
-  std::map<Index, std::set<Index>> ranks;
-  Index misplaced = 0;
+  std::vector<std::pair<PlacedToken, Index>> misplaced;  // each with its rank
   for (const Index call : calls) {
-    for (const auto& [id, position] : placed_tokens(candidate, call)) {
-      const auto known = places.find(id);
-      if (known == places.end() || known->second.contains(position)) continue;
-      ++misplaced;
-      for (const Index right : known->second) {
-        ++offsets[position - right];
-        ranks[position - right].insert(candidate.calls[call].rank);
-      }
+    for (const PlacedToken& token : placed_tokens(candidate, call)) {
+      const auto known = places.find(token.id);
+      if (known != places.end() && !known->second.contains(token.position))
+        misplaced.emplace_back(token, candidate.calls[call].rank);
     }
   }
-  if (misplaced == 0) return std::nullopt;
-  const auto [offset, count] = commonest(offsets);
+  if (misplaced.empty()) return std::nullopt;
+  std::map<Index, Index> votes;
+  for (std::size_t i = 0; i < misplaced.size(); i += (misplaced.size() / kPositionVoters) + 1) {
+    const PlacedToken& token = misplaced[i].first;
+    for (const Index right : places[token.id]) ++votes[token.position - right];
+  }
+  const Index offset = commonest(votes).first;
+  std::set<Index> ranks;
+  std::size_t count = 0;
+  for (const auto& [token, rank] : misplaced) {
+    if (!places[token.id].contains(token.position - offset)) continue;
+    ranks.insert(rank);
+    ++count;
+  }
   const std::string on_ranks =
-      candidate.rank_count() > 1 ? " on " + runs_text("rank", ranks[offset], 0) : "";
+      candidate.rank_count() > 1 ? " on " + runs_text("rank", ranks, 0) : "";
   return Finding{
       Cause::wrong_positions,
       fmt::format("tokens{} lie {} than in the reference{}", on_ranks, offset_text(offset),
-                  count < misplaced ? ", and some have other offsets" : ""),
+                  count < misplaced.size() ? ", and some have other offsets" : ""),
       {{"offset", static_cast<double>(offset)}}};
 }
 

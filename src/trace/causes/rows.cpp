@@ -23,7 +23,8 @@ class RowTests {
         own_(matcher_.reference.values[value]),
         match_(matcher_.match_of(value)),
         missing_(scene.standings.missing_rows(value)),
-        sample_(spread_over(missing_, kSampledRows)) {
+        sample_(spread_over(missing_, kSampledRows)),
+        typical_(typical_row(own_.rows)) {
     for (const auto& strays : matcher_.strays_of(value)) {
       for (const Index row : strays.rows)
         strays_.push_back(&matcher_.candidate.values[strays.value].rows[row]);
@@ -45,7 +46,7 @@ class RowTests {
 
  private:
   [[nodiscard]] double tolerance(Index row) const {
-    return match_.limit * std::max(size_of(own_.rows[row]), typical_row(own_.rows));
+    return match_.limit * std::max(size_of(own_.rows[row]), typical_);
   }
   [[nodiscard]] RowKey key(const RowSums& row, Likeness likeness = Likeness::same_columns) const {
     return key_of(row, likeness, own_.width());
@@ -181,6 +182,7 @@ class RowTests {
   const Match& match_;
   std::vector<Index> missing_;
   std::vector<Index> sample_;
+  double typical_;
   std::vector<const RowSums*> strays_;
 };
 

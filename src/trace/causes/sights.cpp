@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <unordered_set>
 
 #include "shardiff/numeric/sums.hpp"
 
@@ -23,19 +24,35 @@ void add_slots(const AttentionOperands& in, const Tensor& like, HeadSlots& slots
   }
 }
 
-double first_feature(const HeadSlot& slot) {
-  const double first = slot.value().front();
-  return std::isfinite(first) ? first : 0;
+double score_of(const HeadSlot& query, const HeadSlot& key) {
+  return cosine_of(query.query(), key.key());
 }
 
-// Of slots that are sorted by their values' first feature, those that may have this value.
-template <class Slots>
-auto near_value(Slots& sorted, HeadVector value, double noise) {
-  const double reach = noise * length_of(value);
-  const auto first = std::ranges::lower_bound(sorted, value.front() - reach, {}, first_feature);
-  return std::ranges::subrange(
-      first,
-      std::ranges::upper_bound(first, sorted.end(), value.front() + reach, {}, first_feature));
+// Equal vectors are near each other in their first features. The last coordinate is left for more.
+PointTree::Point point_of(HeadVector vector, double last = 0) {
+  PointTree::Point point{};
+  std::ranges::copy(vector.first(std::min(vector.size(), point.size() - 1)), point.begin());
+  point.back() = last;
+  return point;
+}
+
+PointTree::Point reach_of(double each, double last = HUGE_VAL) {
+  PointTree::Point reach;
+  reach.fill(each);
+  reach.back() = last;
+  return reach;
+}
+
+PointTree tree_of(const HeadSlots& slots, const auto& point) {
+  std::vector<PointTree::Point> points(slots.size());
+  std::ranges::transform(slots, points.begin(), point);
+  return PointTree(std::move(points));
+}
+
+// A key's direction, by one number.
+double key_direction(const HeadSlot& slot) {
+  const HeadVector key = slot.key();
+  return key.front() / length_of(key);
 }
 
 // Ring attention gives the same queries to one kernel after another, each with a part of the keys.
@@ -75,7 +92,8 @@ SightFinder::SightFinder(const Calls& own, const Calls& theirs, double noise) : 
   for (const auto* call : own) add_slots(own_.emplace_back(*call), call->keys, own_keys_);
   for (const auto* call : theirs)
     add_slots(theirs_.emplace_back(*call), call->queries, their_queries_);
-  std::ranges::stable_sort(own_keys_, {}, first_feature);
+  by_value_ = tree_of(
+      own_keys_, [](const HeadSlot& slot) { return point_of(slot.value(), key_direction(slot)); });
 }
 
 bool SightFinder::are_equal(HeadVector a, HeadVector b) const {
@@ -85,45 +103,65 @@ bool SightFinder::are_equal(HeadVector a, HeadVector b) const {
   return std::sqrt(squares) <= noise_ * length_of(a);
 }
 
-HeadSlots SightFinder::with_value(HeadVector value) const {
-  HeadSlots found;
-  for (const HeadSlot& slot : near_value(own_keys_, value, noise_)) {
-    if (are_equal(slot.value(), value)) found.push_back(slot);
-  }
-  return found;
+std::optional<HeadSlot> SightFinder::with_value(
+    HeadVector value, const std::function<bool(const HeadSlot&)>& also) const {
+  const auto found =
+      by_value_.first(point_of(value), reach_of(noise_ * length_of(value)), [&](Index item) {
+        return are_equal(value, own_keys_[item].value()) && also(own_keys_[item]);
+      });
+  return found ? std::optional(own_keys_[*found]) : std::nullopt;
 }
 
-HeadSlots SightFinder::with_key(HeadVector key) const {
-  HeadSlots found;
+// Unit vectors whose cosine is over 1 - noise are less than sqrt(2 noise) apart.
+std::optional<HeadSlot> SightFinder::in_line_of(const HeadSlot& query, const HeadSlot& key) const {
+  const HeadVector value = key.value();
+  const auto found =
+      by_value_.first(point_of(value, key_direction(key)),
+                      reach_of(noise_ * length_of(value), std::sqrt(2 * noise_)), [&](Index item) {
+                        const HeadSlot& own = own_keys_[item];
+                        return own.in == query.in && own.sequence == query.sequence &&
+                               own.head == query.key_head() && are_equal(value, own.value()) &&
+                               cosine_of(own.key(), key.key()) > 1 - noise_;
+                      });
+  return found ? std::optional(own_keys_[*found]) : std::nullopt;
+}
+
+std::optional<HeadSlot> SightFinder::with_key(HeadVector key) const {
   for (const HeadSlot& slot : own_keys_) {
     const auto rotation = rotation_between(slot.key(), key, noise_);
-    if (rotation && rotation->is_none) found.push_back(slot);
+    if (rotation && rotation->is_none) return slot;
   }
-  return found;
+  return std::nullopt;
 }
 
 // Moves the missing keys that are among those `seen`, and keeps the rest of these as extra ones.
-void SightFinder::pair_up(HeadSlots seen, Sights& sights) const {
-  std::ranges::stable_sort(seen, {}, first_feature);
-  std::vector<bool> is_taken(seen.size());
+void SightFinder::pair_up(const HeadSlots& seen, Sights& sights) const {
+  PointTree tree = tree_of(seen, [&](const HeadSlot& key) {
+    return point_of(key.value(), score_of(sights.theirs, key));
+  });
+  const auto partner_of = [&](const HeadSlot& own, bool same_score) {
+    const HeadVector value = own.value();
+    return tree.first(point_of(value, score_of(sights.own, own)),
+                      reach_of(noise_ * length_of(value), same_score ? noise_ : HUGE_VAL),
+                      [&](Index item) { return are_equal(value, seen[item].value()); });
+  };
+  // A value that is not there is looked for once, however often its token is repeated.
+  std::unordered_set<std::string_view> absent;
   for (const bool same_score : {true, false}) {
     std::erase_if(sights.missing, [&](const HeadSlot& own) {
-      const double score = cosine_of(sights.own.query(), own.key());
-      for (const HeadSlot& other : near_value(seen, own.value(), noise_)) {
-        const auto position = &other - seen.data();
-        if (is_taken[position] || !are_equal(own.value(), other.value()) ||
-            (same_score &&
-             std::abs(cosine_of(sights.theirs.query(), other.key()) - score) > noise_))
-          continue;
-        is_taken[position] = true;
-        (same_score ? sights.agreeing : sights.differing).push_back({own, other});
-        return true;
-      }
-      return false;
+      const std::string_view bits(reinterpret_cast<const char*>(own.value().data()),
+                                  own.value().size_bytes());
+      if (absent.contains(bits)) return false;
+      const auto found = partner_of(own, same_score);
+      if (!found && (!same_score || !partner_of(own, false))) absent.insert(bits);
+      if (!found) return false;
+      tree.take(*found);
+      (same_score ? sights.agreeing : sights.differing).push_back({own, seen[*found]});
+      return true;
     });
   }
-  for (std::size_t i = 0; i < seen.size(); ++i) {
-    if (!is_taken[i]) sights.extra.push_back(seen[i]);
+  for (Index item = 0; item < std::ssize(seen); ++item) {
+    if (tree.has(item)) sights.extra.push_back(seen[item]);
   }
 }
 
@@ -134,22 +172,32 @@ std::optional<Sights> SightFinder::sights_of(const HeadSlot& query) const {
       options.push_back({query, other, *rotation});
   }
   if (options.empty()) return std::nullopt;
-  std::ranges::stable_sort(options, {}, [](const Sights& each) {
-    return std::pair(!each.rotation.is_none, each.rotation.misfit);
+  std::ranges::stable_sort(options, {}, [&](const Sights& each) {
+    return std::tuple(!each.rotation.is_none, each.rotation.misfit,
+                      std::abs(each.theirs.token - query.token));
   });
   options.erase(options.begin() + std::min<Index>(std::ssize(options), kMostEqualQueries),
                 options.end());
   const HeadSlots wanted = seen_by(query, own_);
-  for (Sights& option : options) {
-    option.missing = wanted;
-    pair_up(seen_by(option.theirs, theirs_), option);
-  }
-  Sights best = *std::ranges::max_element(options, {}, [&](const Sights& each) {
-    const auto shared = static_cast<double>(wanted.size() - each.missing.size());
+  const auto merit = [&](const Sights& option, std::size_t shared, std::size_t seen, bool agree) {
     return std::tuple(
-        each.sees_the_same() && each.differing.empty(), each.rotation.is_none && shared > 0,
-        shared / static_cast<double>(wanted.size() + each.extra.size() + 1), each.rotation.is_none);
-  });
+        agree && shared == wanted.size() && shared == seen, option.rotation.is_none && shared > 0,
+        static_cast<double>(shared) / static_cast<double>(wanted.size() + seen - shared + 1),
+        option.rotation.is_none);
+  };
+  Sights best = options.front();
+  std::tuple most{false, false, -1.0, false};
+  for (Sights option : options) {
+    const HeadSlots seen = seen_by(option.theirs, theirs_);
+    if (merit(option, std::min(wanted.size(), seen.size()), seen.size(), true) <= most) continue;
+    option.missing = wanted;
+    pair_up(seen, option);
+    const auto own =
+        merit(option, wanted.size() - option.missing.size(), seen.size(), option.differing.empty());
+    if (own <= most) continue;
+    most = own;
+    best = std::move(option);
+  }
   // The other keys may be on other ranks, or in kernels that get a part of the queries.
   for (const Sights& option : options) {
     if (best.missing.empty() || option.theirs.in == best.theirs.in ||

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 
+#include "../point_tree.hpp"
 #include "rotation.hpp"
 #include "shardiff/trace/step.hpp"
 
@@ -55,17 +57,24 @@ class SightFinder {
   [[nodiscard]] const std::deque<AttentionOperands>& own() const { return own_; }
   // Nothing if no rank has that query, in any rotation.
   [[nodiscard]] std::optional<Sights> sights_of(const HeadSlot& query) const;
-  // The reference's keys that have the same value, or a key that points the same way.
-  [[nodiscard]] HeadSlots with_value(HeadVector value) const;
-  [[nodiscard]] HeadSlots with_key(HeadVector key) const;
+  // The first of the reference's keys that has the same value, or that points the same way.
+  [[nodiscard]] std::optional<HeadSlot> with_value(
+      HeadVector value, const std::function<bool(const HeadSlot&)>& also = [](const HeadSlot&) {
+        return true;
+      }) const;
+  [[nodiscard]] std::optional<HeadSlot> with_key(HeadVector key) const;
+  // The first with both, in the sequence and head that one of the reference's queries reads.
+  [[nodiscard]] std::optional<HeadSlot> in_line_of(const HeadSlot& query,
+                                                   const HeadSlot& key) const;
 
  private:
   [[nodiscard]] bool are_equal(HeadVector a, HeadVector b) const;
-  void pair_up(HeadSlots seen, Sights& sights) const;
+  void pair_up(const HeadSlots& seen, Sights& sights) const;
 
   std::deque<AttentionOperands> own_;
   std::deque<AttentionOperands> theirs_;
   HeadSlots own_keys_;
+  PointTree by_value_{{}};  // of those keys
   HeadSlots their_queries_;
   double noise_;
 };
