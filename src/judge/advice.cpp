@@ -50,7 +50,11 @@ std::optional<Suggestion> suggest_tolerance(const TensorJudgement& tensor, const
     atol = std::max(atol, gap.max);
   } else {
     // Too few, so the model says what another seed may bring. An excess means that a cast flipped.
-    const double inner = both(&Score::inner_sigma);
+    // The model allows for narrow partial sums, but both sides may have shown that they have none.
+    const bool are_rounded_once = different > 0 && tensor.unsharded && tensor.sharded &&
+                                  tensor.unsharded->score.is_rounded_once &&
+                                  tensor.sharded->score.is_rounded_once;
+    const double inner = both(are_rounded_once ? &Score::accumulation_sigma : &Score::inner_sigma);
     atol = std::max({atol, kHeadroom * gap.max_excess, kModelSigmas * inner,
                      gap.max_excess > kModelSigmas * inner ? 2 * both(&Score::cast_sigma) : 0});
   }

@@ -66,10 +66,12 @@ struct Score {
   double slope = 0;     // of the error on the reference: the result is 1 + slope times too large
   double rms_limit = 0;
   double max_limit = 0;
-  double relative_noise = 0;  // rms sigma over the rms value
-  double inner_sigma = 0;     // the largest sigma from accumulation and partial sums alone
-  double cast_sigma = 0;      // and from intermediate casts
-  Index excused = 0;          // elements that an assumed overflow accounts for
+  double relative_noise = 0;      // rms sigma over the rms value
+  double inner_sigma = 0;         // the largest sigma from accumulation and partial sums alone
+  double cast_sigma = 0;          // and from intermediate casts
+  double accumulation_sigma = 0;  // and from fp32 additions alone
+  bool is_rounded_once = false;   // enough elements show that no partial sum was narrowed
+  Index excused = 0;              // elements that an assumed overflow accounts for
   Greatest excused_peak;
   Outliers outliers;
 

@@ -28,7 +28,9 @@ void add_tally(Tally& total, const Tally& tile) {
   for (const auto sum : {&Tally::z2, &Tally::z4, &Tally::variance, &Tally::value_squared,
                          &Tally::vv_squared, &Tally::running, &Tally::systematic})
     total.*sum += tile.*sum;
-  for (const auto most : {&Tally::most_variance, &Tally::most_inner, &Tally::most_cast})
+  total.rounded_again = total.rounded_again || tile.rounded_again;
+  for (const auto most :
+       {&Tally::most_variance, &Tally::most_inner, &Tally::most_cast, &Tally::most_accumulation})
     total.*most = std::max(total.*most, tile.*most);
   for (const auto greatest : {&Tally::max_z2, &Tally::excused_peak}) {
     if ((tile.*greatest).at >= 0)
@@ -114,6 +116,8 @@ void Scorer::describe(double independent) {
   score_.relative_noise =
       total_.value_squared > 0 ? std::sqrt(total_.variance / total_.value_squared) : 0;
   score_.inner_sigma = std::sqrt(total_.most_inner);
+  score_.accumulation_sigma = std::sqrt(total_.most_accumulation);
+  score_.is_rounded_once = !total_.rounded_again && total_.occupied >= kEnoughDifferences;
   score_.cast_sigma = std::sqrt(total_.most_cast);
   score_.excused = total_.excused;
   score_.excused_peak = total_.excused_peak;

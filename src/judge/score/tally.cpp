@@ -105,6 +105,9 @@ class RowTallier {
     tally_.variance += variance;
     tally_.most_variance = std::max(tally_.most_variance, largest_magnitude(variance_.data(), n_));
     tally_.most_inner = std::max(tally_.most_inner, largest_magnitude(inner_.data(), n_));
+    tally_.most_accumulation =
+        std::max(tally_.most_accumulation, largest_magnitude(systematic_.data(), n_));
+    tally_.rounded_again = tally_.rounded_again || shows_more_than_one_rounding();
     tally_.most_cast =
         std::max(tally_.most_cast, weights_.narrow * largest_magnitude(field(&Terms::narrow), n_));
     if (tally_.max_z2.beaten_by(worst))
@@ -140,6 +143,18 @@ class RowTallier {
       clearness_[j] = value2 * precision;
       z2_[j] = square(actual_[j] - value_[j]) * precision;
     }
+  }
+
+  // One rounding and the fp32 additions leave at most u |v| + 3 sigma, and (a + b)^2 <= 2a^2 +
+  // 2b^2.
+  [[nodiscard]] bool shows_more_than_one_rounding() const {
+    Index count = 0;
+    for (Index j = 0; weights_.partials > 0 && j < n_; ++j) {
+      const double most =
+          (4 * weights_.value * square(value_[j])) + (18 * systematic_[j]) + weights_.floor;
+      count += square(actual_[j] - value_[j]) > most ? 1 : 0;
+    }
+    return count > 0;
   }
 
   [[nodiscard]] Index count_occupied() const {

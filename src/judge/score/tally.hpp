@@ -38,6 +38,8 @@ struct Tally {
   double most_variance = 0;
   double most_inner = 0;
   double most_cast = 0;
+  double most_accumulation = 0;
+  bool rounded_again = false;  // some error is more than one rounding leaves
   std::vector<Cluster> rows;
   std::vector<double> column_ve;
   std::vector<double> column_vv;
