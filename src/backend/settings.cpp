@@ -28,6 +28,13 @@ const Option<bool> kAllowSplitK{"allow-split-k", Topic::gemm, true,
 const Option<bool> kPreferCublasLt{"prefer-cublaslt", Topic::gemm, false,
                                    "cuda: GEMMs without a bias use cuBLASLt too"};
 
+const Option<std::optional<Index>> kSmCount{
+    "sm-count",
+    Topic::gemm,
+    std::nullopt,
+    "cuda: choose algorithms for N multiprocessors, as when communication or MPS takes the rest",
+    {0, 65536}};
+
 const Option<Index> kSplitK{"split-k",
                             Topic::kernels,
                             Schedule{}.split_k,
@@ -52,15 +59,16 @@ Options backend_options() {
 }
 
 Options gemm_options() {
-  return {&kTf32,        &kAccumulate,     &kAlgo,   &kReducedPrecisionReduction,
-          &kAllowSplitK, &kPreferCublasLt, &kSplitK, &kSplitGrain,
-          &kSplitScheme, &kRemainder,      &kKBlock, &kPromoteEvery};
+  return {&kTf32,        &kAccumulate,     &kAlgo,      &kReducedPrecisionReduction,
+          &kAllowSplitK, &kPreferCublasLt, &kSmCount,   &kSplitK,
+          &kSplitGrain,  &kSplitScheme,    &kRemainder, &kKBlock,
+          &kPromoteEvery};
 }
 
 Options options_ignored_by(const std::string& backend) {
   const Options on_gpu{
-      &kDevice,      &kCublasPath,    &kNcclPath, &kPythonPath, &kReducedPrecisionReduction,
-      &kAllowSplitK, &kPreferCublasLt};
+      &kDevice,      &kCublasPath,     &kNcclPath, &kPythonPath, &kReducedPrecisionReduction,
+      &kAllowSplitK, &kPreferCublasLt, &kSmCount};
   const Options simulated{&kRemainder, &kKBlock, &kPromoteEvery};
   if (backend == "cuda") return merged({{&kSplitK, &kSplitGrain, &kSplitScheme}, simulated});
   return backend == "cpu" ? merged({on_gpu, simulated}) : on_gpu;
@@ -85,7 +93,8 @@ GemmOptions gemm_settings(const Case& config, RunSide side) {
           .tf32 = config.on(side, kTf32),
           .reduced_precision_reduction = config.on(side, kReducedPrecisionReduction),
           .allow_split_k = config.on(side, kAllowSplitK),
-          .prefer_cublaslt = config.on(side, kPreferCublasLt)};
+          .prefer_cublaslt = config.on(side, kPreferCublasLt),
+          .sm_count = config.on(side, kSmCount).value_or(0)};
 }
 
 }  // namespace shardiff

@@ -27,6 +27,8 @@ TEST_CASE("only measured algorithms get a schedule") {
     const auto known = known_schedule(algo, gpu, DType::bf16, k);
     return known ? schedule_text(*known) : "unknown";
   };
+  CHECK(schedule("id=12", "h100", 1) == "serial");
+  CHECK(schedule("id=12,stages=32x1", "h100", 64) == "unknown");
   CHECK(schedule("id=66,stages=64xAUTO,split-k=3,scheme=compute-type", "h100", 4096) ==
         "split-k=3");
   CHECK(schedule("id=23,stages=32x2,split-k=2,scheme=in-place", "h100", 2050) ==

@@ -31,6 +31,9 @@ TEST_CASE("the real cuBLASLt takes every attribute at the size that is passed") 
   CHECK(std::tuple(shape.m, shape.n, shape.k, shape.lda, shape.a_op, shape.b_op) ==
         std::tuple(16, 8, 32, 32, CUBLAS_OP_T, CUBLAS_OP_N));
   CHECK_NOTHROW(MatmulDescriptors(*lt, shape, &x));
+  MatmulShape on_fewer = shape;
+  on_fewer.sm_count = 16;
+  CHECK_NOTHROW(MatmulDescriptors(*lt, on_fewer, nullptr));
   CHECK_NOTHROW(make_preference(*lt, 1 << 20, CUBLASLT_REDUCTION_SCHEME_MASK));
 
   const std::string name =

@@ -82,6 +82,20 @@ class Backend(StandIn):
         self.assertEqual(classic("", env={"STAND_IN_FAULT": "no-heuristic"}), [True, True, True])
         self.shardiff("run row-linear --dtype fp16 --accumulate fp16", SMALL, status=1)
 
+    def test_fewer_multiprocessors_change_the_choice_on_both_routes(self):
+        def splits(command):
+            report = self.report(command, "--tokens 8 --in 256 --out 24 --ranks 1")
+            return ["split" in gemm["chosen"] for gemm in report["gemms"] if gemm["k"] == 256]
+
+        for route in ("--bias none", "--prefer-cublaslt"):
+            run = f"run column-linear {route}"
+            self.assertEqual(splits(run), [True, True])
+            self.assertEqual(splits(f"{run} --sm-count 8"), [False, False])
+            self.assertEqual(splits(f"{run} --sharded.sm-count 8"), [True, False])
+        self.assertEqual(set(splits("algos")), {True})
+        self.assertEqual(set(splits("algos --sm-count 8")), {False})
+        self.refuses("this GPU has", "run row-linear --sm-count 5000", SMALL)
+
     def test_every_failure_exits_3_with_its_reason(self):
         for fault, reason in {
             "busy": "make a context",

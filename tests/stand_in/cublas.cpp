@@ -19,6 +19,7 @@ constexpr std::array<std::size_t, 11> kConfigSizes{4, 4, 4, 4, 4, 4, 4, 2, 2, 0,
 cublasLtLoggerCallback_t logger = nullptr;
 int log_mask = 0;
 int math_mode = 0;
+int classic_sm_count = 0;
 std::size_t classic_workspace = 0;
 
 cublasStatus_t valid_if(bool valid) {
@@ -41,7 +42,7 @@ cublasStatus_t classic_call(Operation operation, cublasOperation_t a_op, cublasO
   const Matrix b_form{in, b_op == CUBLAS_OP_T ? n : k, b_op == CUBLAS_OP_T ? k : n, ldb};
   const Matrix d_form{out, m, n, ldc};
   operation.set = {{CUBLASLT_MATMUL_DESC_TRANSA, a_op}, {CUBLASLT_MATMUL_DESC_TRANSB, b_op}};
-  const Algo algo = usual_choice(d_form, k, 7, classic_workspace);
+  const Algo algo = usual_choice(d_form, k, 7, classic_workspace, classic_sm_count);
   const auto message = fmt::format(
       "Adesc=[type=R_16BF rows={} cols={} ld={}] Ddesc=[type=R_16BF rows={} cols={} ld={}] "
       "computeDesc=[computeType=COMPUTE_32F{}] "
@@ -104,6 +105,7 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t made,
   return set_attribute(behind<Operation>(made).set, which, value, size,
                        {{CUBLASLT_MATMUL_DESC_TRANSA, 4},
                         {CUBLASLT_MATMUL_DESC_TRANSB, 4},
+                        {CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, 4},
                         {CUBLASLT_MATMUL_DESC_EPILOGUE, 4},
                         {CUBLASLT_MATMUL_DESC_BIAS_POINTER, 8}});
 }
@@ -142,9 +144,10 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDe
     return failure(CUBLAS_STATUS_INVALID_VALUE, "a weight has one row or column");
   const bool no_fp8 = fault("no-fp8") && behind<Matrix>(a).type == CUDA_R_8F_E4M3;
   *found = fault("no-heuristic") || no_fp8 ? 0 : 1;
-  results[0] = {std::bit_cast<cublasLtMatmulAlgo_t>(
-      usual_choice(behind<Matrix>(d), k, limits[CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK],
-                   limits[CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES]))};
+  results[0] = {std::bit_cast<cublasLtMatmulAlgo_t>(usual_choice(
+      behind<Matrix>(d), k, limits[CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK],
+      limits[CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES],
+      static_cast<int>(behind<Operation>(operation).set[CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET])))};
   return valid_if(wanted > 0);
 }
 cublasStatus_t cublasLtMatmulAlgoGetIds(cublasLtHandle_t, cublasComputeType_t, cudaDataType_t,
@@ -224,6 +227,9 @@ cublasStatus_t cublasCreate(cublasHandle_t* handle) {
 }
 cublasStatus_t cublasSetMathMode(cublasHandle_t, cublasMath_t mode) {
   return std::memcpy(&math_mode, &mode, sizeof(mode)), valid_if((math_mode & ~19) == 0);
+}
+cublasStatus_t cublasSetSmCountTarget(cublasHandle_t, int count) {
+  return classic_sm_count = count, valid_if(count >= 0);
 }
 cublasStatus_t cublasSetWorkspace(cublasHandle_t, void* workspace, std::size_t size) {
   return classic_workspace = size,

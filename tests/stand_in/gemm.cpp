@@ -61,9 +61,11 @@ Tensor product_of(const shardiff::Gemm& gemm) {
 }  // namespace
 
 // Small results are split along k, which is how a shard comes to differ from the whole.
-Algo usual_choice(const Matrix& d, Index k, std::uint64_t scheme_mask, std::size_t workspace) {
+Algo usual_choice(const Matrix& d, Index k, std::uint64_t scheme_mask, std::size_t workspace,
+                  int sm_count) {
+  // Splitting only pays where there are multiprocessors to fill.
   const bool split = d.rows * d.cols <= 512 && !fault("unknown-default") && k >= 128 &&
-                     (scheme_mask & 2U) != 0 && workspace > 0;
+                     (scheme_mask & 2U) != 0 && workspace > 0 && (sm_count == 0 || sm_count > 8);
   return {fault("unknown-default") ? 41U : 66U, CUBLASLT_MATMUL_TILE_64x64, split ? 2U : 1U,
           split ? 2U : 0U, 0, 0, CUBLASLT_MATMUL_STAGES_64xAUTO, 0, 0, 0,
           // Only under a preference that `run` does not use, so that a pin has to carry the mode

@@ -28,7 +28,8 @@ struct Operation {
 using Algo = std::array<std::uint32_t, 16>;
 inline constexpr std::size_t kSchedulingMode = 10;
 
-Algo usual_choice(const Matrix& d, Index k, std::uint64_t scheme_mask, std::size_t workspace);
+Algo usual_choice(const Matrix& d, Index k, std::uint64_t scheme_mask, std::size_t workspace,
+                  int sm_count);
 bool runs(const Algo& algo);
 
 // D = op(A) op(B) + beta D + bias.

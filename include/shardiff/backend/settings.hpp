@@ -42,6 +42,7 @@ struct GemmOptions {
   bool reduced_precision_reduction = true;
   bool allow_split_k = true;
   bool prefer_cublaslt = false;
+  Index sm_count = 0;  // the multiprocessors that cuBLAS is to plan for; 0 for all
 };
 
 struct LibraryPaths {

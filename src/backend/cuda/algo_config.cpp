@@ -89,12 +89,14 @@ std::optional<Schedule> known_schedule(const std::string& algo, const std::strin
   if (id == 66 && is_fp8(input) && schedule.split_k == 1 && config.stages == "128xAUTO")
     return Schedule{.promote_every = 128};
   if (!is_16_bit(input)) return std::nullopt;
+  // It has been seen only with one term, where every schedule gives the same bits.
+  if (id == 12 && k == 1) return Schedule{};
   if (id == 66 && config.stages == "64xAUTO") return schedule;
 
   constexpr std::array<std::string_view, 15> kMeasuredStages{
       "32x1", "32x2", "32x3", "32x4", "32x5", "32x6",  "32x10", "64x1",
       "64x2", "64x3", "64x4", "64x5", "64x6", "128x1", "128x2"};
-  const bool cutlass = id == 12 || id == 21 || id == 23 || id == 24;
+  const bool cutlass = id == 21 || id == 23 || id == 24;
   if (!cutlass || std::ranges::count(kMeasuredStages, config.stages) == 0) return std::nullopt;
   schedule.remainder = Remainder::first;
   schedule.k_block = to_integer(split(config.stages, 'x').front()).value_or(0);

@@ -96,8 +96,8 @@ MatmulShape::MatmulShape(const Gemm& gemm)
       in(cuda_type(gemm.a.dtype())),
       out(cuda_type(gemm.out)),
 
-      compute(gemm.input_type() == DType::tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32
-                                               : CUBLAS_COMPUTE_32F) {
+      compute(gemm.input_type() == DType::tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F),
+      sm_count(static_cast<std::int32_t>(gemm.options.sm_count)) {
   const Schedule& schedule = gemm.options.schedule;
   if (schedule != Schedule{.accumulate = schedule.accumulate})
     throw Unsupported(
@@ -126,6 +126,7 @@ MatmulDescriptors::MatmulDescriptors(const CublasLt& lt, const MatmulShape& shap
   };
   set(CUBLASLT_MATMUL_DESC_TRANSA, static_cast<std::int32_t>(shape.a_op));
   set(CUBLASLT_MATMUL_DESC_TRANSB, static_cast<std::int32_t>(shape.b_op));
+  if (shape.sm_count > 0) set(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, shape.sm_count);
   if (bias == nullptr) return;
   set(CUBLASLT_MATMUL_DESC_EPILOGUE, std::uint32_t{CUBLASLT_EPILOGUE_BIAS});
   set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);

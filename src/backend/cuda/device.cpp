@@ -100,7 +100,7 @@ Environment Device::environment() const {
   return {{"device", name.data()},
           {"compute_capability",
            fmt::format("{}.{}", major(), attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR))},
-          {"sm_count", std::to_string(attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT))},
+          {"sm_count", std::to_string(sm_count())},
           {"cuda_driver", fmt::format("{}.{}", version / 1000, version % 1000 / 10)}};
 }
 

@@ -88,7 +88,11 @@ Matmul::Matmul(CublasContext& cublas, const Gemm& gemm)
       b_(problem.a),
       bias_(problem.bias ? DeviceMemory(*problem.bias) : DeviceMemory()),
       output_(output_bytes() + (2 * kGuardBytes)),
-      descriptors_(context.lt, shape, bias_.at()) {}
+      descriptors_(context.lt, shape, bias_.at()) {
+  if (shape.sm_count > context.device.sm_count())
+    throw InputError("--sm-count is {}, and this GPU has {}", shape.sm_count,
+                     counted(context.device.sm_count(), "multiprocessor"));
+}
 
 std::vector<cublasLtMatmulAlgo_t> Matmul::heuristic(Index workspace, std::uint32_t scheme_mask,
                                                     int count) const {
@@ -199,6 +203,8 @@ cublasStatus_t Matmul::run_classic() const {
     mode |= CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
   context.lt.check(blas.cublasSetMathMode(context.classic_handle, static_cast<cublasMath_t>(mode)),
                    "set its math mode");
+  context.lt.check(blas.cublasSetSmCountTarget(context.classic_handle, shape.sm_count),
+                   "plan for that many multiprocessors");
   const auto m = static_cast<int>(shape.m);
   const auto n = static_cast<int>(shape.n);
   const auto k = static_cast<int>(shape.k);

@@ -32,6 +32,7 @@ struct MatmulShape {
   cudaDataType_t out;
   cudaDataType_t scale = CUDA_R_32F;
   cublasComputeType_t compute;
+  std::int32_t sm_count;
 };
 
 // cuBLASLt's descriptors for one GEMM. They need no GPU.

@@ -29,8 +29,8 @@ auto members_of(T& value) {
     auto& [pass, a, b, out, options, bias, addend] = value;
     return std::tie(pass, a, b, out, options, bias, addend);
   } else if constexpr (std::is_same_v<Plain, GemmOptions>) {
-    auto& [schedule, algo, tf32, reduced, split_k, cublaslt] = value;
-    return std::tie(schedule, algo, tf32, reduced, split_k, cublaslt);
+    auto& [schedule, algo, tf32, reduced, split_k, cublaslt, sm_count] = value;
+    return std::tie(schedule, algo, tf32, reduced, split_k, cublaslt, sm_count);
   } else if constexpr (std::is_same_v<Plain, Algorithm>) {
     auto& [name, narrow_partials, splits, opaque] = value;
     return std::tie(name, narrow_partials, splits, opaque);

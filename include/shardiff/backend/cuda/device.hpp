@@ -39,6 +39,7 @@ class Device {
   [[nodiscard]] int major() const {
     return attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
   }
+  [[nodiscard]] int sm_count() const { return attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT); }
 
   // `arguments` is the kernel's one parameter, a struct whose pointers are the device's.
   void launch(const char* kernel, Index blocks, unsigned threads, void* arguments);

@@ -104,6 +104,7 @@ struct Cublas {
   SharedLibrary library;
   SHARDIFF_IMPORT(cublasCreate);
   SHARDIFF_IMPORT(cublasSetMathMode);
+  SHARDIFF_IMPORT(cublasSetSmCountTarget);
   SHARDIFF_IMPORT(cublasSetWorkspace);
   SHARDIFF_IMPORT(cublasSgemm);
   GemmExFunction gemm_ex = reinterpret_cast<GemmExFunction>(library.symbol("cublasGemmEx"));
