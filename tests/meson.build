@@ -1,4 +1,5 @@
-# The suite 'blas' holds the tests that depend on OpenBLAS's core, for scripts/test-cores.
+# The suite 'blas' holds the tests that depend on OpenBLAS's core, for scripts/test-cores, and the
+# suite 'quick' those of scripts/test --quick.
 # Nothing here is built by default: `meson test` and scripts/test build what they need.
 catch2 = dependency('catch2-with-main', required: false, include_type: 'system')
 if not catch2.found()
@@ -55,9 +56,9 @@ foreach name : ['causes', 'correct_code', 'jump', 'passes', 'properties']
   others += '~[#@0@_test]'.format(name)
 endforeach
 foreach name, tags : {'unit': others, 'judging': ','.join(judging)}
-  test(name, unit, args: ['-#', tags], env: environment, suite: ['unit', 'blas'], timeout: 900)
+  test(name, unit, args: ['-#', tags], env: environment, suite: ['unit', 'blas', 'quick'], timeout: 900)
 endforeach
-test('tolerances', unit, args: ['[slow]'], env: environment, suite: 'long', timeout: 900, priority: 1)
+test('tolerances', unit, args: ['[slow]'], env: environment, suite: 'slow', timeout: 900, priority: 1)
 
 executable(
   'simulator-benchmark',
@@ -78,13 +79,17 @@ endforeach
 
 environment.set('SHARDIFF', shardiff.full_path())
 environment.set('PYTHONDONTWRITEBYTECODE', '1')
+with_blas = ['run', 'studies', 'shared', 'docs', 'scenarios']
+quick = [
+  'run', 'files', 'bad_input', 'faults', 'inconclusive', 'show', 'logs', 'cuda', 'all_reduce', 'grad_sync', 'scales',
+  'capture_formats', 'completion', 'docs',
+]
 foreach suite, names : {
   'cli': [
     'run', 'files', 'bad_input', 'faults', 'inconclusive', 'studies', 'show', 'logs', 'cuda', 'mpi', 'shared',
     'all_reduce', 'grad_sync', 'scales', 'capture_formats', 'completion',
   ],
-  'slow': ['docs', 'scenarios'],
-  'long': ['algos', 'gpu_check'],
+  'slow': ['docs', 'scenarios', 'algos', 'gpu_check'],
   'torch': ['steps', 'frameworks', 'record', 'capture', 'verdicts', 'without_twins', 'checkpoints'],
   'tutorials': ['tutorials'],
 }
@@ -95,9 +100,29 @@ foreach suite, names : {
       args: files('cli/test_@0@.py'.format(name)),
       env: environment,
       depends: programs,
-      suite: [suite] + (name in ['run', 'studies', 'shared', 'docs', 'scenarios'] ? ['blas'] : []),
+      suite: [suite] + (name in with_blas ? ['blas'] : []) + (name in quick ? ['quick'] : []),
       timeout: 900,
       priority: suite == 'torch' ? 1 : 0,  # the longest start first
     )
   endforeach
+endforeach
+
+# The device stays in its process, so its tests have one to themselves.
+foreach name, is_quick : {
+  'python/test_capture_folder.py': true,
+  'python/test_cut_short.py': false,
+  'python/test_raw_writes.py': true,
+  'python/test_saved_folders.py': true,
+  'python/test_small_tensors.py': false,
+  'device': false,
+}
+  test(
+    name.split('test_')[-1].split('.')[0],
+    find_program('run-pytest'),
+    args: meson.current_source_dir() / name,
+    env: environment,
+    depends: shardiff,
+    suite: ['torch'] + (is_quick ? ['quick'] : []),
+    timeout: 900,
+  )
 endforeach

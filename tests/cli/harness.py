@@ -29,7 +29,7 @@ SMALL = "--tokens 8 --in 64 --out 24 --hidden 48 --ffn 32 --vocab 32 --elements 
 def needs_packages(*names):
     find = f"from importlib.util import find_spec; assert all(map(find_spec, {names}))"
     found = subprocess.run([TORCH_PYTHON, "-c", find], capture_output=True)
-    reason = f"needs {', '.join(names)}: set SHARDIFF_TORCH_PYTHON, as .ci/run does"
+    reason = f"needs {', '.join(names)}: use scripts/test, or set SHARDIFF_TORCH_PYTHON"
     return unittest.skipIf(found.returncode, reason)
 
 

@@ -32,7 +32,7 @@ def record(case, name):
 @unittest.skipIf(Path("/dev/nvidiactl").exists(), "this machine has a GPU")
 class WithoutGpu(Case):
     def test_it_carries_on_after_failures(self):
-        self.assertEqual(gpu_check(self)[:2], (1, "0 passed, 20 failed, 1 skipped"))
+        self.assertEqual(gpu_check(self)[:2], (1, "0 passed, 21 failed, 1 skipped"))
 
     def test_checks_with_no_time_left_fail(self):
         self.assertEqual(gpu_check(self, MINUTES="0", ONLY="doctor")[2]["doctor"], "FAILED")
@@ -45,7 +45,7 @@ class WithStandIns(StandIn):
             self.skipTest("this build has no NCCL")
         python = self.move_libraries_into_wheels()
         status, totals, _ = gpu_check(self, PYTHON=str(python))
-        self.assertEqual((status, totals), (0, "22 passed, 0 failed, 0 skipped"))
+        self.assertEqual((status, totals), (0, "23 passed, 0 failed, 0 skipped"))
         # Once for the libraries, and once in the place of each script that needs PyTorch.
         self.assertEqual((self.dir / "asked").read_text(), "asked\n" * 3)
         self.assertEqual(

@@ -168,8 +168,8 @@ class Package(Case):
     def test_the_wide_forms(self):
         self.run_tests("tests/torch/wide_forms_test.py")
 
-    def test_gpu_checks_capture_of_attention_passes_with_the_cpus_kernel(self):
-        self.run_tests("scripts/capture_attention.py", Path(SHARDIFF), self.dir, "cpu")
+    def test_gpu_checks_whole_steps_pass_with_the_cpus_kernels(self):
+        self.run_tests("scripts/capture_steps.py", Path(SHARDIFF), self.dir, "cpu")
 
     def test_suggested_tolerances_hold_on_other_data(self):
         self.run_tests("tests/torch/tolerance_test.py")
