@@ -7,7 +7,7 @@
 
 Do the same for the unsharded model, then run `shardiff check captures/full captures/sharded`.
 This is shardiff.capture without the shadow run. It only reads: it adds nothing to the autograd
-graph, and does no communication. Needs torch and safetensors.
+graph, and runs no collective. Needs torch and safetensors.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ def capture(
     group: the ranks that share the model. By default, all of them.
     rename: maps module names, where the two models spell them differently.
 
-    An earlier capture in the folder is removed. If the code raises, what there is gets saved, and
-    marked incomplete.
+    An earlier capture in the folder is removed, and nothing else is. If the code raises, or gets a
+    signal to stop, what there is gets saved, and marked incomplete.
     """
     return record(model, folder, only, sharded, group, rename, Observer(), compact=False)

@@ -34,8 +34,8 @@ def capture(
     shadow: repeat every operator and collective in fp64. Every rank must then enter the `with`.
     compact: store summaries only, and no operands. Layers are then not judged in sigmas.
 
-    An earlier capture in the folder is removed. If the code raises, what there is gets saved, and
-    marked incomplete.
+    An earlier capture in the folder is removed, and nothing else is. If the code raises, or gets a
+    signal to stop, what there is gets saved, and marked incomplete.
     """
     observer = ShadowRun() if shadow else Observer()
     return record(model, folder, only, sharded, group, rename, observer, compact)
