@@ -34,10 +34,11 @@ def folder_in_use(folder: Path) -> ShardiffError:
 
 
 def jobs_in(folder: Path) -> Iterator[str]:
-    """The job of each rank that another process is capturing here. It is empty for a moment."""
+    """The job of each rank that another process is capturing here."""
     for path in set(folder.glob(f"{LOCK_PREFIX}*")) - LOCKS_HELD:
         with suppress(OSError), path.open() as file:
-            # One byte is probed and another is claimed, so that probing never fails a claim.
+            # A rank locks byte 0 to claim its number, and byte 1 once its job's name is written.
+            # Only byte 1 is tested here, so that the test cannot make another's claim fail.
             try:
                 fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, 1)
             except (BlockingIOError, PermissionError):
@@ -95,13 +96,15 @@ def claim_folder(
             earlier, began = earlier_captures(folder), process_start()
             others: set[str | None] = set(jobs_in(folder))
             if earlier_jobs is not None:
-                others |= {by for by, _ in earlier.values()} - earlier_jobs
+                others |= {writer for writer, _ in earlier.values()} - earlier_jobs
             if job is not None and others - {job, "", None}:
                 raise folder_in_use(folder)
             stale = [
                 number
-                for number, (by, time) in earlier.items()
-                if number == rank or number >= world or (by != job if by and job else time < began)
+                for number, (writer, time) in earlier.items()
+                if number == rank
+                or number >= world
+                or (writer != job if writer and job else time < began)
             ]
             remove_captures(folder, stale)
             remove_drafts(folder, rank)

@@ -2,57 +2,59 @@
 
 from __future__ import annotations
 
-import os
 import secrets
-from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
 
 from shardiff.ledger import CAPTURES_BEGUN
 
-# How many captures each set of ranks has begun, in any folder.
-CAPTURES_BY_RANKS: Counter[tuple[int, ...]] = Counter()
+
+def identity_store() -> Store:
+    return PrefixStore("shardiff/identity", dist.distributed_c10d._get_default_store())
 
 
-@dataclass(frozen=True)
+@dataclass
 class Identity:
-    """`job` and `run` are None if the ranks could not agree."""
+    """`job` and `run` are None if this rank could not ask the others."""
 
     job: str | None
     run: str | None
     number: int  # of the job's captures in this folder
     folder: Path
-    ranks: tuple[int, ...]
+    counters: tuple[str, ...] = ()  # the store's keys under which this rank counted the capture
 
     def withdraw(self) -> None:
         """For a capture that is not saved. Other ranks need not have begun it."""
         CAPTURES_BEGUN[self.folder] -= 1
-        CAPTURES_BY_RANKS[self.ranks] -= 1
-
-
-def agreed(key: str, proposal: str | None) -> str | None:
-    """What the first rank to ask has proposed. A job that is restarted may keep its store."""
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    try:
-        store = dist.distributed_c10d._get_default_store()
-        return proposal and store.compare_set(f"shardiff/{attempt}/{key}", "", proposal).decode()
-    except RuntimeError:  # the rank that hosts the store has ended, or the process group is a fake
-        return None
+        with suppress(RuntimeError):
+            for key in self.counters:
+                identity_store().add(key, -1)
 
 
 def new_identity(folder: Path, ranks: tuple[int, ...]) -> Identity:
-    """`ranks` are those that write the capture, and empty with no process group."""
+    """`ranks` are those that write the capture, and empty with no process group.
+
+    Each rank proposes random names, and all take those of the first. A rank's captures are counted
+    in the store, which a launcher may keep for a second script.
+    """
     CAPTURES_BEGUN[folder] += 1
-    CAPTURES_BY_RANKS[ranks] += 1
-    number = CAPTURES_BEGUN[folder]
-    job: str | None = secrets.token_hex(8)  # no seed affects it
-    run: str | None = secrets.token_hex(8)
-    if ranks:
-        job = agreed("job", job)
-    if len(ranks) > 1:
-        # Either key is enough: nodes may use other paths, and a rank may have missed a capture.
-        run = agreed(f"run/{hash(ranks)}/{CAPTURES_BY_RANKS[ranks]}", run)
-        run = agreed(f"run/{hash(ranks)}/{number}/{folder}", run)
-    return Identity(job, run, number, folder, ranks)
+    number, job, run = CAPTURES_BEGUN[folder], secrets.token_hex(8), secrets.token_hex(8)
+    if not ranks:
+        return Identity(job, run, number, folder)
+    # Ranks find each other by how many captures they have begun, since nodes may use other paths.
+    # Where the paths are equal, the count in that folder overrides this, since a rank may have
+    # missed a capture elsewhere.
+    scopes = [f"{hash(ranks)}", f"{hash(ranks)}/{folder}"] if len(ranks) > 1 else []
+    counters = tuple(f"count/{dist.get_rank()}/{scope}" for scope in scopes)
+    try:
+        store = identity_store()
+        job = store.compare_set("job", "", job).decode()
+        for scope, counter in zip(scopes, counters, strict=True):
+            run = store.compare_set(f"run/{store.add(counter, 1)}/{scope}", "", run).decode()
+    except RuntimeError:  # the rank that hosts the store has ended, or the process group is a fake
+        return Identity(None, None, number, folder)
+    return Identity(job, run, number, folder, counters)

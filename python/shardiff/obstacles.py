@@ -17,7 +17,7 @@ OUT_OF_MEMORY_WORDS = ("out of memory", "can't allocate memory", "_ALLOC_FAILED"
 
 @dataclass(frozen=True)
 class Obstacle:
-    what: str  # follows "rank 0"
+    what: str  # ends a sentence that begins with "rank 0" or "the capture"
     remedy: str
 
     def __str__(self) -> str:

@@ -37,7 +37,7 @@ from shardiff.obstacles import (
     watch_for_obstacles,
 )
 from shardiff.settings import torch_settings
-from shardiff.signals import ALARM, watch_signals
+from shardiff.signals import watch_signals
 from shardiff.tensors import unobserved
 
 FORMAT = 2
@@ -63,7 +63,6 @@ class Capture:
         self.outside: set[str] = set()  # classes of modules that belong in it, and were not found
         self.is_discarded = False
         self.signals: list[str] = []
-        self.ended_early = False  # a recorded script ended before its steps were over
         self.calls = CallRecorder(names, observer, self.cleanup)
         self.ends = EndRecorder(names, observer, self.cleanup)
         self.layers = LayerRecorder(names, observer, self.cleanup)
@@ -84,7 +83,7 @@ class Capture:
             torch.compiler, "set_stance"
         ):
             self.cleanup.enter_context(torch.compiler.set_stance("force_eager"))
-        # After that has imported Dynamo, whose tables must not get our patches.
+        # set_stance imports Dynamo, which lists PyTorch's functions. It must not see our patches.
         self.cleanup.enter_context(self.observer.active())
         self.ends.watch()
         if self.observer.has_twins:
@@ -113,8 +112,7 @@ class Capture:
         )
 
     def why_incomplete(self) -> Obstacle | None:
-        stops = (name for name in self.signals if name != ALARM or self.ended_early)
-        return self.observer.obstacle or next(map(stopped_by, stops), None)
+        return self.observer.obstacle or next(map(stopped_by, self.signals), None)
 
     @unobserved()  # the shadow run of a recorded script outlives its capture
     def save(self, folder: Path, facts: dict[str, Any]) -> None:
@@ -150,7 +148,7 @@ def writing_ranks(sharded: bool, group: dist.ProcessGroup | None) -> tuple[int, 
 
 
 @contextmanager
-def recording(recorder: Capture, identity: Identity, facts: dict[str, Any]) -> Iterator[None]:
+def watch_and_save(recorder: Capture, identity: Identity, facts: dict[str, Any]) -> Iterator[None]:
     """Saves however the `with` ends, if this rank is one that writes."""
     writes = "rank" in facts
     try:
@@ -214,5 +212,5 @@ def record(
         if "rank" in facts:
             claim = claim_folder(identity.folder, facts["rank"], world, identity.job, earlier_jobs)
             cleanup.enter_context(claim)
-        cleanup.enter_context(recording(recorder, identity, facts))
+        cleanup.enter_context(watch_and_save(recorder, identity, facts))
         yield recorder

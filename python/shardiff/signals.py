@@ -2,56 +2,58 @@
 
 from __future__ import annotations
 
-import os
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+from unittest.mock import patch
 
-# Schedulers announce a job's end with the last three.
-STOP_SIGNALS = {"SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGXCPU", "SIGUSR1", "SIGUSR2"}
-ALARM = "SIGALRM"  # which may be a time limit, or only a timer
-SIGNAL_PIPES: list[int] = []
-
-
-def forget_signal_pipes() -> None:
-    """A forked worker's signals are its own."""
-    if SIGNAL_PIPES:
-        signal.set_wakeup_fd(-1)
-    SIGNAL_PIPES.clear()
+# Schedulers announce a job's end with SIGXCPU, SIGUSR1 or SIGUSR2.
+STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGXCPU", "SIGUSR1", "SIGUSR2")
 
 
-os.register_at_fork(after_in_child=forget_signal_pipes)
+@dataclass
+class WatchedHandler:
+    handler: Any
+    received: list[str]
+
+    def __call__(self, number: int, frame: Any) -> Any:
+        self.received.append(signal.Signals(number).name)
+        return self.handler(number, frame)
 
 
 @contextmanager
-def watch_signals() -> Iterator[list[str]]:
-    """Gives a list, which has the names of those that came once the `with` has ended.
-
-    Python writes the number of each signal to its wakeup file, whichever handler is installed.
-    """
+def watch_signals(names: Iterable[str] = STOP_SIGNALS) -> Iterator[list[str]]:
+    """Gives a list, to which the name of each is added as it reaches a handler."""
     received: list[str] = []
     if threading.current_thread() is not threading.main_thread():  # handlers run only there
         yield received
         return
-    with ExitStack() as cleanup:
-        reader, writer = os.pipe()
-        for end in (reader, writer):
-            os.set_blocking(end, False)
-            cleanup.callback(os.close, end)
-        earlier = signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
-        SIGNAL_PIPES.append(writer)
-        try:
+    numbers = {signal.Signals[name] for name in names}
+    install, look_up = signal.signal, signal.getsignal
+
+    def unwrapped(handler: Any) -> Any:
+        is_ours = isinstance(handler, WatchedHandler) and handler.received is received
+        return handler.handler if is_ours else handler
+
+    def install_watched(signalnum: Any, handler: Any) -> Any:
+        is_watched = signalnum in numbers and callable(handler)
+        return unwrapped(
+            install(signalnum, WatchedHandler(handler, received) if is_watched else handler)
+        )
+
+    for number in numbers:
+        if callable(handler := look_up(number)):
+            install_watched(number, handler)
+    try:
+        with (
+            patch.object(signal, "signal", install_watched),
+            patch.object(signal, "getsignal", lambda number: unwrapped(look_up(number))),
+        ):
             yield received
-        finally:
-            SIGNAL_PIPES[:] = [each for each in SIGNAL_PIPES if each != writer]
-            with suppress(OSError, ValueError):  # the earlier file may have been closed
-                if (latest := signal.set_wakeup_fd(-1)) != writer:
-                    earlier = latest
-                signal.set_wakeup_fd(earlier)
-            with suppress(OSError):
-                numbers = os.read(reader, 1 << 16)
-                received += sorted(
-                    n for n in (*STOP_SIGNALS, ALARM) if signal.Signals[n] in numbers
-                )
-                os.write(earlier, numbers)  # asyncio learns of its signals so
+    finally:
+        for number in numbers:
+            if unwrapped(handler := look_up(number)) is not handler:
+                install(number, unwrapped(handler))

@@ -12,7 +12,7 @@ int compare(const Arguments& arguments) {
   Output output(arguments);
   Json config = config_from(arguments, {"only", "exclude", "layout"});
   if (arguments.has("name")) config["name"] = config_from(arguments, {"name"})["name"];
-  for (const char* flag : {"bitwise", "equal-nan"}) config[flag] = arguments.has(flag);
+  for (const char* flag : {"bitwise", "equal-nan", "main-only"}) config[flag] = arguments.has(flag);
   const Strings files = in_rank_order(arguments.positional);
   Report report = compare_report(files, config);
   if (output.writes_json()) add_files(report, files);
@@ -40,6 +40,7 @@ Command compare_command() {
           .flags = with_report_flags(
               {{"only", "PATTERN", "Compare only names that match, with * and ?", true},
                {"exclude", "PATTERN", "Leave out names that match, such as 'optimizer/*'", true},
+               {"main-only", "", "Of a folder, compare only the weights that a library would load"},
                {"name", "EXPECTED=ACTUAL",
                 "Pair tensors whose names differ. A * is the same text in both", true},
                layout_flag(),

@@ -277,7 +277,7 @@ Difference compare_in_runs(const Tensor& expected, const Tensor& actual, Toleran
   return total;
 }
 
-// Halves a run until each part is all right, all wrong, or in lines that are marked already.
+// Halves a run down to blocks in one row, and passes over those whose lines are marked already.
 class LineMarker {
  public:
   LineMarker(const Tensor& like, std::optional<Tolerance> tolerance)
@@ -297,13 +297,12 @@ class LineMarker {
     }
     const auto cols = std::span(cols_).subspan(col, run.count);
     if (rows_[row] != 0 && std::memchr(cols.data(), 0, cols.size()) == nullptr) return;
-    const Index count = run.count > kDiffBlock ? 1 : count_in(run);
-    if (count == run.count) {
-      rows_[row] = 1;
-      std::ranges::fill(cols, 1);
-    } else if (count > 0) {
+    if (run.count > kDiffBlock) {
       mark(run.part(0, run.count / 2));
       mark(run.part(run.count / 2, run.count));
+    } else if (count_in(run) > 0) {
+      rows_[row] = 1;
+      mark_each(run, cols);
     }
   }
 
@@ -312,6 +311,24 @@ class LineMarker {
   }
 
  private:
+  // Most elements are far from the limit. Only the rest need assert_close's own arithmetic.
+  void mark_each(const StoredPair& run, std::span<char> cols) const {
+    const bool floats = is_float(run.expected_dtype) && is_float(run.actual_dtype);
+    std::array<double, kDiffBlock> e{};
+    std::array<double, kDiffBlock> a{};
+    if (floats) widen(run.expected_dtype, run.expected, run.count, e.data());
+    if (floats) widen(run.actual_dtype, run.actual, run.count, a.data());
+    const Tolerance limit = tolerance_.value_or(Tolerance{});
+    for (Index i = 0; i < run.count; ++i) {
+      if (cols[i] != 0 || (!floats && run.part(i, 1).same_bytes())) continue;
+      const double distance = std::abs(a[i] - e[i]);
+      const double allowed = limit.atol + (limit.rtol * std::abs(e[i]));
+      const bool is_equal = distance == 0 && std::signbit(a[i]) == std::signbit(e[i]);
+      if (floats && (is_equal || distance < 0.9 * allowed)) continue;
+      cols[i] = (floats && distance > 1.1 * allowed) || count_in(run.part(i, 1)) > 0 ? 1 : 0;
+    }
+  }
+
   [[nodiscard]] Index count_in(const StoredPair& run) const {
     Difference found;
     found.tolerance = tolerance_.value_or(Tolerance{});

@@ -51,8 +51,9 @@ std::optional<Suggestion> suggest_tolerance(const TensorJudgement& tensor, const
   } else {
     // Too few, so the model says what another seed may bring. An excess means that a cast flipped.
     // The model allows for narrow partial sums, but both sides may have shown that they have none.
-    const bool are_rounded_once = different > 0 && tensor.unsharded && tensor.sharded &&
-                                  tensor.unsharded->score.is_rounded_once &&
+    // Where the operands differ too, that allowance is what covers them on another seed.
+    const bool are_rounded_once = different > 0 && !tensor.inherited && tensor.unsharded &&
+                                  tensor.sharded && tensor.unsharded->score.is_rounded_once &&
                                   tensor.sharded->score.is_rounded_once;
     const double inner = both(are_rounded_once ? &Score::accumulation_sigma : &Score::inner_sigma);
     atol = std::max({atol, kHeadroom * gap.max_excess, kModelSigmas * inner,

@@ -9,6 +9,7 @@
 #include "shardiff/report/findings.hpp"
 #include "shardiff/report/report.hpp"
 #include "shardiff/study/given_files.hpp"
+#include "shardiff/study/source_files.hpp"
 
 namespace shardiff {
 namespace {
@@ -35,8 +36,9 @@ std::vector<SavedModel> read_side(const Strings& paths) {
   return {{{{"", {.checkpoint = join_ranks(std::move(ranks), names), .files = names}}}}};
 }
 
-// Those of training state are about objects that hold no tensor, such as a sampler.
+// Training state is full of objects with no tensor, such as samplers, and each would get a note.
 void add_warnings(const SavedModel& model, Report& report) {
+  add_notes(report, model.notes);
   for (const auto& entry : model.parts) {
     if (!entry.second.is_state) add_notes(report, entry.second.checkpoint.file.warnings);
   }
@@ -51,7 +53,8 @@ Report compare_report(const Strings& files, const Json& config) {
                                config.value("bitwise", false),
                                config.value("equal-nan", false),
                                assignments(config, "name"),
-                               config.value("exclude", Strings{})};
+                               config.value("exclude", Strings{}),
+                               reads_main_part_only(config)};
   const SavedModel expected = read_side({files.front()}).front();
   const std::vector<SavedModel> actual = read_side({files.begin() + 1, files.end()});
   const Comparison comparison = compare_models(expected, actual, options);

@@ -17,21 +17,22 @@ std::string hash_of_bytes(const Bytes& bytes) {
 }
 
 // That of a checkpoint covers the name and the bytes of every file that it is read from.
-std::string file_hash(const std::string& path, bool main_part_only = false) {
+std::string file_hash(const std::string& path, const Report& report) {
   if (!is_checkpoint(path)) return hash_of_bytes(map_file(path));
   std::string listing;
-  for (const auto& [part, saved] : read_saved_model(path).parts) {
-    if (main_part_only && !part.empty()) break;
+  const SavedModel model = read_saved_model(path);
+  const bool is_main_only = reads_main_part_only(report.config) && model.parts.contains("");
+  for (const auto& [part, saved] : model.parts) {
+    if (is_main_only && !part.empty()) break;
     for (const auto& [name, bytes] : saved.checkpoint.sources)
       listing += fmt::format("{} {}{}\n", hash_of_bytes(bytes), part, name);
   }
   return hash_of_bytes(bytes_holding(listing));
 }
 
-// A report that compared only the main part of a folder has only that in its hash.
-bool has_hash(const std::string& path, const std::string& hash) {
+bool has_hash(const std::string& path, const std::string& hash, const Report& report) {
   try {
-    return file_hash(path) == hash || (is_checkpoint(path) && file_hash(path, true) == hash);
+    return file_hash(path, report) == hash;
   } catch (const InputError&) {
     return false;  // a folder that was given only to look in
   }
@@ -39,8 +40,11 @@ bool has_hash(const std::string& path, const std::string& hash) {
 
 }  // namespace
 
+bool reads_main_part_only(const Json& config) { return config.value("main-only", true); }
+
 void add_files(Report& report, const Strings& paths) {
-  for (const auto& path : paths) report.files.push_back({public_path(path), file_hash(path)});
+  for (const auto& path : paths)
+    report.files.push_back({public_path(path), file_hash(path, report)});
 }
 
 Strings locate_files(const Report& report, const std::string& report_path, const Strings& given) {
@@ -59,13 +63,14 @@ Strings locate_files(const Report& report, const std::string& report_path, const
     });
     // A checkpoint may have been given under another name.
     std::ranges::copy_if(given, std::back_inserter(candidates), [&](const std::string& path) {
-      return report.command == "compare" && fs::is_directory(path) && has_hash(path, file.hash);
+      return report.command == "compare" && fs::is_directory(path) &&
+             has_hash(path, file.hash, report);
     });
     if (candidates.empty())
       throw InputError("the report's file {} is not here. Say where it is with --files",
                        recorded.string());
     const auto same = std::ranges::find_if(
-        candidates, [&](const auto& path) { return has_hash(path, file.hash); });
+        candidates, [&](const auto& path) { return has_hash(path, file.hash, report); });
     if (same == candidates.end())
       throw InputError(
           "{} is not the file that the report was made from: its hash differs. Give the original "

@@ -31,7 +31,7 @@ class RowIndex {
   explicit RowIndex(std::vector<RowKey> keys);
 
   // The nearest row within `tolerance` that is `factor` times the key, or with none any multiple.
-  // Where hundreds are within it, this is the nearest of some.
+  // Where hundreds are within it, the search stops early, and may miss the very nearest.
   [[nodiscard]] std::optional<RowHit> find(const RowKey& key, double tolerance,
                                            std::optional<double> factor) const;
   // Whether there is such a row. Among parallel rows, this is far faster than finding the nearest.

@@ -116,7 +116,7 @@ class Compare(Case):
         self.assertEqual((report["only_expected"], report["only_actual"]), (["old"], ["new"]))
         self.assertIn("'p' and 'q' are bit-identical on the actual side only.", report["notes"])
         self.shardiff("compare a b --only p")
-        self.refuses("the expected file has old, p, q", "compare a b --only nothing")
+        self.refuses("the expected side has old, p, q", "compare a b --only nothing")
 
 
 class Check(Case):

@@ -174,7 +174,6 @@ class Run(Case):
                 "is_available",
                 "is_initialized",
                 "get_rank",
-                "get_world_size",
                 "get_process_group_ranks",
             },
         )

@@ -1,7 +1,6 @@
 """Whole training steps: the jobs in tests/torch/jobs, and the shadow run's own tests."""
 
 import json
-import shutil
 from pathlib import Path
 
 from captured_jobs import CapturedJobs
@@ -98,8 +97,7 @@ class Jobs(CapturedJobs):
             self.assertIn("Swap them", " ".join(exchanged["notes"]))
 
     def test_a_sharded_side_of_one_rank_gets_a_note(self):
-        full = self.sides(self.folder_of("own_classes-ok"))[0]
-        report = self.report("check", full, shutil.copytree(full, self.dir / "again"))
+        report = self.check(self.folder_of("kernels-ok_thread"))
         self.assertIn("Both captures have one rank", " ".join(report["notes"]))
 
     def test_a_pass_says_what_a_zero_bias_may_hide(self):

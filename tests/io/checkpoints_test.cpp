@@ -23,7 +23,9 @@ Checkpoint checkpoint_from(const FolderFiles& files) {
   folder.open = [&](const std::string& name) {
     return files.contains(name) ? std::optional(files.at(name)) : std::nullopt;
   };
-  return parse_folder(folder).parts.begin()->second.checkpoint;
+  SavedModel model = parse_folder(folder);
+  if (!model.parts.contains("")) throw InputError("none of its files has the model");
+  return model.parts[""].checkpoint;
 }
 
 Box counting_box(const Shape& offsets, const Shape& sizes) {

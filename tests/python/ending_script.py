@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 WORDS = sys.argv[1:]
+STOPS, POOLS = [], []
 
 
 def end(kind):
@@ -34,6 +35,10 @@ def steps(model, rank):
         y = model(x)
         for name in {"SIGTERM", "SIGINT", "SIGALRM"}.intersection(WORDS):
             signal.raise_signal(signal.Signals[name])
+        if "no_memory" in WORDS and rank == 1:
+            torch.empty(1 << 46)
+        if "no_memory" in WORDS:
+            dist.all_reduce(torch.ones(1))
         if "pipeline" in WORDS and rank == 0:
             dist.send(y.detach(), 1)
             dist.recv(torch.empty(1), 1)
@@ -41,6 +46,8 @@ def steps(model, rank):
         if "pipeline" in WORDS and rank == 1:
             dist.send(torch.ones(1), 0)
         optimizer.step()
+        if STOPS:
+            break
 
 
 def train(rank=0, world=1, results=None):
@@ -50,6 +57,11 @@ def train(rank=0, world=1, results=None):
         dist.init_process_group("gloo", f"file://{Path.cwd()}/store", rank=rank, world_size=world)
     if "no_room" in WORDS and rank == world - 1:
         resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000))
+    if "pool" in WORDS:
+        POOLS.append(multiprocessing.get_context("fork").Pool(1))
+    if "earlier_signal" in WORDS:
+        signal.signal(signal.SIGUSR1, lambda number, _: STOPS.append(number))
+        signal.raise_signal(signal.SIGUSR1)
     torch.manual_seed(0)
     try:
         steps(torch.nn.Linear(6, 6), rank)

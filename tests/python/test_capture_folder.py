@@ -227,7 +227,32 @@ def test_a_signal_that_the_program_handles_leaves_the_capture_incomplete(name):
     result = report("check", "run", "run")
     assert result["verdict"] == "inconclusive"
     assert f"cut short by {name}" in missing_text(result)
-    assert signal.set_wakeup_fd(-1) == -1
+
+
+def test_the_program_sees_its_own_handlers_and_keeps_them():
+    model, x = model_and_batch()
+    earlier = signal.getsignal(signal.SIGUSR2)
+    with shardiff.capture(model, "run"):
+        model(x)
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        signal.signal(signal.SIGUSR2, print)
+    assert signal.signal(signal.SIGUSR2, earlier) is print
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_a_second_script_under_one_launcher_is_another_run():
+    def capture_twice(rank):
+        capture_rank("run", rank)
+        dist.barrier()
+        if rank == 0:
+            shutil.copytree("run", "first")
+        dist.barrier()
+        shardiff.ledger.CAPTURES_BEGUN.clear()  # as in a new process, which finds the same store
+        capture_rank("run", rank)
+
+    on_ranks(capture_twice)
+    shutil.copy("first/rank1.safetensors", "run")
+    assert "from different runs" in refusal("check", "run")
 
 
 def test_a_signal_to_a_forked_worker_is_not_the_programs():

@@ -13,7 +13,7 @@ SCRIPT = Path(__file__).with_name("ending_script.py")
 
 @pytest.mark.parametrize(
     ("words", "ranks"),
-    [("loader", 0), ("spawn", 0), ("queue", 0), ("spawn pipeline", 0), ("pipeline", 2)],
+    [("loader pool", 0), ("spawn", 0), ("queue", 0), ("spawn pipeline", 0), ("pipeline", 2)],
 )
 def test_a_script_that_is_cut_short_runs_none_of_its_ending(words, ranks):
     done = record("run", SCRIPT, *words.split(), ranks=ranks)
@@ -40,6 +40,17 @@ def test_a_run_that_a_signal_ended_is_incomplete(name):
 def test_a_full_disk_is_one_message_that_the_script_cannot_catch(words):
     (said,) = record("run", SCRIPT, *words.split(), status=2).stderr.splitlines()
     assert "nothing was saved: cannot write" in said
+    assert not Path("ended").exists()
+
+
+def test_a_signal_from_before_the_capture_counts_if_the_script_then_stops_early():
+    said = record("run", "--steps", 3, SCRIPT, "earlier_signal", status=2).stderr
+    assert "cut short by SIGUSR1" in said
+
+
+def test_a_rank_with_no_memory_ends_the_others_without_their_endings():
+    (said,) = record("run", SCRIPT, "spawn", "no_memory", status=2).stderr.splitlines()
+    assert "ran out of memory" in said
     assert not Path("ended").exists()
 
 

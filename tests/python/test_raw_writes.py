@@ -118,6 +118,38 @@ def test_scaling_what_a_collective_has_just_written(way):
     assert_passes_with_a_lost_twin()
 
 
+@pytest.mark.parametrize("is_raw", [True, False], ids=["raw", "operator"])
+def test_filling_a_bucket_next_to_one_that_is_being_reduced(is_raw):
+    def reduce_in_buckets(rank):
+        model, x = model_and_batch()
+        parameters = list(model.parameters())
+        buckets = torch.zeros(212).split([p.numel() for p in parameters])
+        with shardiff.capture(model, "raw"):
+            loss, works = model(x.chunk(2)[rank]).square().mean() / 2, []
+            for bucket, gradient in zip(
+                buckets, torch.autograd.grad(loss, parameters), strict=True
+            ):
+                fill = write_raw if is_raw and works else torch.Tensor.copy_
+                fill(bucket, gradient.flatten())
+                works.append(dist.all_reduce(bucket, async_op=True))
+            for parameter, bucket, work in zip(parameters, buckets, works, strict=True):
+                work.wait()
+                parameter.grad = bucket.view_as(parameter)
+
+    model, x = model_and_batch()
+    capture_step(model, "full", x)
+    on_ranks(reduce_in_buckets)
+    result = report("check", "full", "raw")
+    assert (result["verdict"] in PASSES, bool(result["step"]["lost_twins"])) == (True, is_raw)
+
+
+def test_odd_tensors_that_merely_exist_are_no_obstacle():
+    odd = [torch._efficientzerotensor(3), torch._to_functional_tensor(torch.ones(3))]
+    model, x = model_and_batch()
+    capture_step(model, "run", x)
+    assert (report("check", "run")["verdict"] in PASSES, len(odd)) == (True, 2)
+
+
 EFFECTS = {
     "writes": lambda state, x: state["cache"].copy_(x),
     "counts": lambda state, _: state["cache"].add_(1),

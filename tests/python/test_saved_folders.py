@@ -1,5 +1,7 @@
 """compare on the folders in tests/data/folders, which the libraries themselves wrote."""
 
+import itertools
+import json
 import os
 import pickle
 import shutil
@@ -141,7 +143,9 @@ def test_the_advice_on_a_file_of_one_side_works():
     trained = FOLDERS / "peft-trainer" / "checkpoint-2"
     adapter = trained / "adapter_model.safetensors"
     assert "--exclude 'optimizer/*'" in missing_text(report("compare", adapter, trained))
-    assert verdict(adapter, trained, "--exclude", "*/*") == "identical"
+    assert verdict(adapter, trained, "--main-only") == "identical"
+    without = ["--exclude", "optimizer/*", "--exclude", "rng_state/*"]
+    assert verdict(adapter, trained, *without) == "identical"
     assert verdict(adapter, trained, "--only", "base_model.*") == "identical"
 
 
@@ -152,7 +156,9 @@ def test_a_lone_checkpoint_further_down_stands_for_its_folder():
     assert verdict(paths[0], "copy") == "identical"
 
 
-@pytest.mark.parametrize("name", ["head.npy", "deep/er/head.npz", "head", "head.weights"])
+@pytest.mark.parametrize(
+    "name", ["head.npy", "deep/er/head.npz", "head", "wandb/run/files/ema.weights"]
+)
 def test_tensors_are_found_under_any_name(name):
     two_models()
     for side, value in (("a", 1), ("b", 2)):
@@ -185,6 +191,55 @@ def test_a_second_format_is_excused_only_if_it_has_the_same_weights(value, want)
     assert verdict("a", "b") == want
 
 
+def test_quantised_weights_are_no_copy():
+    two_models()
+    save_file({"qweight": torch.arange(12)}, "a/model.int8.safetensors")
+    assert verdict("a", "b") == "inconclusive"
+
+
+def test_raw_floats_are_not_taken_for_text():
+    two_models()
+    for side, value in (("a", 1.1), ("b", 2.1)):
+        np.full(100, value, np.float32).tofile(f"{side}/table")
+    assert verdict("a", "b") == "inconclusive"
+
+
+def test_a_file_is_paired_with_its_namesake_whatever_lies_beside_that():
+    for name, value in (("a/last", 1), ("b/last", 2), ("b/epoch=0", 1)):
+        Path(name).parent.mkdir(exist_ok=True)
+        torch.save(weights(value), f"{name}.ckpt")
+    result = report("compare", "a", "b")
+    assert [(each["name"], each["verdict"]) for each in result["tensors"]] == [
+        ("last/w", "different")
+    ]
+
+
+def test_a_lone_checkpoint_brings_its_optimizer_along():
+    copy_of("peft-trainer/checkpoint-2", "run/checkpoint-2")
+    assert verdict("run", FOLDERS / "peft-trainer/checkpoint-2") == "identical"
+
+
+def test_a_folder_of_optimizer_state_is_no_second_model():
+    for name in ("pytorch_model_fsdp_0", "optimizer_0"):
+        shutil.copytree(DATA / "checkpoints/dcp", f"state/{name}")
+    assert verdict(DATA / "checkpoints/hf", "state", "--main-only") == "identical"
+
+
+def test_ranks_of_two_steps_are_not_joined():
+    Path("run").mkdir()
+    for step, rank in itertools.product((1, 2), (0, 1)):
+        shutil.copy(DATA / f"checkpoints/dtensors/rank{rank}.pt", f"run/step{step}_rank{rank}.pt")
+    assert len(report("compare", "run", "run")["tensors"]) == 2 * 5
+
+
+def test_shards_of_which_some_are_missing_can_be_excluded():
+    two_models()
+    Path("a/old").mkdir()
+    save_file(weights(), "a/old/model-00001-of-00002.safetensors")
+    assert verdict("a", "b") == "inconclusive"
+    assert verdict("a", "b", "--exclude", "old/*") == "identical"
+
+
 def test_an_equal_second_model_is_no_copy():
     two_models()
     save_file(weights(), "a/model_1.safetensors")
@@ -207,6 +262,8 @@ def test_files_without_tensors_and_links_back_up_are_passed_over():
 def test_a_link_to_a_folder_outside_is_not_followed_and_not_passed():
     two_models()
     os.symlink("../b", "a/teacher")
+    for side in "ab":
+        torch.save(weights(), f"{side}/teacher.pt")
     assert "leads out of the folder" in missing_text(report("compare", "a", "b"))
 
 
@@ -250,6 +307,14 @@ def test_a_report_is_replayed_only_on_the_same_files():
     assert report("replay", "r.json")["verdict"] == "same"
     shutil.copy("copy/optimizer.bin", "copy/optimizer_1.bin")
     assert "its hash differs" in refusal("replay", "r.json")
+
+
+def test_a_report_from_before_folders_had_parts_is_replayed_on_the_main_weights():
+    copy_of("peft-trainer/checkpoint-2")
+    earlier = report("compare", "copy", FOLDERS / "peft", "--main-only")
+    del earlier["config"]["main-only"]
+    Path("r.json").write_text(json.dumps(earlier))
+    assert report("replay", "r.json", "--files", FOLDERS)["verdict"] == "same"
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -131,7 +131,8 @@ def main():
     pair(root / "reentrant", chain, reentrant)
     # The second run raises, in the folder of a first that was whole and had another rank.
     pair(root / "raised", chain)
-    (root / "raised" / "sharded" / "rank1.safetensors").write_text("of an earlier run")
+    earlier = root / "raised" / "sharded" / "rank0.safetensors"
+    earlier.with_stem("rank1").write_bytes(earlier.read_bytes())
     pair(root / "raised", chain, setting("between", lambda x: 1 / 0))
 
     for dtype in (torch.float32, torch.bfloat16):

@@ -22,8 +22,8 @@ struct SavedPart {
   Checkpoint checkpoint{};
   Strings files{};        // that stand for it, by their paths in the folder
   std::string problem{};  // why it cannot be read, if so
-  // What its name says. A copy is only named as one: its values may be others.
-  std::optional<std::string> copy_of{};
+  // These follow from its name alone.
+  std::optional<std::string> copy_of{};  // the part whose weights it should have, in another form
   bool is_state = false;
   bool is_export = false;        // for another framework
   bool is_earlier_step = false;  // beside the one that the folder names as its latest
@@ -33,6 +33,7 @@ struct SavedPart {
 // tensors: "" for what a loader takes from the folder, and else such as "optimizer/" or "unet/".
 struct SavedModel {
   std::map<std::string, SavedPart> parts;
+  Strings notes{};
 };
 
 // The files of a folder. Every name is relative to it, and stays inside it.

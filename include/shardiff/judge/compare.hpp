@@ -21,6 +21,7 @@ struct CompareOptions {
   // The expected side's name and the actual side's. A * stands for the same text in both.
   std::vector<std::pair<std::string, std::string>> names{};
   Strings exclude{};
+  bool main_only = false;  // of a folder's parts
 
   [[nodiscard]] bool excludes(const std::string& name) const {
     return !exclude.empty() && is_selected(exclude, name);

@@ -15,4 +15,7 @@ void add_files(Report& report, const Strings& paths);
 [[nodiscard]] Strings locate_files(const Report& report, const std::string& report_path,
                                    const Strings& given);
 
+// Of a comparison's folders. A report that does not say is from when no other part was read.
+[[nodiscard]] bool reads_main_part_only(const Json& config);
+
 }  // namespace shardiff

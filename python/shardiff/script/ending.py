@@ -7,17 +7,18 @@ the process exits from where it is, and none of them runs.
 
 from __future__ import annotations
 
+import ctypes
 import multiprocessing
 import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
 from typing import Any, NoReturn
 
-from shardiff.binary import BAD_INPUT
 from shardiff.folder_claim import LOCKS_HELD
 from shardiff.script.roll_call import RollCall
 from shardiff.script.summary import summary_of
@@ -34,7 +35,8 @@ def drop_signal_handlers() -> None:
             signal.signal(number, signal.SIG_DFL)
 
 
-def exit_now(status: int) -> NoReturn:
+def exit_now(status: int, pause_seconds: float = 0) -> NoReturn:
+    """During the pause this thread keeps the GIL, so that the script runs no further."""
     try:
         drop_signal_handlers()
         for stream in (sys.stdout, sys.stderr):
@@ -42,16 +44,15 @@ def exit_now(status: int) -> NoReturn:
                 stream.flush()
         for lock in LOCKS_HELD:
             lock.unlink(missing_ok=True)
+        if pause_seconds:
+            sys.setswitchinterval(1000)
+            time.sleep(0.01)  # so that a thread that waits for the GIL takes the new interval
+            ctypes.PyDLL(None).usleep(int(pause_seconds * 1e6))
+        # Workers that were forked have the script's SIGTERM handler.
         for child in list(multiprocessing.process._children):  # type: ignore[attr-defined]
-            # A loader's workers end quietly on SIGTERM. Others may have the script's handler.
-            (child.terminate if child.daemon else child.kill)()
+            child.kill()
     finally:
         os._exit(status)
-
-
-def give_up(reason: str) -> NoReturn:
-    warn(reason)
-    exit_now(BAD_INPUT)
 
 
 def call_on_exception(see: Callable[[], None]) -> None:

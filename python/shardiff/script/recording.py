@@ -16,9 +16,10 @@ from torch.optim import Optimizer
 from shardiff.binary import BAD_INPUT, PASSED
 from shardiff.errors import ShardiffError
 from shardiff.observer import Observer
-from shardiff.obstacles import is_out_of_memory
+from shardiff.obstacles import is_out_of_memory, stopped_by
 from shardiff.recorder import Capture, record
-from shardiff.script.ending import Ending, give_up
+from shardiff.script.ending import Ending
+from shardiff.script.giving_up import GivingUp
 from shardiff.script.model_search import (
     has_parameters,
     module_of_class,
@@ -49,6 +50,8 @@ class Recording:
 
     def __init__(self, request: Request, before_exit: Callable[[], None]) -> None:
         self.request, self.before_exit = request, before_exit
+        self.giving_up = GivingUp(before_exit)
+        self.signals: list[str] = []  # that the script has handled, from its first line on
         self.optimizers: WeakValueDictionary[int, Optimizer] = WeakValueDictionary()
         self.optimizer_count = 0
         self.has_new_optimizer = False
@@ -79,6 +82,7 @@ class Recording:
         """Also before a receive, which is how a later stage of a pipeline begins its step."""
         if self.is_saved or lacks_process_group():
             return
+        self.giving_up.listen()
         # Since an earlier pass, the model may have been cast, loaded or sharded.
         if self.has_new_optimizer and self.is_setting_up():
             self.discard_capture()
@@ -116,8 +120,7 @@ class Recording:
     def give_up(self, reason: str) -> None:
         """The script would get an error, and might catch it, or save on its way out."""
         if not self.is_saved:
-            self.before_exit()
-            give_up(reason)
+            self.giving_up.give_up(reason)
 
     def begin_capture(self, called: nn.Module) -> None:
         request = self.request
@@ -154,20 +157,20 @@ class Recording:
     def finish(self, error: BaseException | None = None) -> None:
         """Saves the capture, as incomplete if the script raised `error`."""
         capture, self.capture = self.capture, None
+        self.giving_up.stop_listening()
         if capture is None:
             return
         if error is not None:
             return close(self.capture_exit, error)
         saved = saved_by(capture, self.request.steps)
-        capture.ended_early = capture.updated_steps() < self.request.steps
+        if self.signals and capture.updated_steps() < self.request.steps:
+            capture.observer.obstacle = stopped_by(self.signals[0])
         roll_call = RollCall()
         try:
             self.capture_exit.close()
             file = self.request.folder / f"rank{roll_call.rank}.safetensors"
-            saved["size"], saved["failure"] = (
-                file.stat().st_size,
-                str(capture.why_incomplete() or ""),
-            )
+            saved["size"] = file.stat().st_size
+            saved["failure"] = str(capture.why_incomplete() or "")
         except Exception as failure:
             if not isinstance(failure, ShardiffError) and not is_out_of_memory(failure):
                 traceback.print_exc()

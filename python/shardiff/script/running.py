@@ -28,6 +28,7 @@ from shardiff.folder_claim import clear_before_script
 from shardiff.script.recording import Recording, lacks_process_group
 from shardiff.script.request import Request
 from shardiff.script.started_ranks import StartedRanks
+from shardiff.signals import STOP_SIGNALS, watch_signals
 from shardiff.tensors import in_backward
 
 # How long rank 0 waits, at the script's end, to add up the other ranks' files.
@@ -61,6 +62,8 @@ class Watch:
             PATCHES.enter_context(patch.object(owner, name, patched))
 
         PATCHES.close()
+        # An alarm may be only a timer, so it counts only for a script that ends early.
+        self.recording.signals = PATCHES.enter_context(watch_signals([*STOP_SIGNALS, "SIGALRM"]))
         # A global hook would be too late: a call lists its hooks before it runs the first.
         wrap(nn.Module, "_call_impl", self.call_module)
         wrap(torch.optim.Optimizer, "__init__", self.make_optimizer)

@@ -26,15 +26,19 @@ class StartedRanks:
 
     def add(self, process: Any) -> None:
         """join(), exitcode and is_alive() all learn of a process's end through its poll()."""
-        original = self.polls[process.sentinel] = process._popen.poll
+        popen, sentinel = process._popen, process.sentinel
+        original = self.polls[sentinel] = popen.poll
 
         def poll(*args: Any) -> int | None:
             status: int | None = original(*args)
             if status is not None:
                 self.exit_if_cut_short(0)
+                # Nothing may keep it alive, or its pipes would stay open.
+                self.polls.pop(sentinel, None)
+                vars(popen).pop("poll", None)
             return status
 
-        process._popen.poll = poll
+        popen.poll = poll
 
     def exit_if_cut_short(self, seconds: float | None) -> None:
         if not self.reader.poll(seconds) or self.is_rank_itself():

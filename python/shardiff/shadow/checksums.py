@@ -35,6 +35,16 @@ def weighted_sums(rows: Tensor) -> Tensor:
     return rows[0].dot(weights)[None] if rows.is_cpu else (rows * weights).sum(1)
 
 
+def checksum_without(tensor: Tensor, block: int, size: int, holes: list[tuple[int, int]]) -> Tensor:
+    """Of one block, with some ranges of bytes taken as zero."""
+    first, end = block * BLOCK, min((block + 1) * BLOCK, size)
+    copy = torch.zeros(end - first + (first - end) % 8, dtype=torch.uint8, device=tensor.device)
+    copy[: end - first] = storage_as(tensor, torch.uint8, first, end)
+    for begin, stop in holes:
+        copy[max(begin - first, 0) : max(stop - first, 0)] = 0
+    return weighted_sums(copy.view(torch.int64)[None])
+
+
 def checksums(tensor: Tensor, blocks: range, size: int) -> Tensor:
     """Of a storage of `size` bytes. They stay on its device, so the host does not wait."""
     whole_end = min(blocks.stop, size // BLOCK)

@@ -112,7 +112,7 @@ class Collectives:
             memory = self.operands.memory_of(tensor)
             memory.sources = sources if covers_storage(tensor) else memory.sources | sources
         self.in_flight.add(
-            result, written, twin_operands, blocks=operator.name not in POINT_TO_POINT
+            result, written, twin_operands, is_blocking=operator.name not in POINT_TO_POINT
         )
         return result
 
@@ -121,7 +121,8 @@ class Collectives:
         first = self.operands.widen(args[0], written=True) if receives else self.copies(args[0])
         operands = [first, *self.copies(args[1:])]
         if self.premultiplier is not None:
-            # NCCL would read a tensor's narrow factor as fp64. So it is left only the sum.
+            # NCCL would read the narrow factor as fp64. So the twins are multiplied here, and go
+            # through a plain SUM.
             self.operands.read(self.premultiplier)
             for tensor in tensors_in(first if operator.name in IN_PLACE else operands[1]):
                 tensor.mul_(self.operands.widen(self.premultiplier).reshape(()))

@@ -50,7 +50,7 @@ class CustomOperators:
         finally:
             self.operands.writer = outer
             self.operands.footprints.remove(footprint)
-        is_pure = not operator.written and footprint.is_only(tensors_in(result))
+        is_pure = not operator.written and footprint.is_pure(tensors_in(result))
         if is_pure and effects == self.count_effects() and "c10d" not in operator.name:
             self.cross_check(func, operator, len(args), named, result)
         elif not is_pure:

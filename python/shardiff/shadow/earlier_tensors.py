@@ -10,6 +10,7 @@ import gc
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -17,21 +18,26 @@ from shardiff.shadow.twins import Twins
 from shardiff.tensors import has_values, is_float, local_part, unobserved
 
 
+def has_own_memory(tensor: Tensor) -> bool:
+    """On the host, a storage that cannot be resized is borrowed, and may be a huge mmap-ed file."""
+    if not has_values(tensor) or tensor._is_zerotensor() or torch._is_functional_tensor(tensor):
+        return False
+    storage = tensor.untyped_storage()
+    is_aligned = storage.data_ptr() % 8 == 0  # checksums read it as int64
+    return is_aligned and (not tensor.is_cpu or storage.resizable())
+
+
 def live_tensors() -> list[Tensor]:
-    """Those that Python knows of. On the host, one that cannot be resized may be a huge file."""
+    """Those that Python knows of, and whose own memory can be read."""
     objects = gc.get_objects()
     # isinstance() would wake lazy modules and proxies.
     kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, Tensor)}
-    return [
-        tensor
-        for tensor in (each for each in objects if type(each) in kinds)
-        if has_values(tensor) and (not tensor.is_cpu or tensor.untyped_storage().resizable())
-    ]
+    return [each for each in objects if type(each) in kinds and has_own_memory(each)]
 
 
 def watch_earlier_tensors(twins: Twins, cleanup: ExitStack) -> None:
     def before_step(optimizer: Any, _args: Any, _kwargs: Any) -> None:
-        """Its parameters may be mapped, or hidden by gc.freeze()."""
+        """Its parameters may be mmap-ed, or hidden by gc.freeze()."""
         with unobserved(), twins.readback.batch():
             for group in optimizer.param_groups:
                 for local in map(local_part, group["params"]):

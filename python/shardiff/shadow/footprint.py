@@ -12,18 +12,21 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
+# PyTorch 2.6 has it only if it was built with CUDA.
+STORAGE_REFERENCES = getattr(torch._C, "_storage_Use_Count", lambda _: 0)
+
 
 class Footprint:
     def __init__(self, arguments: list[Tensor]) -> None:
         self.arguments = arguments
-        self.holders = self.count_holders()
+        self.references = self.reference_counts()
         self.made: WeakSet[torch.UntypedStorage] = WeakSet()
         self.has_effects = False
 
-    def count_holders(self) -> list[tuple[int, int]]:
-        """Of each argument, and of its storage, which its views hold."""
+    def reference_counts(self) -> list[tuple[int, int]]:
+        """Of each argument, and of its storage, which its views refer to."""
         return [
-            (sys.getrefcount(t), torch._C._storage_Use_Count(t.untyped_storage()._cdata))
+            (sys.getrefcount(t), STORAGE_REFERENCES(t.untyped_storage()._cdata))
             for t in self.arguments
         ]
 
@@ -33,9 +36,9 @@ class Footprint:
     def note_write(self, tensor: Tensor) -> None:
         self.has_effects |= tensor.untyped_storage() not in self.made
 
-    def is_only(self, results: list[Tensor]) -> bool:
+    def is_pure(self, results: list[Tensor]) -> bool:
         """Whether the call wrote nothing older than itself, and kept no tensor but its results."""
-        if self.has_effects or not results or self.count_holders() != self.holders:
+        if self.has_effects or not results or self.reference_counts() != self.references:
             return False
         returned = {id(t.untyped_storage()) for t in results if t.layout == torch.strided}
         return all(id(storage) in returned for storage in self.made)

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardiff.shadow.twins import Transfer, Twins
+from shardiff.shadow.twins import Transfer, Twins, byte_range
 
 
 def work_in(result: Any) -> dist.Work | None:
@@ -37,29 +37,33 @@ class InFlight:
     def __init__(self, twins: Twins) -> None:
         self.twins = twins
         self.collectives: list[Collective] = []
-        self.group: list[Collective] | None = None  # those that are being coalesced
+        self.coalesced: list[Collective] | None = None  # those that are being coalesced
         self.lock = threading.Lock()  # a future's callbacks run in the backend's threads
 
     def add(
-        self, result: Any, written: list[tuple[Tensor, Transfer]], twin_operands: Any, blocks: bool
+        self,
+        result: Any,
+        written: list[tuple[Tensor, Transfer]],
+        twin_operands: Any,
+        is_blocking: bool,
     ) -> None:
-        """`blocks` is whether the call has finished, in its stream's order, if it gave no Work."""
+        """`is_blocking` is whether a call that gave no Work has finished, in its stream's order."""
         work = work_in(result)
         storages = [(ref(t.untyped_storage()), t.dtype, transfer) for t, transfer in written]
         collective = Collective(work, storages, twin_operands if work is None else None)
-        if work is None and self.group is None and blocks:
+        if work is None and self.coalesced is None and is_blocking:
             return self.settle([collective])
-        if work is None and self.group is not None:
-            self.group.append(collective)
+        if work is None and self.coalesced is not None:
+            self.coalesced.append(collective)
         if storages or work is None:
             with self.lock:
                 self.collectives.append(collective)
 
     def begin_group(self) -> None:
-        self.group = []
+        self.coalesced = []
 
     def end_group(self, work: dist.Work | None) -> None:
-        group, self.group = self.group or [], None
+        group, self.coalesced = self.coalesced or [], None
         for collective in group:
             collective.work = work
         if work is None:
@@ -68,19 +72,21 @@ class InFlight:
     def note_wait(self, work: dist.Work | None = None, tensor: Tensor | None = None) -> None:
         """The program has waited for that Work or that tensor, or for something unknown."""
         storage = None if tensor is None else tensor.untyped_storage()
+        span = None if tensor is None else byte_range(tensor)
 
         def has_ended(each: Collective) -> bool:
             if each.work is None:
                 return False
-            is_awaited = each.work is work or (
-                storage is not None and any(own() is storage for own, _, _ in each.written)
+            is_awaited = each.work is work or any(
+                own() is storage and (transfer.first, transfer.end) == span
+                for own, _, transfer in each.written
             )
             return is_awaited or each.work.is_completed()
 
         self.settle(list(filter(has_ended, self.collectives)))
 
     def poll(self) -> None:
-        """C++ may have waited. Another thread's tensors are left to it, since it may be writing."""
+        """For a Work that C++ has waited for. Another thread's is left to that thread."""
         own = (each for each in self.collectives if each.thread == threading.get_ident())
         self.settle([each for each in own if each.work is not None and each.work.is_completed()])
 

@@ -12,10 +12,9 @@ from shardiff.observer import Observer, Sources
 from shardiff.shadow import operators
 from shardiff.shadow.footprint import Footprint
 from shardiff.shadow.operators import Operator
-from shardiff.shadow.twins import NOTHING, Memory, Twins, covers_storage
+from shardiff.shadow.twins import NOTHING, UNKNOWN_WRITER, Memory, Twins, covers_storage
 from shardiff.tensors import dtype_name, has_values, is_float
 
-UNKNOWN_WRITER = "a kernel that writes through a raw pointer"
 FEW_NUMBERS = 4
 
 
@@ -106,7 +105,8 @@ class Operands:
                 name == "lr" and "fused" in operator.name
             )
             wide[name] = value if stays else self.widen(value, name in operator.written)
-        # The real copy comes before the twin's, so waiting for that one makes both safe to read.
+        # A non_blocking copy to the host cannot be checksummed until it has arrived. The twin's
+        # copy comes after it on the same stream, so making that one blocking waits for both.
         if wide.get("non_blocking"):
             wide["non_blocking"] = False
         if has_floats:

@@ -87,10 +87,10 @@ class Repeater:
                 use.wide_named = self.wide_arguments(use)
             result = func(*args, **kwargs)
             use.results = as_list(result)
-            wide = self.follow(func, len(args), use)
+            wide = self.store_twins(func, len(args), use)
         if self.twins.raw_writes != raw_writes:
             with self.twins.readback.batch():
-                use, wide = self.follow_again(func, len(args), use)
+                use, wide = self.store_twins_again(func, len(args), use)
         if wide is not NotImplemented and not operator.is_random(named):
             if isinstance(result, float):  # .item(): Python may feed it back into both runs
                 return wide if math.isfinite(result) else result
@@ -106,17 +106,17 @@ class Repeater:
             wide["eps"] = default_epsilon(use.named["input"].dtype)  # and not fp64's
         return wide
 
-    def follow(self, func: Any, count: int, use: Use, may_run: bool = True) -> Any:
+    def store_twins(self, func: Any, positional: int, use: Use, can_repeat: bool = True) -> Any:
         """Gives the results their twins and checksums. Returns the twins, or NotImplemented."""
         wide = NotImplemented
         if use.operator.is_random(use.named):
             wide = self.note_random(use)
         elif use.is_repeated() and (use.has_floats() or use.float_results()):
-            if may_run:
+            if can_repeat:
                 use.wide_named = use.wide_named or self.wide_arguments(use)
-                wide = run_wide(func, use.operator, count, use.wide_named)
+                wide = run_wide(func, use.operator, positional, use.wide_named)
             if wide is NotImplemented:
-                what = use.operator.name if may_run else self.operands.writer
+                what = use.operator.name if can_repeat else self.operands.writer
                 for tensor in use.float_results()[:1]:
                     use.sources |= self.operands.lose(what, tensor.dtype)
             elif (deviations := choices.deviations(use, as_list(wide))) is not None:
@@ -125,7 +125,7 @@ class Repeater:
         self.note_new_tensors(use, [] if wide is NotImplemented else as_list(wide))
         return wide
 
-    def follow_again(self, func: Any, count: int, first: Use) -> tuple[Use, Any]:
+    def store_twins_again(self, func: Any, positional: int, first: Use) -> tuple[Use, Any]:
         """A raw write to an operand was noticed only after its stale twin had been used.
 
         What the operator changed in place cannot be computed again, and gets its real values.
@@ -137,8 +137,12 @@ class Repeater:
             self.operands.memory_of(tensor).twin = None
         targets = {storage_key(t) for t in use.targets if has_values(t)}
         read = {storage_key(t) for t in use.inputs if has_values(t)}
-        may_run = not targets or (operator.written == operator.overwritten and not targets & read)
-        return use, self.follow(func, count, use, may_run and not use.named.get("accumulate"))
+        can_repeat = not targets or (
+            operator.written == operator.overwritten and not targets & read
+        )
+        return use, self.store_twins(
+            func, positional, use, can_repeat and not use.named.get("accumulate")
+        )
 
     def note_random(self, use: Use) -> Any:
         """Random numbers are exact as they are. What is computed from them needs a twin."""

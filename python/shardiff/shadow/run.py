@@ -150,7 +150,7 @@ class ShadowRun(Observer):
             self.twins.note_written(tensor, memory)
 
     def note_pointer(self) -> None:
-        """Whoever asks for one may write anywhere."""
+        """Code that takes a tensor's data_ptr() or NumPy view may write through it unseen."""
         if self.operands.footprints and self.mode in _get_current_dispatch_mode_stack():
             self.mode.custom.note_effects()
 

@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from shardiff.observer import Sources
-from shardiff.shadow.checksums import BLOCK, blocks_between, checksums, storage_as
+from shardiff.shadow.checksums import BLOCK, blocks_between, checksum_without, checksums, storage_as
 from shardiff.shadow.readback import Readback
 from shardiff.tensors import is_float
 
 MARKER = 0x05
+UNKNOWN_WRITER = "a kernel that writes through a raw pointer"
 NOTHING: Sources = frozenset()
 
 
@@ -117,9 +118,7 @@ class Twins:
         if memory.transfers and tensor.numel() > 0:
             first, end = byte_range(tensor)
             for transfer in [t for t in memory.transfers if t.first < end and first < t.end]:
-                transfer.wait()
-                transfer.has_ended = True
-            memory.transfers = [t for t in memory.transfers if not t.has_ended]
+                self.drop_transfer(tensor, memory, transfer)
 
     def ask_checksums(
         self,
@@ -129,15 +128,26 @@ class Twins:
         end: int,
         receive: Callable[[dict[int, int]], None],
     ) -> None:
-        """By block, for those with some of these bytes that no collective is writing."""
+        """Of the blocks with some of these bytes. What a collective is writing is left out."""
         blocks = blocks_between(first, end)
-        busy = {block for t in memory.transfers for block in blocks_between(t.first, t.end)}
-
-        def by_block(sums: list[int]) -> None:
-            receive({b: total for b, total in zip(blocks, sums, strict=True) if b not in busy})
-
-        if not busy.issuperset(blocks):
-            self.readback.ask(checksums(tensor, blocks, memory.size), by_block)
+        if not blocks:
+            return
+        holes = [(t.first, t.end) for t in memory.transfers]
+        touched = {block for hole in holes for block in blocks_between(*hole) if block in blocks}
+        if len(touched) < len(blocks):
+            self.readback.ask(
+                checksums(tensor, blocks, memory.size),
+                lambda sums: receive(
+                    {b: s for b, s in zip(blocks, sums, strict=True) if b not in touched}
+                ),
+            )
+        for block in touched:
+            begin, stop = block * BLOCK, min((block + 1) * BLOCK, memory.size)
+            if not any(hole[0] <= begin and stop <= hole[1] for hole in holes):
+                self.readback.ask(
+                    checksum_without(tensor, block, memory.size, holes),
+                    partial(lambda block, sums: receive({block: sums[0]}), block),
+                )
 
     def verify(
         self, tensor: Tensor, memory: Memory, writer: str, overwritten: bool = False
@@ -160,7 +170,12 @@ class Twins:
         memory.is_blank = memory.is_marked = False
         memory.sources |= self.lose(writer, tensor.dtype)
         for block in changed:
-            self.retake(tensor, memory, block * BLOCK, min((block + 1) * BLOCK, memory.size))
+            first, end = block * BLOCK, min((block + 1) * BLOCK, memory.size)
+            for transfer in sorted(memory.transfers, key=lambda each: each.first):
+                if transfer.first < end and first < transfer.end:  # its twin is being written
+                    self.retake(tensor, memory, first, max(first, transfer.first))
+                    first = min(transfer.end, end)
+            self.retake(tensor, memory, first, end)
 
     def retake(self, tensor: Tensor, memory: Memory, first: int, end: int) -> None:
         if memory.twin is not None and memory.dtype is not None:
@@ -183,7 +198,26 @@ class Twins:
         memory.transfers.append(transfer)
         for block in blocks_between(transfer.first, transfer.end):
             memory.checksums.pop(block, None)
+        if is_float(tensor):
+            with self.readback.batch():
+                self.ask_checksums(
+                    tensor, memory, transfer.first, transfer.end, memory.checksums.update
+                )
         return transfer
+
+    def drop_transfer(self, tensor: Tensor, memory: Memory, transfer: Transfer) -> None:
+        """Waits for its twin. A raw kernel may meanwhile have filled a bucket next to it."""
+        transfer.wait()
+
+        def compare_then_forget(now: dict[int, int]) -> None:
+            self.compare(tensor, memory, UNKNOWN_WRITER, now)
+            for block in now:
+                memory.checksums.pop(block, None)
+
+        if is_float(tensor):
+            self.ask_checksums(tensor, memory, transfer.first, transfer.end, compare_then_forget)
+        transfer.has_ended = True
+        memory.transfers = [t for t in memory.transfers if not t.has_ended]
 
     def end_transfer(
         self, storage: torch.UntypedStorage, dtype: torch.dtype, transfer: Transfer
@@ -192,12 +226,10 @@ class Twins:
         memory = self.memories.get(storage)
         if memory is None or memory.size != storage.nbytes():
             return
-        transfer.wait()
-        transfer.has_ended = True
-        memory.transfers = [t for t in memory.transfers if not t.has_ended]
-        if dtype.is_floating_point or dtype.is_complex or memory.twin is not None:
-            whole = torch.empty(0, dtype=torch.uint8, device=storage.device)
-            whole.set_(storage, 0, (memory.size,), (1,))
+        whole = torch.empty(0, dtype=dtype, device=storage.device)
+        whole.set_(storage, 0, (memory.size // dtype.itemsize,), (1,))
+        self.drop_transfer(whole, memory, transfer)
+        if is_float(whole) or memory.twin is not None:
             self.ask_checksums(whole, memory, transfer.first, transfer.end, memory.checksums.update)
 
     def view(self, tensor: Tensor, memory: Memory, create: bool = False) -> Tensor | None:

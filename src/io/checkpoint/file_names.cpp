@@ -41,7 +41,7 @@ bool is_macos_sidecar(const std::string& name) { return name.starts_with("._"); 
 
 bool is_tool_folder(const std::string& name) {
   return matches_any({".git", ".cache", ".locks", ".no_exist", ".ipynb_checkpoints", "__pycache__",
-                      "__macosx", "wandb"},
+                      "__macosx", ".huggingface"},
                      name);
 }
 
@@ -52,13 +52,13 @@ bool never_holds_tensors(const std::string& name) {
                      name) ||
          has_suffix_in(
              "json jsonl txt md yaml yml toml ini cfg csv tsv log out err xml html jinja py pyc sh "
-             "ipynb lock spm tiktoken png jpg jpeg gif webp svg pdf wav mp3 flac mp4",
+             "ipynb lock wandb spm tiktoken png jpg jpeg gif webp svg pdf wav mp3 flac mp4",
              name);
 }
 
 bool has_tensor_suffix(const std::string& name) {
-  return has_suffix_in("safetensors pt pth bin ckpt npy npz pkl pickle distcp h5 msgpack onnx gguf",
-                       name);
+  return has_suffix_in(
+      "safetensors pt pth bin ckpt npy npz pkl pickle p joblib distcp h5 msgpack onnx gguf", name);
 }
 
 bool is_index(const std::string& name) {
@@ -85,6 +85,17 @@ std::string stem_of(const std::string& name) {
   }
   const std::string stem = joined(parts, ".");
   return stem.empty() ? name : stem;
+}
+
+std::string rank_set_of(const std::string& name) {
+  const std::string pattern = without_numbers(name);
+  const std::string lower = lower_case(name);
+  for (const std::string_view word : {"step", "epoch", "iter"}) {
+    const auto first = lower.find_first_of("0123456789", lower.find(word));
+    if (first != std::string::npos)
+      return pattern + name.substr(first, name.find_first_not_of("0123456789", first) - first);
+  }
+  return pattern;
 }
 
 bool is_training_state(const std::string& name) {

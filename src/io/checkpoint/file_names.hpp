@@ -23,6 +23,9 @@ namespace shardiff {
 // Without the format and a shard's number: model.fp16 for model.fp16-00001-of-00002.safetensors.
 [[nodiscard]] std::string stem_of(const std::string& name);
 
+// The same for files whose names differ only in their numbers, other than a step's or an epoch's.
+[[nodiscard]] std::string rank_set_of(const std::string& name);
+
 // An optimizer's, a scheduler's or a generator's state.
 [[nodiscard]] bool is_training_state(const std::string& name);
 

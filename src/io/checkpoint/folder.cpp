@@ -24,7 +24,7 @@ std::optional<std::string> latest_step(const Folder& folder) {
 }
 
 // Of a model's folder in Hugging Face's cache: the revision that from_pretrained() would load.
-std::optional<Folder> cached_snapshot(const Folder& folder) {
+std::optional<Folder> cached_snapshot(const Folder& folder, Strings& notes) {
   for (const char* name : {"blobs", "snapshots"}) {
     if (std::ranges::count(folder.folders, name) == 0) return std::nullopt;
   }
@@ -35,6 +35,9 @@ std::optional<Folder> cached_snapshot(const Folder& folder) {
   const std::string revision =
       reader.find("refs/main") ? first_line(reader, "refs/main") : snapshots.folders.front();
   require_inside_folder(revision);
+  if (snapshots.folders.size() > 1)
+    notes.push_back(fmt::format("Of a cache's {} revisions, only main ({:.12}) was read.",
+                                snapshots.folders.size(), revision));
   return snapshots.enter(revision);
 }
 
@@ -44,10 +47,12 @@ struct FolderPlace {
   std::string prefix;  // of its parts' names: the path without the latest step or the snapshot
   int depth = 0;
   bool is_earlier_step = false;
-  std::string step{};  // its name, if it is the latest step of the folder above
+  bool holds_state = false;  // as Accelerate's optimizer_0/ does
+  std::string step{};        // its name, if it is the latest step of the folder above
 
   [[nodiscard]] FolderPlace below(const std::string& name) const {
-    return {path + name + '/', prefix + name + '/', depth + 1, is_earlier_step};
+    return {path + name + '/', prefix + name + '/', depth + 1, is_earlier_step,
+            is_training_state(name)};
   }
 };
 
@@ -70,11 +75,13 @@ class FolderWalk {
  private:
   // `used` has the files that an index in a folder above has named.
   void visit(const Folder& folder, const FolderPlace& place, std::set<std::string> used) {
-    entries_ += std::ssize(folder.names) + std::ssize(folder.folders);
-    if (entries_ > kMostEntries || place.depth > kDeepestFolder)
-      throw InputError("it has over {} files, or folders over {} deep. Give the checkpoint's own",
+    const Index entries = std::ssize(folder.folders) + std::ssize(folder.names) -
+                          std::ranges::count_if(folder.names, never_holds_tensors);
+    if (entries_ + entries > kMostEntries || place.depth > kDeepestFolder)
+      throw InputError("the limits are {} files and folders that may hold tensors, {} deep",
                        kMostEntries, kDeepestFolder);
-    if (const auto snapshot = cached_snapshot(folder))
+    entries_ += entries;
+    if (const auto snapshot = cached_snapshot(folder, model_.notes))
       return visit(*snapshot, {place.path, place.prefix, place.depth + 1}, {});
     const auto step = place.step.empty() ? latest_step(folder) : std::nullopt;
     if (step) {
@@ -84,7 +91,7 @@ class FolderWalk {
       inner.step = *step;
       visit(folder.enter(*step), inner, {});
     }
-    add_parts(sort_files(folder, used), place);
+    add_parts(group_files(folder, used), place, step.has_value());
     for (const auto& name : folder.folders) {
       if (name == step || is_tool_folder(name)) continue;
       FolderPlace inner = place.below(name);
@@ -102,33 +109,36 @@ class FolderWalk {
     try {
       visit(folder.enter(name), place, std::move(used_there));
     } catch (const InputError& error) {
-      if (entries_ > kMostEntries) throw;
-      model_.parts.try_emplace(place.prefix,
-                               SavedPart{.files = {place.path}, .problem = error.what()});
+      add(place.prefix, {.files = {place.path}, .problem = error.what()});
     }
   }
 
-  void add_parts(OwnFiles own, const FolderPlace& place) {
+  void add_parts(FolderParts own, const FolderPlace& place, bool follows_step) {
     // The latest step, if there is one, has taken the folder's name.
-    const bool has_step = model_.parts.contains(place.prefix);
+    const bool has_step = follows_step && model_.parts.contains(place.prefix);
     const std::string main_file = !own.main || has_step ? "" : own.parts[*own.main].files[0];
     for (std::size_t i = 0; i < own.parts.size(); ++i) {
       SavedPart& part = own.parts[i];
       const std::string first = part.files.front();
       const bool is_main = own.main == i && !has_step;
       std::string name = is_main ? place.prefix : place.prefix + stem_of(first) + '/';
-      if (model_.parts.contains(name)) name = place.prefix + first + '/';
-      while (model_.parts.contains(name)) name.insert(name.size() - 1, "+");
+      if (!is_main && model_.parts.contains(name)) name = place.prefix + first + '/';
       if (!is_main && (own.main || has_step) &&
           (is_named_as_copy(first, main_file) || is_named_as_copy(first, "model")))
         part.copy_of = place.prefix;
-      part.is_state = is_training_state(first);
+      part.is_state = is_training_state(first) || place.holds_state;
       part.is_export = is_export(first) || is_export(place.path + first);
       part.is_earlier_step = place.is_earlier_step;
       if (!place.step.empty()) part.checkpoint.format += ", " + place.step;
       for (auto& file : part.files) file.insert(0, place.path);
-      model_.parts[name] = std::move(part);
+      add(name, std::move(part));
     }
+  }
+
+  // A file and a folder may have one name, as ema.pt and ema/ do.
+  void add(std::string name, SavedPart part) {
+    while (model_.parts.contains(name)) name.insert(name.size() - 1, "+");
+    model_.parts[name] = std::move(part);
   }
 
   SavedModel model_;

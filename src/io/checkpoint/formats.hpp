@@ -28,12 +28,12 @@ class FolderReader {
 void require_inside_folder(const std::string& name);
 
 // What lies in one folder, without those below it.
-struct OwnFiles {
+struct FolderParts {
   std::vector<SavedPart> parts;
   std::optional<std::size_t> main;  // the part that a loader takes
 };
 // Leaves out the files in `used`, and adds those that it reads.
-[[nodiscard]] OwnFiles sort_files(const Folder& folder, std::set<std::string>& used);
+[[nodiscard]] FolderParts group_files(const Folder& folder, std::set<std::string>& used);
 
 [[nodiscard]] Checkpoint read_indexed(FolderReader& folder, const std::string& index);
 [[nodiscard]] Checkpoint read_unindexed(FolderReader& folder, const Strings& files);

@@ -1,5 +1,6 @@
-// Sorts the files that lie in one folder into checkpoints, and finds the one that a loader takes.
+// Groups the files that lie in one folder into checkpoints, and finds the one that a loader takes.
 #include <algorithm>
+#include <cctype>
 #include <utility>
 
 #include "formats.hpp"
@@ -7,9 +8,12 @@
 namespace shardiff {
 namespace {
 
+// Even a run of equal floats has a byte in every few that text seldom has.
 bool looks_like_text(const Bytes& bytes) {
   const std::string_view start = bytes.text().substr(0, 4096);
-  return start.find('\0') == std::string_view::npos && !start.starts_with('\x80');
+  const auto odd = std::ranges::count_if(
+      start, [](unsigned char c) { return c >= 0x7f || (c < ' ' && std::isspace(c) == 0); });
+  return start.find('\0') == std::string_view::npos && 10 * odd <= std::ssize(start);
 }
 
 std::set<std::string> names_in(const TensorFile& file) {
@@ -21,18 +25,18 @@ std::set<std::string> names_in(const TensorFile& file) {
   return names;
 }
 
-class FileSorter {
+class FileGrouper {
  public:
-  FileSorter(const Folder& folder, std::set<std::string>& used) : folder_(folder), used_(used) {}
+  FileGrouper(const Folder& folder, std::set<std::string>& used) : folder_(folder), used_(used) {}
 
-  OwnFiles run() && {
-    add_whole_folder();
+  FolderParts run() && {
+    add_distributed_checkpoint();
     for (const auto& name : folder_.names) {
       if (is_index(name)) add_index(name);
     }
     add_loose_files();
-    if (!found_.main) find_loaded();
-    if (!found_.main) join_nameless();
+    if (!found_.main) choose_main_by_name();
+    if (!found_.main) choose_main_by_kind();
     return std::move(found_);
   }
 
@@ -53,7 +57,7 @@ class FileSorter {
       found_.parts.push_back(std::move(part));
   }
 
-  void add_whole_folder() {
+  void add_distributed_checkpoint() {
     const FolderReader all(folder_);
     if (!all.ending_with(".metadata").empty()) {
       add(all.ending_with(".metadata"), read_distributed);
@@ -109,23 +113,26 @@ class FileSorter {
     Strings names;
     std::ranges::copy_if(folder_.names, std::back_inserter(names),
                          [&](const std::string& name) { return may_hold_tensors(name); });
-    std::map<std::string, std::string> rank_sets;
+    std::set<std::string> rank_sets;
     for (const auto& name : names) {
-      const std::string pattern = without_numbers(name);
-      if (!rank_sets.contains(pattern) && has_dtensors(name))
-        rank_sets[pattern] = pattern == name ? "/" : pattern;
+      if (!rank_sets.contains(rank_set_of(name)) && has_dtensors(name))
+        rank_sets.insert(rank_set_of(name));
     }
     std::map<std::string, Strings> sets;
     for (const auto& name : names) {
-      const auto ranks = rank_sets.find(without_numbers(name));
-      sets[ranks != rank_sets.end() ? ranks->second : shard_set_of(name).value_or(name)].push_back(
-          name);
+      std::string set = rank_set_of(name);
+      if (!rank_sets.contains(set)) {
+        set = shard_set_of(name).value_or(name);
+      } else if (set == name) {
+        set.clear();  // ranks' files with no number, such as left.pt and right.pt, are one set
+      }
+      sets[set].push_back(name);
     }
     for (const auto& set : sets)
       add(set.second, [&](FolderReader& reader) { return read_unindexed(reader, set.second); });
   }
 
-  void find_loaded() {
+  void choose_main_by_name() {
     std::optional<int> first;
     for (std::size_t i = 0; i < found_.parts.size(); ++i) {
       const auto order = loading_order(found_.parts[i].files.front());
@@ -136,7 +143,7 @@ class FileSorter {
   }
 
   // With no name that a library knows, the files of one kind are a model if no tensor is in two.
-  void join_nameless() {
+  void choose_main_by_kind() {
     for (const std::string_view kind : {".safetensors", ".pt", ".pth", ".bin", ".ckpt"}) {
       const auto is_candidate = [&](const SavedPart& part) {
         return part.files.front().ends_with(kind) && !is_training_state(part.files.front());
@@ -175,13 +182,13 @@ class FileSorter {
 
   const Folder& folder_;
   std::set<std::string>& used_;
-  OwnFiles found_;
+  FolderParts found_;
 };
 
 }  // namespace
 
-OwnFiles sort_files(const Folder& folder, std::set<std::string>& used) {
-  return FileSorter(folder, used).run();
+FolderParts group_files(const Folder& folder, std::set<std::string>& used) {
+  return FileGrouper(folder, used).run();
 }
 
 }  // namespace shardiff

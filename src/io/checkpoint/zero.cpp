@@ -80,6 +80,7 @@ class ZeroReader {
     }
     std::ignore = take_under(model, "frozen_param_fragments.");
     add_other_state("", model.tensors);
+    add_own_buffers();
     for (const auto& name : folder_.ending_with("_states.pt")) {
       if (!folder_.sources().contains(name))
         file.unreached[name] = "the files of tensor- and pipeline-parallel ranks are not joined";
@@ -105,6 +106,20 @@ class ZeroReader {
   [[nodiscard]] Index partition_count(std::size_t group) const {
     return number("partition_count")
         .value_or(number(fmt::format("partition_count.{}", group)).value_or(0));
+  }
+
+  // Under stage 3 each rank saves the model's buffers, and loads its own.
+  void add_own_buffers() {
+    for (std::size_t rank = 1; rank < models_.size(); ++rank) {
+      TensorMap buffers = take_under(models_[rank], "module.");
+      std::erase_if(buffers, [&](const auto& entry) {
+        const auto first = checkpoint_.file.tensors.find(entry.first);
+        return first != checkpoint_.file.tensors.end() &&
+               (first->second.shape() != entry.second.shape() ||  // a parameter's placeholder
+                bitwise_equal(first->second, entry.second));
+      });
+      add_other_state(fmt::format("rank{}.", rank), buffers);
+    }
   }
 
   void note_missing_experts() {
@@ -156,8 +171,8 @@ class ZeroReader {
     return parts;
   }
 
-  // The flat tensors that the optimizer keeps for one of its own, by their names. Muon's groups
-  // have others than Adam's.
+  // Each rank's optimizer state for one flat parameter, by name: exp_avg and exp_avg_sq for Adam,
+  // and momentum_buffer for Muon.
   std::map<std::string, std::vector<Tensor>> take_states(const std::string& prefix) {
     Strings names;
     for (const auto& [name, tensor] : ranks_.front().tensors) {
@@ -200,12 +215,14 @@ class ZeroReader {
   void note_unread_state() {
     for (const auto& rank : ranks_) {
       for (const auto& [name, tensor] : rank.tensors) {
-        if (tensor.size() > 1) note_unread(name, "it is not known which parameters it is for");
+        if (tensor.size() > 1)
+          note_unread(name, "this optimizer state is in a form that cannot be cut into parameters");
       }
     }
   }
 
-  // The ranks that share an expert are neighbours, or else lie the number of expert ranks apart.
+  // The partitions of one expert-parallel rank. Its data-parallel ranks are neighbours with
+  // use_data_before_expert_parallelism, and otherwise lie the expert-parallel size apart.
   static std::vector<Tensor> of_expert_rank(const std::vector<Tensor>& all, Index expert_rank,
                                             Index partitions, bool are_neighbours) {
     std::vector<Tensor> parts;

@@ -18,8 +18,8 @@ using ZeroGroup = std::vector<ZeroParameter>;
 // Stages 1 and 2 lay the parameters end to end, and give each rank a run of that.
 [[nodiscard]] TensorMap cut_runs(const ZeroGroup& group, const std::vector<Tensor>& partitions);
 
-// There, Muon keeps on each rank the whole momentum of every parameter of which the rank has a
-// part. `weights` are the ranks' runs. Nothing if the state is not of that form.
+// Under those stages, Muon keeps on each rank the whole momentum of every parameter of which the
+// rank has a part. `weights` are the ranks' runs. Nothing if the state is not of that form.
 struct WholeParameters {
   TensorMap tensors;
   Strings unequal;  // those whose copies on two ranks have other bits

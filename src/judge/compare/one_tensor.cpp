@@ -69,9 +69,10 @@ std::optional<Finding> cause_without_operands(const Tensor& expected, const Join
 
 // The elements beyond the tolerance, or if there are none, those with other bits.
 Location locate_difference(const Tensor& expected, const Joined& held, const Difference& found) {
-  // Scattered rows of an embedding, or of its gradient, are the tokens of somebody's batch.
+  // Scattered rows of an embedding would reveal the tokens that it was trained on, so a report
+  // only counts them.
   constexpr Index kSmallestVocabulary = 8192;
-  constexpr std::size_t kMostPublicRuns = 4;
+  constexpr std::size_t kMostRunsNamed = 4;
   const bool is_beyond = found.mismatched > 0;
   auto [rows, cols] = differing_lines(expected, held.tensor(),
                                       is_beyond ? std::optional(found.tolerance) : std::nullopt);
@@ -80,9 +81,11 @@ Location locate_difference(const Tensor& expected, const Joined& held, const Dif
   outliers.rows = std::move(rows);
   outliers.cols = std::move(cols);
   Location location = locate(outliers, held, 0, expected.shape());
+  if (expected.rows() == 1 && location.cols.size() > kMostRunsNamed)
+    location.text = counted(outliers.count, "scattered element");
   for (const auto& [runs, extent] :
        {std::pair{&location.rows, expected.rows()}, {&location.cols, expected.cols()}}) {
-    if (extent >= kSmallestVocabulary && runs->size() > kMostPublicRuns) runs->clear();
+    if (extent >= kSmallestVocabulary && runs->size() > kMostRunsNamed) runs->clear();
   }
   return location;
 }

@@ -38,32 +38,67 @@ Checkpoint under_name(const std::string& part, const Checkpoint& checkpoint) {
   return named;
 }
 
-// A folder whose only model lies further down, as in a Lightning run, stands for that model.
+void rename_part(SavedParts& parts, const std::string& from, const std::string& to) {
+  for (auto& entry : parts) {
+    if (entry.second.copy_of == from) entry.second.copy_of = to;
+  }
+  auto node = parts.extract(from);
+  node.key() = to;
+  parts.insert(std::move(node));
+}
+
+Strings names_of_parts(const SavedParts& parts) {
+  const auto names = parts | std::views::keys;
+  return {names.begin(), names.end()};
+}
+
+// last.ckpt alone is its folder's main part, and beside another checkpoint it is "last/".
+void name_like_same_files(SavedParts& parts, const SavedParts& others) {
+  std::map<Strings, std::string> by_files;
+  for (const auto& [name, part] : others) by_files[part.files] = name;
+  for (const auto& name : names_of_parts(parts)) {
+    const auto same = by_files.find(parts.at(name).files);
+    if (same != by_files.end() && !others.contains(name) && !parts.contains(same->second))
+      rename_part(parts, name, same->second);
+  }
+}
+
+// A folder whose only model lies further down, as in a Lightning run, stands for that model's.
 void promote_lone_model(SavedParts& parts, const SavedParts& others) {
   Strings models;
   for (const auto& [name, part] : parts) {
     if (part.problem.empty() && !part.is_state && !part.copy_of) models.push_back(name);
   }
   if (parts.contains("") || models.size() != 1 || others.contains(models.front())) return;
-  for (auto& entry : parts) {
-    if (entry.second.copy_of == models.front()) entry.second.copy_of = "";
+  for (const auto& name : names_of_parts(parts)) {
+    if (name.starts_with(models.front()) && !parts.contains(name.substr(models.front().size())))
+      rename_part(parts, name, name.substr(models.front().size()));
   }
-  auto node = parts.extract(models.front());
-  node.key() = "";
-  parts.insert(std::move(node));
 }
 
 // A .bin file also has tied weights, and integer buffers, that a safetensors file leaves out.
-bool has_same_weights(const TensorFile& copy, const TensorFile& original) {
-  const ContentIndex index(original.tensors, copy.tensors);
-  return copy.unreached.empty() && copy.unsupported.empty() &&
-         std::ranges::all_of(copy.tensors, [&](const auto& entry) {
-           const auto& [name, tensor] = entry;
-           const auto same = original.tensors.find(name);
-           return same != original.tensors.end()
-                      ? same_after_cast(same->second, tensor)
-                      : !is_float(tensor.dtype()) || !index.find(tensor).empty();
-         });
+bool has_weights_of(const TensorMap& holder, const Checkpoint& source) {
+  const ContentIndex index(holder, source.file.tensors);
+  return std::ranges::all_of(source.file.tensors, [&](const auto& entry) {
+    const auto& [name, tensor] = entry;
+    const auto same = holder.find(name);
+    if (same != holder.end()) return same_after_cast(same->second, tensor);
+    return !is_float(tensor.dtype()) || source.optimizer_state.contains(name) ||
+           !index.find(tensor).empty();
+  });
+}
+
+bool has_same_weights(const Checkpoint& copy, const Checkpoint& original) {
+  Checkpoint rest{{.tensors = original.file.tensors}, "", false, original.optimizer_state};
+  std::erase_if(rest.file.tensors,
+                [&](const auto& entry) { return copy.file.tensors.contains(entry.first); });
+  return copy.file.unreached.empty() && copy.file.unsupported.empty() &&
+         has_weights_of(original.file.tensors, copy) && has_weights_of(copy.file.tensors, rest);
+}
+
+std::string how_to_exclude(const std::string& part) {
+  return part.empty() ? "give each side's file in place of its folder"
+                      : fmt::format("leave it out with --exclude '{}*'", part);
 }
 
 bool has_same_bytes(const SavedPart& a, const SavedPart& b) {
@@ -95,8 +130,15 @@ class PartComparer {
   PartComparer(const SavedModel& expected, const std::vector<SavedModel>& actual,
                const CompareOptions& options)
       : sides_{expected.parts, actual.front().parts}, actual_(actual), options_(options) {
-    promote_lone_model(sides_[0], actual.front().parts);
-    promote_lone_model(sides_[1], expected.parts);
+    for (const std::size_t side : {0U, 1U}) {
+      if (!options.main_only) name_like_same_files(sides_[side], sides_[1 - side]);
+    }
+    const SavedParts unpromoted = sides_[0];
+    promote_lone_model(sides_[0], sides_[1]);
+    promote_lone_model(sides_[1], unpromoted);
+    for (SavedParts& parts : sides_)
+      std::erase_if(parts,
+                    [&](const auto& part) { return options.main_only && !part.first.empty(); });
   }
 
   Comparison run() && {
@@ -130,17 +172,18 @@ class PartComparer {
     const auto has_wanted = [&](const auto& map) {
       return std::ranges::any_of(map, [&](const auto& each) { return options_.wants(each.first); });
     };
-    if (part.problem.empty())
+    if (!name.empty() && options_.excludes(name)) return false;
+    if (part.problem.empty() && !file.unreached.contains(kUnknownTensors))
       return has_wanted(file.tensors) || has_wanted(file.unreached) || has_wanted(file.unsupported);
     const auto may_match = [&](const std::string& pattern) {
       const std::string start = pattern.substr(0, pattern.find_first_of("*?["));
       return name.starts_with(start) || start.starts_with(name);
     };
-    return !options_.excludes(name) &&
-           (options_.only.empty() || std::ranges::any_of(options_.only, may_match));
+    return options_.only.empty() || std::ranges::any_of(options_.only, may_match);
   }
 
   void compare_pair(const std::string& name, const SavedPart& own, const SavedPart& other) {
+    if (!name.empty() && !is_wanted(name, own) && !is_wanted(name, other)) return;
     if (!own.problem.empty() || !other.problem.empty()) return compare_bytes(name, own, other);
     CompareOptions options = options_;
     if (!name.empty()) options.names.clear();
@@ -160,7 +203,6 @@ class PartComparer {
   }
 
   void compare_bytes(const std::string& name, const SavedPart& own, const SavedPart& other) {
-    if (!is_wanted(name, own) && !is_wanted(name, other)) return;
     const std::size_t side = own.problem.empty() ? 1 : 0;
     if (!has_same_bytes(own, other)) return add_unread(side, name, side == 0 ? own : other);
     total_.notes.push_back(
@@ -171,7 +213,7 @@ class PartComparer {
     total_.missing.push_back(
         {fmt::format("The {} {} may hold tensors, and could not be read: {}", kComparedSides[side],
                      part.files.front(), part.problem),
-         fmt::format("Save it as safetensors, or leave it out with --exclude '{}*'.", name)});
+         fmt::format("Convert it to a format that compare reads, or {}.", how_to_exclude(name))});
   }
 
   void add_unpaired(std::size_t side) {
@@ -188,8 +230,8 @@ class PartComparer {
         exports.push_back(part.files.front());
       } else if (!part.problem.empty()) {
         add_unread(side, name, part);
-      } else if (part.copy_of && has_same_weights(part.checkpoint.file,
-                                                  sides_[side].at(*part.copy_of).checkpoint.file)) {
+      } else if (part.copy_of &&
+                 has_same_weights(part.checkpoint, sides_[side].at(*part.copy_of).checkpoint)) {
         copies.push_back(part.files.front());
       } else {
         alone.push_back(part.files.front() + (part.copy_of ? " (with other weights)" : ""));
@@ -211,9 +253,9 @@ class PartComparer {
       total_.missing.push_back(
           {fmt::format("Only the {} side has {}, whose tensors were therefore not compared", which,
                        listed(alone, 4)),
-           fmt::format("Copy what is missing, or leave it out with --exclude '{}*'. With "
-                       "--exclude '*/*', only the main weights are compared.",
-                       example)});
+           fmt::format(
+               "Copy what is missing, or {}. --main-only leaves out all but the main weights.",
+               how_to_exclude(example))});
   }
 
   std::array<SavedParts, 2> sides_;

@@ -28,7 +28,7 @@ double score_of(const HeadSlot& query, const HeadSlot& key) {
   return cosine_of(query.query(), key.key());
 }
 
-// Equal vectors are near each other in their first features. The last coordinate is left for more.
+// Equal vectors are near each other in their first features. `last` is a score or a direction.
 PointTree::Point point_of(HeadVector vector, double last = 0) {
   PointTree::Point point{};
   std::ranges::copy(vector.first(std::min(vector.size(), point.size() - 1)), point.begin());

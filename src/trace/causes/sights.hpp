@@ -63,7 +63,8 @@ class SightFinder {
         return true;
       }) const;
   [[nodiscard]] std::optional<HeadSlot> with_key(HeadVector key) const;
-  // The first with both, in the sequence and head that one of the reference's queries reads.
+  // The first with this key's value and direction, in the sequence and head that one of the
+  // reference's queries reads.
   [[nodiscard]] std::optional<HeadSlot> in_line_of(const HeadSlot& query,
                                                    const HeadSlot& key) const;
 
