@@ -51,6 +51,7 @@ def steps(model, rank):
 
 
 def train(rank=0, world=1, results=None):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     signal.signal(signal.SIGTERM, end_on_sigterm)
     signal.signal(signal.SIGALRM, end_on_sigterm)
     if world > 1:

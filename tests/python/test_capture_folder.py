@@ -231,13 +231,12 @@ def test_a_signal_that_the_program_handles_leaves_the_capture_incomplete(name):
 
 def test_the_program_sees_its_own_handlers_and_keeps_them():
     model, x = model_and_batch()
-    earlier = signal.getsignal(signal.SIGUSR2)
+    earlier = signal.signal(signal.SIGUSR2, repr)
     with shardiff.capture(model, "run"):
         model(x)
-        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-        signal.signal(signal.SIGUSR2, print)
+        assert signal.getsignal(signal.SIGUSR2) is repr
+        assert signal.signal(signal.SIGUSR2, print) is repr
     assert signal.signal(signal.SIGUSR2, earlier) is print
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 def test_a_second_script_under_one_launcher_is_another_run():

@@ -214,6 +214,16 @@ def test_a_file_is_paired_with_its_namesake_whatever_lies_beside_that():
     ]
 
 
+def test_a_model_is_paired_with_its_namesake_beside_an_adapter():
+    two_models()
+    for side in "ab":
+        os.remove(f"{side}/model.safetensors")
+        torch.save(weights(), f"{side}/model.pt")
+    save_file({"lora": torch.ones(2)}, "b/adapter_model.safetensors")
+    result = report("compare", "a", "b")
+    assert (result["verdict"], len(result["tensors"])) == ("inconclusive", 1)
+
+
 def test_a_lone_checkpoint_brings_its_optimizer_along():
     copy_of("peft-trainer/checkpoint-2", "run/checkpoint-2")
     assert verdict("run", FOLDERS / "peft-trainer/checkpoint-2") == "identical"

@@ -94,3 +94,19 @@ def test_check_ends_with_a_true_verdict(seed):
     is_large = (right - wrong).norm() > 0.4 * right.norm() > 0
     for folders in (["full", "faulty"], ["faulty", "full"], ["full", "both"]):
         assert verdict(*folders) not in (PASSES if is_large else ()), folders
+
+
+def test_a_batch_that_is_drawn_whole_and_sliced_does_not_excuse_a_fault():
+    def run(folder, fault, rank=None):
+        torch.manual_seed(0)
+        model, numbers = Mixture(random.Random(5)), torch.arange(2)
+        with shardiff.capture(model, folder):
+            x = torch.randn(2, model.width)
+            own = slice(None) if rank is None else slice(rank, rank + 1)
+            model(x[own], numbers[own], fault)[1].square().sum().backward()
+            for parameter in model.parameters() if rank is not None else ():
+                dist.all_reduce(parameter.grad)
+
+    run("full", None)
+    on_ranks(lambda rank: run("faulty", "factor", rank))
+    assert verdict("full", "faulty") == "defect"

@@ -82,7 +82,7 @@ class Operands:
             return NOTHING
         if memory.twin is not None and memory.dtype is not None and not is_float(tensor):
             return memory.sources | self.lose("floats that were viewed as integers", memory.dtype)
-        return memory.sources
+        return memory.sources_of(tensor)
 
     def widen(self, value: Any, written: bool = False) -> Any:
         if isinstance(value, (list, tuple)):

@@ -21,7 +21,7 @@ from shardiff.shadow.escapes import patch_escapes
 from shardiff.shadow.mode import TwinMode
 from shardiff.shadow.operands import Operands
 from shardiff.shadow.process_groups import watch_process_groups
-from shardiff.shadow.twins import NOTHING, covers_storage
+from shardiff.shadow.twins import NOTHING, byte_range, covers_storage
 from shardiff.tensors import has_values, in_backward, is_float, local_part, unobserved
 
 BUILT_IN_FORMS = (attention, cudnn_rnn, lstm, products)  # importing them registers their forms
@@ -83,12 +83,15 @@ class ShadowRun(Observer):
         return self.twins.view(local, self.operands.memory_of(local)) if is_float(local) else None
 
     def sources(self, local: Tensor) -> Sources:
-        return self.operands.memory_of(local).sources
+        return self.operands.memory_of(local).sources_of(local)
 
     def mark(self, local: Tensor, value: int, alone: bool = True) -> None:
         memory = self.operands.memory_of(local)
         kept = NOTHING if alone and covers_storage(local) else memory.sources
         memory.sources, memory.is_marked = kept | {value}, alone
+        # Such as a rank's share of a batch that was drawn whole.
+        is_slice = kept and local.is_contiguous()
+        memory.marked_slice = (*byte_range(local), kept) if is_slice else None
         if in_backward():
             self.mode.repeater.clipping.gradients.add(value)
 
@@ -119,7 +122,7 @@ class ShadowRun(Observer):
         """What the last step left is compared as its end results, so its history can go."""
         super().begin_step()
         for memory in list(self.twins.memories.values()):
-            memory.sources = NOTHING
+            memory.sources, memory.marked_slice = NOTHING, None
 
     def is_followed(self, tensor: Any) -> bool:
         is_plain = isinstance(tensor, Tensor) and has_values(tensor) and is_float(tensor)

@@ -44,6 +44,15 @@ class Memory:
     transfers: list[Transfer] = field(default_factory=list)
     is_blank: bool = False  # allocated, and not yet written by any operator
     is_marked: bool = False  # recorded, and not written since
+    # If only a slice was: its bytes, and the sources that the recorded value stands for there.
+    marked_slice: tuple[int, int, Sources] | None = None
+
+    def sources_of(self, tensor: Tensor) -> Sources:
+        if self.is_marked and self.marked_slice is not None:
+            (first, end, earlier), own = self.marked_slice, byte_range(tensor)
+            if first <= own[0] and own[1] <= end:
+                return self.sources - earlier
+        return self.sources
 
 
 def byte_range(tensor: Tensor) -> tuple[int, int]:

@@ -116,15 +116,16 @@ class FolderWalk {
   void add_parts(FolderParts own, const FolderPlace& place, bool follows_step) {
     // The latest step, if there is one, has taken the folder's name.
     const bool has_step = follows_step && model_.parts.contains(place.prefix);
-    const std::string main_file = !own.main || has_step ? "" : own.parts[*own.main].files[0];
+    // A distributed checkpoint's files have no telling name, and its export is called a model.
+    const bool is_plain = own.main && !has_step && !own.parts[*own.main].checkpoint.may_hold_state;
+    const std::string main_file = is_plain ? own.parts[*own.main].files[0] : "model";
     for (std::size_t i = 0; i < own.parts.size(); ++i) {
       SavedPart& part = own.parts[i];
       const std::string first = part.files.front();
       const bool is_main = own.main == i && !has_step;
       std::string name = is_main ? place.prefix : place.prefix + stem_of(first) + '/';
       if (!is_main && model_.parts.contains(name)) name = place.prefix + first + '/';
-      if (!is_main && (own.main || has_step) &&
-          (is_named_as_copy(first, main_file) || is_named_as_copy(first, "model")))
+      if (!is_main && (own.main || has_step) && is_named_as_copy(first, main_file))
         part.copy_of = place.prefix;
       part.is_state = is_training_state(first) || place.holds_state;
       part.is_export = is_export(first) || is_export(place.path + first);

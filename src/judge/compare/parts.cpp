@@ -58,7 +58,9 @@ void name_like_same_files(SavedParts& parts, const SavedParts& others) {
   for (const auto& [name, part] : others) by_files[part.files] = name;
   for (const auto& name : names_of_parts(parts)) {
     const auto same = by_files.find(parts.at(name).files);
-    if (same != by_files.end() && !others.contains(name) && !parts.contains(same->second))
+    if (same == by_files.end() || parts.contains(same->second)) continue;
+    // The weights that load are compared with those that load, and not with a copy beside them.
+    if (!others.contains(name) || !others.at(same->second).copy_of)
       rename_part(parts, name, same->second);
   }
 }
