@@ -88,7 +88,7 @@ std::string stem_of(const std::string& name) {
 }
 
 std::string rank_set_of(const std::string& name) {
-  const std::string pattern = without_numbers(name);
+  std::string pattern = without_numbers(name);
   const std::string lower = lower_case(name);
   for (const std::string_view word : {"step", "epoch", "iter"}) {
     const auto first = lower.find_first_of("0123456789", lower.find(word));
