@@ -69,12 +69,12 @@ shardiff = executable(
   override_options: lightly,
   install: true,
 )
-install_subdir(
-  'python/shardiff',
-  install_dir: package_dir,
-  exclude_directories: ['__pycache__', 'frameworks/__pycache__', 'script/__pycache__', 'shadow/__pycache__'],
-)
-install_data('docs/report.schema.json', install_dir: data_dir)
+caches = []
+foreach folder : ['', 'format', 'frameworks', 'launch', 'record', 'rendezvous', 'shadow', 'shadow/references']
+  caches += folder / '__pycache__'
+endforeach
+install_subdir('python/shardiff', install_dir: package_dir, exclude_directories: caches)
+install_data('docs/report.schema.json', 'docs/capture.schema.json', install_dir: data_dir)
 install_subdir('configs', install_dir: data_dir)
 
 if get_option('tests')

@@ -14,13 +14,13 @@ from shardiff.binary import assert_same, check
 from shardiff.errors import ShardiffError
 
 if TYPE_CHECKING:
-    from shardiff.capturing import capture
+    from shardiff.api import capture
     from shardiff.shadow.wide_forms import wide_form
 
 __all__ = ["ShardiffError", "assert_same", "capture", "check", "wide_form"]
 
 # These import torch, which a script that only checks does not need.
-_LAZY = {"capture": "shardiff.capturing", "wide_form": "shardiff.shadow.wide_forms"}
+_LAZY = {"capture": "shardiff.api", "wide_form": "shardiff.shadow.wide_forms"}
 
 
 def __getattr__(name: str) -> Any:

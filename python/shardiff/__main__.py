@@ -7,7 +7,7 @@ import sys
 
 from shardiff.binary import BAD_INPUT, find_binary
 from shardiff.errors import ShardiffError
-from shardiff.script.request import parse_request
+from shardiff.launch.request import parse_request
 
 
 def main(words: list[str]) -> None:
@@ -19,7 +19,7 @@ def main(words: list[str]) -> None:
         os.execv(binary, [binary, *words])
     request = parse_request(words[1:], launcher_flags)
     try:
-        from shardiff.script.running import record_script
+        from shardiff.launch.running import record_script
     except ModuleNotFoundError as error:
         raise ShardiffError(f"recording needs {error.name}, which this Python lacks") from error
     record_script(request)

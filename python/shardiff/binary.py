@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from shardiff.errors import ShardiffError
-from shardiff.ledger import CAPTURES_BEGUN, first_late_rank
+from shardiff.rendezvous.saved_files import CAPTURES_BEGUN, first_late_rank
 
 Folder = str | os.PathLike[str]
 PASSED, FAULT, BAD_INPUT, INCONCLUSIVE = 0, 1, 2, 4  # the exit statuses
@@ -77,7 +77,7 @@ def assert_same(full: Folder, sharded: Folder, *flags: str) -> None:
         raise TypeError("assert_same takes the folders that two shardiff.capture() calls wrote")
     ask = partial(run_check, full, sharded, *flags)
     if "torch" in sys.modules:
-        from shardiff.shared_answer import answer_once
+        from shardiff.rendezvous.shared_answer import answer_once
 
         folders = [Path(folder).resolve() for folder in (full, sharded)]
         status, text = answer_once(repr([(f, CAPTURES_BEGUN[f]) for f in folders] + [*flags]), ask)

@@ -4,26 +4,29 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-
-@contextmanager
-def unobserved() -> Iterator[None]:
-    """For the capture's own arithmetic, which no mode and no autograd graph may see."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
-        yield
+from shardiff.compat import is_functorch_wrapper, tree_leaves, unobserved
+from shardiff.frameworks.dtensor import local_part
 
 
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() >= 0
+def tensors_in(value: Any) -> list[Tensor]:
+    """Of an operator's argument or result. Nearly all are one tensor or no list, which is quick."""
+    if isinstance(value, Tensor):
+        return [value]
+    if not isinstance(value, (list, tuple)):
+        return []
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
 def named_tensors(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
-    """The tensors in nested tuples, mappings and dataclasses, each with its path."""
+    """The tensors in nested tuples, mappings and dataclasses, each with its path.
+
+    pytree would stop at any class that was not registered with it, such as a user's dataclass.
+    """
     if isinstance(value, Tensor):
         yield name, value
         return
@@ -38,19 +41,11 @@ def named_tensors(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
         yield from named_tensors(item, f"{name}.{key}" if name else str(key))
 
 
-def local_part(tensor: Tensor) -> Tensor:
-    """This rank's part of a DTensor, once any collective that writes it has finished."""
-    local: Tensor = getattr(tensor, "_local_tensor", tensor)
-    if hasattr(local, "trigger_wait"):
-        local = local.trigger_wait()
-    return local
-
-
 def has_values(local: Tensor) -> bool:
     """False on the meta device, for a wrapper, and where offloading has freed the memory."""
     if local.is_meta or local.layout != torch.strided or local.is_nested or local.is_quantized:
         return False
-    if torch.nn.parameter.is_lazy(local) or torch._C._functorch.is_functorch_wrapped_tensor(local):
+    if torch.nn.parameter.is_lazy(local) or is_functorch_wrapper(local):
         return False
     is_plain = type(local).__torch_dispatch__ is Tensor.__torch_dispatch__
     return is_plain and (local.numel() == 0 or local.untyped_storage().nbytes() > 0)

@@ -16,7 +16,7 @@ int print_capture_script(const Arguments& /*arguments*/) {
 
 Command capture_script_command() {
   return {.name = "capture-script",
-          .summary = "Print a one-file capture(), for a Python that lacks the package",
+          .summary = "Print the Python package as one file, for a Python that lacks it",
           .examples = "  shardiff capture-script > shardiff_capture.py",
           .run = print_capture_script};
 }

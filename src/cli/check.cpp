@@ -5,10 +5,10 @@
 
 #include "command.hpp"
 #include "output.hpp"
+#include "shardiff/capture/capture.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/ops/registry.hpp"
 #include "shardiff/report/report.hpp"
-#include "shardiff/study/capture.hpp"
 #include "shardiff/study/given_files.hpp"
 #include "shardiff/study/source_files.hpp"
 

@@ -45,30 +45,6 @@ void blame_first_uninherited(Judgement& judgement) {
   }
 }
 
-void add_lost_gradients(const Evidence& evidence, bool non_finite, Judgement& judgement) {
-  const char* remedy =
-      non_finite ? "Look at what changes .grad after the layer: a hook, a reduction, a division by "
-                   "a count of zero, or a buffer that was never cleared."
-                 : "Look for a detach(), no_grad or requires_grad=False on that side, or a "
-                   "collective that autograd does not know, between this layer and the loss.";
-  for (const auto& lost : evidence.lost_gradients) {
-    if (lost.non_finite != non_finite) continue;
-    // A module that is no captured layer, such as an embedding, is taken to come before them.
-    if (std::ranges::count(judgement.layers, lost.layer, &LayerSummary::name) == 0)
-      judgement.layers.insert(judgement.layers.begin(), {lost.layer, "module"});
-    judgement.tensors.push_back({.name = lost.tensor,
-                                 .layer = lost.layer,
-                                 .phase = Phase::backward,
-                                 .dtype = lost.dtype,
-                                 .sharded_dtype = lost.dtype,
-                                 .shape = lost.shape,
-                                 .verdict = Verdict::defect});
-    report_cause(judgement.causes,
-                 Finding{Cause::inputs_differ, lost.evidence, {}, remedy}.found_in(
-                     lost.side, lost.tensor, lost.layer));
-  }
-}
-
 // A tolerance that was fitted to a fault, or to a part of the evidence, would hide what it missed.
 void withhold_doubtful_tolerances(Judgement& judgement) {
   if (is_pass(judgement.verdict)) return;
@@ -247,7 +223,6 @@ Judgement judge(const Evidence& evidence, const JudgeOptions& options, bool with
     if (judge_layer(evidence, layer, options, with_maps, judgement))
       judgement.layers.push_back({layer.name, std::string(layer.formula->name())});
   }
-  add_lost_gradients(evidence, false, judgement);
   if (evidence.missing.empty() && !evidence.skips_misfits &&
       std::ranges::none_of(judgement.tensors, &TensorJudgement::is_result)) {
     throw InputError(
@@ -255,17 +230,15 @@ Judgement judge(const Evidence& evidence, const JudgeOptions& options, bool with
         evidence.layers.front().formula->result_names().front());
   }
   put_in_execution_order(evidence.chain, judgement);
-  if (evidence.chain != Chain::none && evidence.chain != Chain::vouched) find_jump(judgement);
+  if (evidence.chain != Chain::none && evidence.chain != Chain::inputs_checked)
+    find_jump(judgement);
   blame_first_uninherited(judgement);
-  // After an overflow or any other fault, NaN in a .grad says nothing new.
-  if (std::ranges::none_of(judgement.tensors, is_fault, &TensorJudgement::verdict))
-    add_lost_gradients(evidence, true, judgement);
   summarise_layers(judgement);
   add_missing_evidence(evidence, judgement);
   withhold_doubtful_tolerances(judgement);
   note_shared_inaccuracies(judgement);
   note_weak_passes(judgement);
-  if (options.sample > 0) {
+  if (options.sample > 0 && options.mentions_sample) {
     judgement.notes.push_back(
         fmt::format("Errors in sigmas cover random tiles with about {} elements of each tensor. "
                     "The bitwise and tolerance diffs cover all.",

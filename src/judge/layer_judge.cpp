@@ -106,7 +106,7 @@ class LayerJudge {
     return allowed ? Verdict::rounding : verdict_of(finding.cause);
   }
 
-  void note_vouched_operand(const Role& role, const Side& sharded) {
+  void note_checked_operand(const Role& role, const Side& sharded) {
     if (sharded.shares_problem || bitwise_equal(expected(role), held(role).tensor())) return;
     TensorJudgement tensor = compared(role);
     tensor.relative_difference = measure_gap(expected(role), held(role).tensor()).relative_rms();
@@ -125,7 +125,7 @@ class LayerJudge {
     const bool listed = earlier_tensors_.contains(layer_.prefix + role.name);
     const bool in_model = evidence_.chain != Chain::none || listed;
     const auto own_test = layer_.formula->hypotheses().why_operand_differs;
-    if (evidence_.chain == Chain::vouched) return note_vouched_operand(role, sharded);
+    if (evidence_.chain == Chain::inputs_checked) return note_checked_operand(role, sharded);
     auto finding =
         own_test && !sharded.shares_problem ? own_test(unsharded_, sharded, role) : std::nullopt;
     if (!finding) finding = explain_operand(evidence_, sharded, role, expected(role), in_model);
@@ -200,7 +200,7 @@ class LayerJudge {
     const bool same_bits = tensor.verdict == Verdict::identical;
     JudgeOptions options = options_;
     auto scored = strict_scores(role, same_bits, options.sample);
-    if (options.sample > 0 && evidence_.chain != Chain::vouched &&
+    if (options.sample > 0 && evidence_.chain != Chain::inputs_checked &&
         fails_at(tensor.difference.max_abs.at, role, scored)) {
       options.sample = 0;
       scored = strict_scores(role, same_bits, 0);
@@ -312,7 +312,7 @@ class LayerJudge {
     }
     report_causes(role, tensor, shared_power.has_value());
     if (sharded_ && !can_judge(*sharded_, role) && is_pass(tensor.verdict) &&
-        evidence_.chain != Chain::vouched) {
+        evidence_.chain != Chain::inputs_checked) {
       unjudged = true;
       judgement_.missing.push_back(
           {fmt::format("The ranks' copies of an operand of {} differ, so it has no reference",

@@ -31,8 +31,17 @@ std::string render_csv(const Document& document) {
   const bool abridged =
       document.tables.size() > 1 && document.tables[0].header == document.tables[1].header;
   const Table& table = document.tables.at(abridged ? 1 : 0);
-  add(table.header);
-  for (const auto& row : table.rows) add(row);
+  Strings header = table.header;
+  std::vector<Strings> rows = table.rows;
+  // A fault's line has a column of its own, in the first row.
+  const auto line = std::ranges::find(document.statements, kLineLabel, &Statement::label);
+  if (line != document.statements.end() && !rows.empty()) {
+    header.emplace_back("line");
+    for (Strings& row : rows) row.resize(header.size());
+    rows.front().back() = line->text;
+  }
+  add(header);
+  for (const auto& row : rows) add(row);
   return text;
 }
 

@@ -4,8 +4,9 @@
 #include <algorithm>
 
 #include "describe.hpp"
-#include "shardiff/judge/thresholds.hpp"
 #include "shardiff/report/outcome.hpp"
+#include "shardiff/trace/limits.hpp"
+#include "step_words.hpp"
 
 namespace shardiff {
 namespace {
@@ -18,12 +19,46 @@ std::string fault_text(const FaultPlace& fault) {
                 fault.rows, fault.columns};
   std::erase(parts, "");
   std::string text = fmt::format(
-      "{}, {}: {}.", fault.module,
-      fault.pass == "start" ? "at the start" : fmt::format("{}, step {}", fault.pass, fault.step),
+      "{}{}, {}: {}.", fault.module, fault.class_name.empty() ? "" : " (" + fault.class_name + ')',
+      fault.pass == StepPass::start ? "at the start"
+                                    : fmt::format("{}, step {}", word_for(fault.pass), fault.step),
       joined(parts, ", "));
   if (fault.difference && !fault.factor)
     text += fmt::format(" Off by {}.", relative_size(*fault.difference));
   return fault.observation.empty() ? text : text + ' ' + fault.observation;
+}
+
+std::string frame_text(const SourceEntry& frame) {
+  const std::string place = fmt::format("{}:{}", frame.file, frame.line);
+  return frame.function == "<module>" ? place : place + " in " + frame.function;
+}
+
+std::string line_text(const LineEntry& line, const std::vector<SourceEntry>& source) {
+  using enum FaultSource::Kind;
+  const SourceEntry& first = source.front();
+  const std::string name = operator_text(line.operator_name);
+  std::string text = frame_text(first);
+  if (line.kind == differs) text += fmt::format(": {}.", name);
+  if (line.kind == region)
+    text += fmt::format(": {}, or what follows it. Results agree up to there.", name);
+  if (line.kind == last) text += fmt::format(": {} made the wrong values.", name);
+  if (line.kind == first_use) text += fmt::format(": {} uses it as it is.", name);
+  if (line.kind == call) text += " calls the module that has this tensor.";
+  const auto other =
+      std::ranges::find_if(source, [&](const auto& each) { return each.side != first.side; });
+  if (other != source.end() && frame_text(*other) != frame_text(first))
+    text += fmt::format(" The {} side's is at {}.", other->side, frame_text(*other));
+  // A helper's line says little without the one that used it.
+  if (source.size() > 1 && source[1].side == first.side && !first.function.ends_with("forward"))
+    text += fmt::format(" From {}.", frame_text(source[1]));
+  return text;
+}
+
+Table source_table(const std::vector<SourceEntry>& source) {
+  Table table{"Source", {"side", "file", "line", "function"}, {}, true};
+  for (const auto& [side, file, line, function] : source)
+    table.rows.push_back({side, file, std::to_string(line), function});
+  return table;
 }
 
 std::string step_summary(const Report& report, const StepEntry& step) {
@@ -108,8 +143,9 @@ std::string accuracy_text(const RoundingAccount& account) {
 void describe_rounding(const RoundingAccount& account, Document& document) {
   Strings sources;
   for (const auto& [module, pass, share] : account.sources)
-    sources.push_back(fmt::format(
-        "{} {} ({:.0f}%)", module == "*" ? "the numbered modules" : module, pass, 100 * share));
+    sources.push_back(fmt::format("{} {} ({:.0f}%)",
+                                  module == "*" ? "the numbered modules" : module, word_for(pass),
+                                  100 * share));
   if (!sources.empty())
     document.statements.push_back(
         {"Error", fmt::format("Most rounding error comes from {}.", joined(sources, ", "))});
@@ -141,21 +177,29 @@ void describe_step(const Report& report, const StepEntry& step, Document& docume
   if (const std::string summary = step_summary(report, step); !summary.empty())
     document.summary = summary;
   if (step.fault) document.statements.push_back({"First", fault_text(*step.fault)});
+  const auto& source = report.as<JudgedBody>()->source;
+  if (step.fault && step.fault->line && source && !source->empty()) {
+    document.statements.push_back({kLineLabel, line_text(*step.fault->line, *source)});
+    document.tables.push_back(source_table(*source));
+  }
   const auto is_named = [](const CauseEntry& cause) { return is_bad(cause.verdict); };
   if (step.fault && step.fault->observation.empty() &&
       std::ranges::none_of(report.causes, is_named))
     document.statements.push_back(
-        {"Why", fmt::format("No known cause fits{}. Start from the code that computes this tensor, "
-                            "with its collectives: nothing before it was found to be wrong.",
-                            step.fault->factor ? "" : ", and no single factor")});
+        {"Why",
+         fmt::format(
+             "No known cause fits{}. Start from {}: nothing before it was found to be wrong.",
+             step.fault->factor ? "" : ", and no single factor",
+             step.fault->line ? "that line"
+                              : "the code that computes this tensor, with its collectives")});
   Table results{
       "End results", {"name", "kind", "step", "differs by", "limit", "verdict"}, {}, true};
   for (const auto& result : step.results) {
     // Starting weights that are equal are left out, since nearly all are.
     if (result.verdict == Verdict::identical &&
-        (result.kind == "parameter" || result.kind == "buffer"))
+        (result.kind == ResultKind::parameter || result.kind == ResultKind::buffer))
       continue;
-    results.rows.push_back({result.name, result.kind, std::to_string(result.step),
+    results.rows.push_back({result.name, word_for(result.kind), std::to_string(result.step),
                             short_number(result.difference, 2), short_number(result.limit, 2),
                             word_for(result.verdict)});
   }

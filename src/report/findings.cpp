@@ -9,13 +9,6 @@
 namespace shardiff {
 namespace {
 
-// Statistics are cut to a few digits: the rest would only differ from one processor to the next.
-double figure(double value) { return to_real(fmt::format("{:.4g}", value)).value_or(value); }
-
-std::optional<double> figure(const std::optional<double>& value) {
-  return value ? std::optional(figure(*value)) : std::nullopt;
-}
-
 Outcome outcome_for(auto verdict) { return parse_word<Outcome>(word_for(verdict)); }
 
 std::optional<std::string> unless_empty(const std::string& text) {
@@ -172,6 +165,12 @@ StudiedGemm studied_gemm(const GemmStudy& gemm) {
 
 }  // namespace
 
+double figure(double value) { return to_real(fmt::format("{:.4g}", value)).value_or(value); }
+
+std::optional<double> figure(const std::optional<double>& value) {
+  return value ? std::optional(figure(*value)) : std::nullopt;
+}
+
 JudgedBody& add_judgement(Report& report, const Judgement& judgement, bool by_layer) {
   report.verdict = outcome_for(judgement.verdict);
   report.causes = entries_of(judgement.causes, cause_entry);
@@ -188,31 +187,6 @@ JudgedBody& add_judgement(Report& report, const Judgement& judgement, bool by_la
   if (const auto& jump = judgement.jump)
     body.jump = {unless_empty(jump->after), jump->before,     jump->tensor,        jump->phase,
                  figure(jump->from),        figure(jump->to), figure(jump->factor)};
-  return body;
-}
-
-JudgedBody& add_step(Report& report, const Judgement& layers, const StepJudgement& step) {
-  JudgedBody& body = add_judgement(report, layers, true);
-  const auto count = [](const Compared& each) { return CountEntry{each.compared, each.total}; };
-  body.coverage = {count(step.modules), count(step.parameters), count(step.gradients),
-                   count(step.updates), figure(step.sensitivity)};
-  StepEntry entry{step.has_twins,  step.steps,     step.place, step.results,
-                  step.lost_twins, step.near_ties, step.depth, step.rounding};
-  for (auto& point : entry.depth) {
-    point.twins = figure(point.twins);
-    point.real = figure(point.real);
-  }
-  if (entry.rounding) {
-    for (double& error : entry.rounding->errors) error = figure(error);
-    for (auto& source : entry.rounding->sources) source.share = figure(source.share);
-    for (auto& [what, tolerance] : entry.rounding->tolerances) tolerance = figure(tolerance);
-  }
-  if (entry.fault) entry.fault->difference = figure(entry.fault->difference);
-  for (auto& result : entry.results) {
-    result.difference = figure(result.difference);
-    result.limit = figure(result.limit);
-  }
-  body.step = std::move(entry);
   return body;
 }
 

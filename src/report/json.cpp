@@ -241,8 +241,23 @@ void fields(Field& field, RoundingAccount& entry) {
 }
 
 template <class Field>
+void fields(Field& field, LineEntry& entry) {
+  field("kind", entry.kind);
+  field.if_set("operator", entry.operator_name);
+}
+
+template <class Field>
+void fields(Field& field, SourceEntry& entry) {
+  field("side", entry.side);
+  field("file", entry.file);
+  field("line", entry.line);
+  field("function", entry.function);
+}
+
+template <class Field>
 void fields(Field& field, FaultPlace& entry) {
   field("module", entry.module);
+  field.if_set("class", entry.class_name);
   field("tensor", entry.tensor);
   field("pass", entry.pass);
   field("step", entry.step);
@@ -253,6 +268,7 @@ void fields(Field& field, FaultPlace& entry) {
   field("factor", entry.factor);
   field.if_set("observation", entry.observation);
   field.if_set("maps", entry.maps);
+  field("line", entry.line);
 }
 
 template <class Field>
@@ -327,6 +343,7 @@ void fields(Field& field, JudgedBody& entry) {
   field.if_set("shared_inaccuracies", entry.shared_inaccuracies);
   field("coverage", entry.coverage);
   field("step", entry.step);
+  field("source", entry.source);
   field("inject_changed_bits", entry.inject_changed_bits);
   field("trials", entry.trials);
   field("remedies", entry.remedies);

@@ -18,7 +18,7 @@ double height_of(double difference) {
          (kGreatestExponent - kLeastExponent);
 }
 
-std::string depth_chart(const StepEntry& step, const std::string& pass) {
+std::string depth_chart(const StepEntry& step, StepPass pass) {
   std::vector<DepthPoint> points;
   std::ranges::copy_if(step.depth, std::back_inserter(points),
                        [&](const DepthPoint& point) { return point.pass == pass; });
@@ -49,11 +49,12 @@ std::string depth_chart(const StepEntry& step, const std::string& pass) {
   // A parameter's own fault is marked at its module.
   auto fault = points.end();
   if (const auto& place = step.fault;
-      place && (place->pass == "start" ? "forward" : place->pass) == pass) {
+      place && (place->pass == StepPass::start ? StepPass::forward : place->pass) == pass) {
     fault = std::ranges::find(points, place->tensor, &DepthPoint::tensor);
     if (fault == points.end())
       fault = std::ranges::find_if(points, [&](const DepthPoint& point) {
-        return place->module == "loss" || point.tensor.starts_with(place->module + '/');
+        return place->module == shown_name(Place{Place::Kind::loss}) ||
+               point.tensor.starts_with(place->module + '/');
       });
   }
   if (fault != points.end()) {
@@ -61,9 +62,9 @@ std::string depth_chart(const StepEntry& step, const std::string& pass) {
     chart.line({{x, 0}, {x, 1}}, "fault");
     chart.label(x, -0.06, x < 0.5 ? "start" : "end", "first fault");
   }
-  chart.below(0, "start", pass == "forward" ? "input" : "loss");
-  chart.below(1, "end", pass == "forward" ? "output" : "input");
-  return chart.figure(fmt::format("The {} pass, module by module.", pass));
+  chart.below(0, "start", pass == StepPass::forward ? "input" : "loss");
+  chart.below(1, "end", pass == StepPass::forward ? "output" : "input");
+  return chart.figure(fmt::format("The {} pass, module by module.", word_for(pass)));
 }
 
 std::string fault_chart(const FaultMap& map) {
@@ -101,7 +102,7 @@ std::string step_figures(const StepEntry& step) {
         "tensor's size: <b class=\"real\">real values</b>{}.</p><div "
         "class=\"figures\">{}{}</div>\n",
         step.twins ? " and <b class=\"twins\">fp64 twins</b> (dashed)" : "",
-        depth_chart(step, "forward"), depth_chart(step, "backward"));
+        depth_chart(step, StepPass::forward), depth_chart(step, StepPass::backward));
   if (!step.fault || step.fault->maps.empty()) return text;
   text += fmt::format("<h2>Where {} is wrong</h2><div class=\"figures\">",
                       html_escaped(step.fault->tensor));

@@ -5,9 +5,11 @@
 #include <algorithm>
 #include <ranges>
 
+#include "local_layers.hpp"
 #include "shardiff/diff/gap.hpp"
-#include "shardiff/judge/thresholds.hpp"
 #include "shardiff/mesh/join.hpp"
+#include "shardiff/numeric/error.hpp"
+#include "shardiff/trace/limits.hpp"
 
 namespace shardiff {
 namespace {
@@ -96,6 +98,37 @@ void settle_gradients(Evidence& evidence, const Layer& layer) {
   }
 }
 
+// Each side with its own operands. The other's tensors give the shapes, and the figures of a diff.
+Evidence joined_layers(const Capture& full, const Capture& sharded, const Layouts& layouts) {
+  Evidence evidence{.full = joined_alone(full),
+                    .ranks = sharded.ranks,
+                    .layouts = sharded.layouts,
+                    .chain = Chain::inputs_checked,
+                    .skips_misfits = layouts.empty()};
+  for (const auto& layer : full.layers) {
+    const auto other = std::ranges::find(sharded.layers, layer.name, &Layer::name);
+    if (other == sharded.layers.end()) continue;
+    // Autocast on one side only is a loss of precision, not something to allow for.
+    evidence.layers.push_back(layer);
+    if (other->autocast != layer.autocast) evidence.layers.back().autocast = DType::fp64;
+  }
+  for (const auto& [pattern, layout] : layouts) {
+    std::erase_if(evidence.layouts, [&, wanted = pattern](const auto& entry) {
+      return name_matches(wanted, entry.first);
+    });
+    evidence.layouts[pattern] = layout;
+  }
+  for (const auto& layer : evidence.layers) settle_gradients(evidence, layer);
+  return evidence;
+}
+
+bool has_only_narrow_sums(const Judgement& layers) {
+  return layers.verdict == Verdict::precision_loss &&
+         std::ranges::all_of(layers.causes, [](const Finding& cause) {
+           return !cause.is_fault() || cause.cause == Cause::low_precision_accumulation;
+         });
+}
+
 }  // namespace
 
 Evidence layers_alone(Capture capture, const Layouts& layouts) {
@@ -112,26 +145,60 @@ Evidence layers_alone(Capture capture, const Layouts& layouts) {
   return evidence;
 }
 
-Evidence paired_layers(const Capture& full, const Capture& sharded, const Layouts& layouts) {
-  Evidence evidence{.full = joined_alone(full),
-                    .ranks = sharded.ranks,
-                    .layouts = sharded.layouts,
-                    .chain = Chain::with_gaps};
-  for (const auto& layer : full.layers) {
-    const auto other = std::ranges::find(sharded.layers, layer.name, &Layer::name);
-    if (other == sharded.layers.end()) continue;
-    // Autocast on one side only is a loss of precision, not something to allow for.
-    evidence.layers.push_back(layer);
-    if (other->autocast != layer.autocast) evidence.layers.back().autocast = DType::fp64;
+Judgement score_layers(const Capture& full, const Capture& sharded, bool are_alike,
+                       const Layouts& layouts, JudgeOptions options) {
+  if (full.layers.empty() || sharded.layers.empty()) return {};
+  // Twins cover every element, so the sigmas need only enough to tell the arithmetic.
+  constexpr Index kSampleBesideTwins = 16384;
+  const auto has_twins = [](const Capture& each) { return each.graph && each.graph->has_twins; };
+  if (has_twins(full) && has_twins(sharded) && options.sample == 0) {
+    options.sample = kSampleBesideTwins;
+    options.mentions_sample = false;
   }
-  for (const auto& [pattern, layout] : layouts) {
-    std::erase_if(evidence.layouts, [&, wanted = pattern](const auto& entry) {
-      return name_matches(wanted, entry.first);
-    });
-    evidence.layouts[pattern] = layout;
+  std::optional<Judgement> joined;
+  try {
+    if (are_alike) joined = judge(joined_layers(full, sharded, layouts), options);
+  } catch (const InputError&) {
+    if (!layouts.empty()) throw;  // otherwise the shards only fit no layout that is known
   }
-  for (const auto& layer : evidence.layers) settle_gradients(evidence, layer);
-  return evidence;
+  if (joined && joined->first_different)
+    joined->first_different = module_of(*joined->first_different);
+  if (joined && !has_only_narrow_sums(*joined)) return *joined;
+  // Ranks that share the tokens have shorter sums, so one kernel is off by other amounts.
+  Judgement local = judge_layers_locally(full, sharded, options);
+  return joined && (is_fault(local.verdict) || local.tensors.empty()) ? *joined : local;
+}
+
+CoverageEntry layer_coverage(const Capture& capture, const Evidence& evidence,
+                             const Judgement& judgement) {
+  std::set<std::string> parameters;
+  std::set<std::string> gradients;
+  std::set<std::string> judged;
+  double sensitivity = 0;
+  for (const auto& tensor : judgement.tensors) {
+    for (const auto& side : {tensor.unsharded, tensor.sharded}) {
+      if (side) judged.insert(tensor.name);
+      if (side && side->score.relative_noise > 0 && side->score.relative_noise < kAllNoise)
+        sensitivity = std::max(sensitivity, side->score.power.whole);
+    }
+  }
+  for (const auto& layer : evidence.layers) {
+    for (const std::string role : {"weight", "bias"}) {
+      if (evidence.full.contains(layer.prefix + role))
+        parameters.insert(module_of(layer.name) + role);
+      if (judged.contains(layer.prefix + "grad_" + role))
+        gradients.insert(module_of(layer.name) + role);
+    }
+  }
+  const auto all_of = [](const auto& names) {
+    return CountEntry{std::ssize(names), std::ssize(names)};
+  };
+  return {.modules = {std::ssize(evidence.layers), std::ssize(capture.layers) +
+                                                       std::ssize(capture.unseen) +
+                                                       std::ssize(capture.skipped)},
+          .parameters = all_of(parameters),
+          .gradients = all_of(gradients),
+          .sensitivity = sensitivity > 0 ? sensitivity : HUGE_VAL};
 }
 
 }  // namespace shardiff

@@ -3,7 +3,6 @@
 #include <filesystem>
 #include <ranges>
 
-#include "capture_account.hpp"
 #include "capture_layers.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/ops/registry.hpp"
@@ -12,7 +11,6 @@
 #include "shardiff/report/privacy.hpp"
 #include "shardiff/study/check.hpp"
 #include "shardiff/study/given_files.hpp"
-#include "step_layers.hpp"
 
 namespace shardiff {
 namespace {
@@ -53,7 +51,7 @@ Strings notes_on_sides(const Capture& full, const Capture& sharded, bool same_fi
 
 // Where no step was captured, a last layer that is far wider than its input is taken for the head.
 std::set<Index> vocabulary_of(const Capture& capture) {
-  if (capture.steps) return vocabulary_sizes(*capture.steps);
+  if (capture.graph) return vocabulary_sizes(*capture.graph);
   const TensorMap& tensors = capture.ranks.front();
   for (const auto& layer : capture.layers | std::views::reverse) {
     const auto weight = tensors.find(layer.prefix + "weight");
@@ -64,11 +62,39 @@ std::set<Index> vocabulary_of(const Capture& capture) {
   return {};
 }
 
-// For one capture alone, for those of format 1, and for those that were cut short.
-void judge_layers_only(Evidence evidence, const CaptureAccount& account, const Json& config,
-                       Report& report) {
-  evidence.missing = account.missing;
-  evidence.lost_gradients = account.lost_gradients;
+// What a capture's own files say is missing. `which` is "The capture", or names its side.
+std::vector<Missing> gaps_in(const Capture& capture, std::string_view which, bool only_layers) {
+  std::vector<Missing> missing;
+  if (const auto& cut = capture.incomplete)
+    missing.push_back({fmt::format("{} is incomplete: {}", which, cut->what), cut->remedy});
+  if (only_layers && !capture.unseen.empty())
+    missing.push_back(
+        {fmt::format("{} ({}) had no weight that could be read",
+                     counted(std::ssize(capture.unseen), "layer"), listed(capture.unseen, 3)),
+         "Turn offloading off, or leave them out with --only or only=."});
+  return missing;
+}
+
+// With no other side, each layer is held to its formula, and that is all.
+Report check_alone(const Capture& capture, const Json& config) {
+  if (config.contains("mesh"))
+    throw InputError("--mesh needs the unsharded capture too, which gives the full shapes");
+  Environment facts;
+  add_settings(capture, "", facts);
+  Report report = new_report("check", config, facts);
+  Evidence evidence;
+  if (capture.graph && !ran_alike(*capture.graph, *capture.graph)) {
+    evidence.missing = {{"The ranks ran other data or other modules, so they make no whole",
+                         "Give the unsharded capture too."}};
+  } else if (capture.layers.empty() && !capture.incomplete) {
+    evidence.missing = {
+        {"The capture has no operands of a linear or norm layer",
+         "Give the other capture too, or capture without --compact or compact=True."}};
+  } else {
+    evidence = layers_alone(capture, layouts_from(config));
+  }
+  const auto gaps = gaps_in(capture, "The capture", true);
+  evidence.missing.insert(evidence.missing.begin(), gaps.begin(), gaps.end());
   Judgement judgement = judge(evidence, judge_settings(parse_case(config)));
   const auto odd = std::ranges::find_if(judgement.tensors, [](const TensorJudgement& tensor) {
     return tensor.verdict == Verdict::defect && tensor.unsharded_is_wrong();
@@ -82,61 +108,52 @@ void judge_layers_only(Evidence evidence, const CaptureAccount& account, const J
   if (is_pass(judgement.verdict))
     judgement.notes.emplace_back(
         "Only the captured layers are judged. A fault between them, or in a hook on a gradient, is "
-        "seen only if it is large.");
+        "not seen.");
   for (auto* name : {&judgement.first_different, &judgement.first_faulty}) {
     if (*name) *name = module_of(**name);
   }
   report.problem = fmt::format("check  {}  {}", counted(std::ssize(evidence.layers), "layer"),
                                counted(std::max<Index>(std::ssize(evidence.ranks), 1), "rank"));
   JudgedBody& body = add_judgement(report, judgement, true);
-  body.one_side = evidence.ranks.empty() || evidence.sharded_alone;
-  body.coverage = coverage_of(account, evidence, judgement);
-}
-
-Report check_alone(const Capture& capture, const Json& config) {
-  if (config.contains("mesh"))
-    throw InputError("--mesh needs the unsharded capture too, which gives the full shapes");
-  Environment facts;
-  add_settings(capture, "", facts);
-  Report report = new_report("check", config, facts);
-  CaptureAccount account = account_for(capture);
-  Evidence evidence;
-  if (capture.steps && !ran_alike(*capture.steps, *capture.steps)) {
-    account.missing.push_back({"The ranks ran other data or other modules, so they make no whole",
-                               "Give the unsharded capture too."});
-  } else if (capture.layers.empty() && !capture.incomplete) {
-    account.missing.push_back(
-        {"The capture has no operands of a linear or norm layer",
-         "Give the other capture too, or capture without --compact or compact=True."});
-  } else {
-    evidence = layers_alone(capture, layouts_from(config));
-    account.missing.insert(account.missing.end(), evidence.missing.begin(), evidence.missing.end());
-  }
-  judge_layers_only(std::move(evidence), account, config, report);
+  body.one_side = true;
+  body.coverage = layer_coverage(capture, evidence, judgement);
   std::set<Index> vocabulary;
   for (const Index shard : vocabulary_of(capture))
     vocabulary.insert({shard, shard * std::ssize(capture.ranks)});
-  hide_token_ids(vocabulary, std::get<JudgedBody>(report.body));
+  hide_token_ids(vocabulary, body);
   add_notes(report, capture.notes);
   return report;
 }
 
-void check_layers(Capture& full, Capture& sharded, const Json& config, Report& report) {
-  CaptureAccount account = account_for(full, sharded);
-  Evidence evidence;
-  const Steps* steps = sharded.steps ? &*sharded.steps : nullptr;
-  if (steps == nullptr || ran_alike(full.steps ? *full.steps : *steps, *steps)) {
-    evidence = paired_layers(full, sharded, layouts_from(config));
-  } else if (account.missing.empty()) {
-    account.missing.push_back({"The unsharded capture is from an older version",
-                               "Capture it again, so that ranks with other data can be matched."});
+StepJudgement judge_captures(Capture& full, Capture& sharded, const Json& config) {
+  const bool only_layers = !full.graph || !sharded.graph || full.incomplete || sharded.incomplete;
+  StepOptions options{
+      [&](const std::string& module) { return full.wanted(module) && sharded.wanted(module); },
+      judge_settings(parse_case(config)),
+      {},
+      gaps_in(full, "The unsharded capture", only_layers)};
+  std::ranges::copy(gaps_in(sharded, "The sharded capture", only_layers),
+                    std::back_inserter(options.missing));
+  // Format 1 was for ranks that each have the whole batch.
+  const bool are_alike =
+      !sharded.graph || ran_alike(full.graph ? *full.graph : *sharded.graph, *sharded.graph);
+  if (only_layers && !are_alike) {
+    // Layers alone cannot tell other data from a fault.
+    full.layers.clear();
+    sharded.layers.clear();
+    if (options.missing.empty())
+      options.missing.push_back(
+          {"The unsharded capture is from an older version",
+           "Capture it again, so that ranks with other data can be matched."});
   }
-  if (evidence.layers.empty() && !full.incomplete && !sharded.incomplete && steps == nullptr)
-    throw InputError(
-        "the two captures have no layer name in common. Capture the same module of each, or give "
-        "capture() a rename function");
-  judge_layers_only(std::move(evidence), account, config, report);
-  std::get<JudgedBody>(report.body).one_side = false;
+  if (only_layers) {
+    full.graph = graph_of_layers(full);
+    sharded.graph = graph_of_layers(sharded);
+  }
+  options.layers = score_layers(full, sharded, are_alike, layouts_from(config), options.judge);
+  // The layers' gradients are then no end results, and only their sigmas have looked at them.
+  if (only_layers) std::ranges::copy(options.layers.missing, std::back_inserter(options.missing));
+  return judge_steps(*full.graph, *sharded.graph, std::move(options));
 }
 
 }  // namespace
@@ -153,23 +170,15 @@ Report check_captures(const Strings& files, const Json& config) {
   add_settings(full, "unsharded.", facts);
   add_settings(sharded, "sharded.", facts);
   Report report = new_report("check", config, facts);
-  if (full.steps && sharded.steps && !full.incomplete && !sharded.incomplete) {
-    StepJudgement step = judge_steps(*full.steps, *sharded.steps, [&](const std::string& module) {
-      return full.wanted(shown_name(module)) && sharded.wanted(shown_name(module));
-    });
-    const Judgement whole = judge_with_layers(step, full, sharded, layouts_from(config),
-                                              judge_settings(parse_case(config)));
-    report.problem =
-        fmt::format("check  {}  {}  {}", counted(step.modules.total, "module"),
-                    counted(step.steps, "step"), counted(std::ssize(sharded.ranks), "rank"));
-    add_step(report, whole, step).one_side = false;
-    if (config.value("fail-on", "") == "tolerance" && report.verdict == Outcome::rounding &&
-        !tests_any_tolerance(report))
-      add_notes(report, {"--fail-on tolerance has nothing to test, since no layer's shards could "
-                         "be joined. Leave it out, and the verdict decides."});
-  } else {
-    check_layers(full, sharded, config, report);
-  }
+  const StepJudgement step = judge_captures(full, sharded, config);
+  report.problem =
+      fmt::format("check  {}  {}  {}", counted(step.modules.total, "module"),
+                  counted(step.steps, "step"), counted(std::ssize(sharded.ranks), "rank"));
+  add_step(report, step).one_side = false;
+  if (config.value("fail-on", "") == "tolerance" && report.verdict == Outcome::rounding &&
+      !tests_any_tolerance(report))
+    add_notes(report, {"--fail-on tolerance has nothing to test, since no layer's shards could be "
+                       "joined. Leave it out, and the verdict decides."});
   hide_token_ids(vocabulary, std::get<JudgedBody>(report.body));
   std::error_code ignored;
   add_notes(report, notes_on_sides(full, sharded,

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "shardiff/judge/thresholds.hpp"
+#include "shardiff/trace/limits.hpp"
 
 namespace shardiff {
 namespace {
@@ -13,7 +13,8 @@ using Sides = std::array<std::optional<Diagnosis>, 2>;
 // What one rank's operands determine. A layer that holds a part of its weight has each result
 // whole, or as a term of a sum that it may have reduced already.
 Evidence own_results(const Capture& capture, std::size_t rank, const TensorMap& wholes) {
-  Evidence evidence{.full = capture.ranks[rank], .chain = Chain::vouched, .skips_misfits = true};
+  Evidence evidence{
+      .full = capture.ranks[rank], .chain = Chain::inputs_checked, .skips_misfits = true};
   // One call of each shape shows the kernel. The last is taken, since the first may be a pipeline's
   // trial on uninitialised memory.
   std::map<std::pair<std::string, Shape>, const Layer*> last_calls;

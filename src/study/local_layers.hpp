@@ -1,6 +1,6 @@
 #pragma once
 
-#include "shardiff/study/capture.hpp"
+#include "shardiff/capture/capture.hpp"
 
 namespace shardiff {
 

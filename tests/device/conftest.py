@@ -16,7 +16,7 @@ import torch
 pytest.register_assert_rewrite("comparing")
 
 # These take seconds to import, which each fork would otherwise spend again.
-import shardiff.capturing  # noqa: E402, F401
+import shardiff.api  # noqa: E402, F401
 import torch._dynamo  # noqa: E402
 import torch.distributed.tensor.parallel  # noqa: E402
 from forks import RANK_SECONDS, Failed, run_forked  # noqa: E402

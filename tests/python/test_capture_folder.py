@@ -246,7 +246,8 @@ def test_a_second_script_under_one_launcher_is_another_run():
         if rank == 0:
             shutil.copytree("run", "first")
         dist.barrier()
-        shardiff.ledger.CAPTURES_BEGUN.clear()  # as in a new process, which finds the same store
+        # As in a new process, which finds the same store.
+        shardiff.rendezvous.saved_files.CAPTURES_BEGUN.clear()
         capture_rank("run", rank)
 
     on_ranks(capture_twice)

@@ -9,7 +9,7 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
-import shardiff.capturing
+import shardiff.api
 import torch
 import torch.distributed as dist
 

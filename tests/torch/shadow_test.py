@@ -17,10 +17,10 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from ranks import Run, finish, start_ranks
-from shardiff.norm_forms import default_epsilon
-from shardiff.shadow import presence
+from shardiff.compat import unobserved
+from shardiff.record.norm_forms import default_epsilon
+from shardiff.rendezvous import presence
 from shardiff.shadow.run import ShadowRun
-from shardiff.tensors import unobserved
 from torch import nn
 
 

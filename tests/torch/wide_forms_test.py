@@ -5,11 +5,11 @@ import unittest
 
 import torch
 import torch.nn.functional as F
-from shardiff import attention_math
+from shardiff.compat import unobserved
+from shardiff.record import attention_math
 from shardiff.shadow.operators import operator_of
 from shardiff.shadow.run import ShadowRun
 from shardiff.shadow.wide_forms import WIDE_FORMS, NoWideForm
-from shardiff.tensors import unobserved
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 aten = torch.ops.aten

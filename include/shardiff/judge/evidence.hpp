@@ -24,9 +24,9 @@ struct Layer {
 // How the layers hang together.
 enum class Chain : std::uint8_t {
   none,
-  whole,      // a layer's activations come from earlier layers, which answer for them
-  with_gaps,  // likewise, but steps that were not captured may lie between them
-  vouched,    // likewise, and other evidence has compared the operands, in any layout
+  whole,           // a layer's activations come from earlier layers, which answer for them
+  with_gaps,       // likewise, but steps that were not captured may lie between them
+  inputs_checked,  // likewise, and other evidence has compared the operands, in any layout
 };
 
 [[nodiscard]] constexpr bool is_captured(Chain chain) { return chain >= Chain::with_gaps; }
@@ -41,17 +41,6 @@ struct SideHints {
   bool casts_elsewhere = false;  // it is set to round at another step than the other side
 };
 
-// A gradient that one side has and the other has not, or has with NaN or infinity.
-struct LostGradient {
-  std::string layer;
-  std::string tensor;
-  std::string side;  // that lacks it
-  std::string evidence;
-  DType dtype;
-  Shape shape;
-  bool non_finite = false;
-};
-
 struct Evidence {
   std::vector<Layer> layers;
   TensorMap full;
@@ -62,7 +51,6 @@ struct Evidence {
   bool sharded_alone = false;  // `full` only gives the shapes
   Chain chain = Chain::none;
   std::vector<Missing> missing{};
-  std::vector<LostGradient> lost_gradients{};
   bool skips_misfits = false;  // a layer whose tensors do not fit together is left out
 };
 

@@ -29,6 +29,7 @@ struct JudgeOptions {
   std::optional<double> atol;
   std::vector<Allowance> allow;
   Index sample = 0;
+  bool mentions_sample = true;  // in a note, as when the user asked for one
 };
 
 inline const Option<FailOn> kFailOn{"fail-on", Topic::judgement, FailOn::verdict,

@@ -41,6 +41,49 @@ struct CoverageEntry {
   double sensitivity = 0;
 };
 
+// Which parts of a tensor are wrong, along one axis, with a label for each strip of a WrongMap.
+struct FaultMap {
+  std::string axis{};
+  Index extent = 0;
+  Strings labels{};
+  Strings strips{};
+};
+
+// What happens on the first line of a report's source.
+struct LineEntry {
+  FaultSource::Kind kind{};
+  std::string operator_name{};
+};
+
+struct FaultPlace {
+  std::string module{};  // or loss, gradients, clip or optimizer
+  std::string class_name{};
+  std::string tensor{};
+  StepPass pass{};
+  Index step = 1;
+  std::vector<Index> ranks{};
+  std::string rows{};
+  std::string columns{};
+  std::optional<double> difference{};
+  std::optional<double> factor{};
+  std::string observation{};
+  std::vector<FaultMap> maps{};
+  std::optional<LineEntry> line{};
+};
+
+struct SourceEntry {
+  std::string side{};
+  std::string file{};
+  Index line = 0;
+  std::string function{};
+};
+
+struct LostTwin {
+  std::string side{};
+  std::string what{};
+  Strings modules{};
+};
+
 struct StepEntry {
   bool twins = false;
   Index steps = 0;
@@ -89,6 +132,7 @@ struct JudgedBody {
   Index shared_inaccuracies = 0;
   std::optional<CoverageEntry> coverage{};
   std::optional<StepEntry> step{};
+  std::optional<std::vector<SourceEntry>> source{};
   std::optional<bool> inject_changed_bits{};
   std::optional<TrialsEntry> trials{};
   std::optional<std::vector<RemedyEntry>> remedies{};

@@ -23,6 +23,8 @@ struct Statement {
   bool code = false;  // to be pasted, so never wrapped
 };
 
+inline constexpr const char* kLineLabel = "Line";
+
 struct Document {
   std::string title;
   std::string verdict;

@@ -12,12 +12,14 @@ namespace shardiff {
 
 // Each sets the verdict, the causes and the body, and returns the body for further fields.
 JudgedBody& add_judgement(Report& report, const Judgement& judgement, bool by_layer);
-// `layers` is the judgement of the step's linear, norm and clipping layers, with the verdict, the
-// causes and the first faulty module of the whole.
-JudgedBody& add_step(Report& report, const Judgement& layers, const StepJudgement& step);
+JudgedBody& add_step(Report& report, const StepJudgement& step);
 void add_comparison(Report& report, const Comparison& comparison);
 AlgorithmsBody& add_algorithms(Report& report, const AlgorithmStudy& study);
 NormsBody& add_norms(Report& report, const NormsJudgement& judgement);
+
+// Statistics are cut to a few digits: the rest would only differ from one processor to the next.
+[[nodiscard]] double figure(double value);
+[[nodiscard]] std::optional<double> figure(const std::optional<double>& value);
 
 [[nodiscard]] GemmEntry gemm_entry(const GemmRecord& gemm, std::string side);
 

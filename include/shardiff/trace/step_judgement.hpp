@@ -1,46 +1,81 @@
 #pragma once
 
-#include "shardiff/judge/diagnosis.hpp"
-#include "shardiff/trace/step.hpp"
+#include "shardiff/judge/judgement.hpp"
+#include "shardiff/trace/evidence.hpp"
 
-// The verdict on two captured training steps, as plain data.
+// The verdict on two captured training steps, as plain data. Steps count from 1.
 namespace shardiff {
 
-// Which parts of a tensor are wrong, along one axis. Each strip has a character for each run of
-// indices: 0 to 9 for the share of them that is wrong, or a dot if the strip has none of them.
-struct FaultMap {
-  std::string axis{};  // such as token or column
+enum class StepPass : std::uint8_t { start, forward, backward, update };
+template <>
+inline Strings spellings<StepPass>() {
+  return {"start", "forward", "backward", "update"};
+}
+
+// Which parts of a tensor are wrong, along one axis.
+struct WrongMap {
+  struct Strip {
+    std::optional<IndexKind> of;  // a rank or a sequence, or else the whole tensor
+    Index number = 0;
+    // For each run of indices: 0 to 9 for the share of them that is wrong, or a dot if the strip
+    // has none of them.
+    std::string cells;
+  };
+  IndexKind axis{};
   Index extent = 0;
-  Strings labels{};  // of the strips, such as "rank 1"
-  Strings strips{};
+  std::vector<Strip> strips{};
 };
 
-// Where a fault first shows. Rows and columns are those of the unsharded tensor.
-struct FaultPlace {
-  std::string module{};  // or loss, clip or optimizer
+// The code that first made a wrong value.
+struct FaultSource {
+  enum class Kind : std::uint8_t {
+    differs,    // both sides run this operator, and from equal inputs it gives other results
+    region,     // the results agree before it, and could not be compared from it on
+    last,       // it made the wrong tensor, and nothing before it was found to differ
+    first_use,  // of a value that lacks something
+    call,       // of a module, where the capture has no operators
+  };
+  Kind kind{};
+  std::string operator_name{};
+  std::array<std::vector<SourceFrame>, 2> frames{};  // of each side, the innermost first
+};
+
+template <>
+inline Strings spellings<FaultSource::Kind>() {
+  return {"differs", "region", "last", "first-use", "call"};
+}
+
+// Where a fault first shows. Rows and columns are those of the reference's tensor.
+struct StepFault {
+  Place place{};
   std::string tensor{};
-  std::string pass{};  // start, forward, backward or update
+  StepPass pass{};
   Index step = 1;
   std::vector<Index> ranks{};
-  std::string rows{};
-  std::string columns{};
+  std::vector<Selection> rows{};  // tokens may be followed by their sequences
+  std::optional<Selection> columns{};
   std::optional<double> difference{};  // relative
   std::optional<double> factor{};      // if that is all that differs
-  std::string observation{};
-  std::vector<FaultMap> maps{};
+  std::optional<seen::Any> observation{};
+  std::vector<WrongMap> maps{};
+  std::optional<StepCause> cause{};
+  std::size_t side = kCandidate;
+  std::string class_name{};
+  std::optional<FaultSource> source{};
+  Verdict verdict = Verdict::defect;
 };
 
 // How far apart the two sides are in one module's tensor, relative to its size.
 struct DepthPoint {
   std::string tensor{};
-  std::string pass{};
+  StepPass pass{};
   std::optional<double> twins{};
   std::optional<double> real{};
 };
 
 struct ErrorSource {
-  std::string module{};  // with * for a layer's number
-  std::string pass{};
+  std::string module{};  // as it is shown, with * for a layer's number
+  StepPass pass{};
   double share = 0;
 };
 
@@ -57,17 +92,19 @@ struct RoundingAccount {
 
 struct EndResult {
   std::string name{};
-  std::string kind{};  // parameter, buffer, gradient, update or output
+  ResultKind kind{};
   Index step = 1;
   Verdict verdict = Verdict::identical;
   double difference = 0;
   double limit = 0;
 };
 
-struct LostTwin {
-  std::string side{};
-  std::string what{};
-  Strings modules{};
+// Rounding entered the twins there.
+struct TwinLoss {
+  std::size_t side;
+  StepEvent::Kind kind;
+  std::string what;
+  std::vector<std::optional<std::string>> modules;
 };
 
 struct Compared {
@@ -78,33 +115,45 @@ struct Compared {
 struct StepJudgement {
   Verdict verdict = Verdict::identical;
   bool has_twins = false;
-  bool twins_agree = false;  // every end result was compared, to the twins' own precision
   Index steps = 0;
-  std::optional<FaultPlace> place;
-  std::vector<Finding> causes;
+  std::optional<StepFault> fault;
+  std::optional<StepFault> allowed_fault;  // by --allow
+  std::optional<Place> faulty_layer;       // with no fault in the graph, if its sigmas show one
+  Judgement layers;                        // without the faults that the graph has cleared
   std::vector<EndResult> results;
   std::vector<DepthPoint> depth;  // in the order of execution
+  std::optional<Jump> jump;       // without twins, if the fault lies between two layers
   std::optional<RoundingAccount> rounding;
-  std::vector<LostTwin> lost_twins;
-  Index near_ties = 0;
+  std::vector<TwinLoss> lost_twins;
+  why::NearTies near_ties{};
   Compared modules, parameters, gradients, updates;
   double sensitivity = 0;
-  bool is_in_doubt = false;  // the runs part, for a reason that proves no fault
-  // For each module and side, how far its real values and gradients are from their twins at most.
-  std::map<std::string, std::array<double, 2>> real_errors;
-  std::vector<Missing> missing;
-  Strings notes;
+  bool has_empty_step = false;  // in which all that was compared is zero
+  std::vector<gap::Any> gaps;
+  std::vector<remark::Any> remarks;
 };
 
-// `is_wanted` says which modules the user did not leave out. Layers that a rank numbers from zero
-// are given the reference's numbers.
-[[nodiscard]] StepJudgement judge_steps(const Steps& reference, Steps& candidate,
-                                        const std::function<bool(const std::string&)>& is_wanted);
+struct StepOptions {
+  // Which modules the user did not leave out.
+  std::function<bool(const std::string&)> is_wanted = [](const std::string&) { return true; };
+  JudgeOptions judge{};
+  // The sigmas of the linear, norm and clipping layers: each side's results against its own
+  // operands. They say nothing of how the two sides compare.
+  Judgement layers{};
+  std::vector<Missing> missing{};  // that is known before
+};
+
+// Layers that a rank numbers from zero are given the reference's numbers.
+[[nodiscard]] StepJudgement judge_steps(const StepGraph& reference, StepGraph& candidate,
+                                        StepOptions options = {});
+
+[[nodiscard]] std::string shown_name(const Place& place);
+inline constexpr std::array kSideNames{"unsharded", "sharded"};
 
 // The extents in which an index may be a token's id, and so must stay out of a report.
-[[nodiscard]] std::set<Index> vocabulary_sizes(const Steps& steps);
+[[nodiscard]] std::set<Index> vocabulary_sizes(const StepGraph& graph);
 
 // Whether every rank made the same calls as the reference's first, on the same data.
-[[nodiscard]] bool ran_alike(const Steps& reference, const Steps& candidate);
+[[nodiscard]] bool ran_alike(const StepGraph& reference, const StepGraph& candidate);
 
 }  // namespace shardiff

@@ -11,19 +11,19 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from shardiff.holding import Holding
+from shardiff.frameworks.local_shard import LocalShard
 
 
-def zero3_holding(path: str, parameter: Any) -> Holding | None:
+def zero3_shard(path: str, parameter: Any) -> LocalShard | None:
     part: Tensor | None = getattr(parameter, "ds_tensor", None)
     if part is None:
         return None
     size: int = part.ds_numel  # type: ignore[attr-defined]
     if part.numel() != size:  # it lies on a disk
-        return Holding([], path, part.to("meta"), placeholder=parameter)
+        return LocalShard([], path, part.to("meta"), placeholder=parameter)
     first = size * dist.get_rank(parameter.ds_process_group)
     count = max(0, min(size, parameter.ds_numel - first))  # the last ranks have padding
-    return Holding([], path, part, slice(0, count), parameter)
+    return LocalShard([], path, part, slice(0, count), parameter)
 
 
 def is_cpu_adam(optimizer: object) -> bool:

@@ -9,16 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardiff.attention_math import HIDING_BIAS, Attention
-from shardiff.attentions import sdpa_arguments
-from shardiff.observer import Observer
-from shardiff.shadow.attention import SDPA, sdpa, sequences
+from shardiff.compat import in_backward
+from shardiff.record.attention import sdpa_arguments
+from shardiff.record.attention_math import HIDING_BIAS, Attention
+from shardiff.record.observer import Observer
 from shardiff.shadow.operators import Operator
+from shardiff.shadow.references.attention import SDPA, sdpa, sequences
 from shardiff.shadow.wide_forms import NoWideForm
-from shardiff.tensors import in_backward
 
-PRODUCTS = {"aten::bmm": ("self", "mat2"), "aten::baddbmm": ("batch1", "batch2")}
-SOFTMAXES = {"aten::_softmax", "aten::_safe_softmax"}
 CUDA_KERNELS = {f"{SDPA}{kernel}_attention" for kernel in ("flash", "efficient", "cudnn")}
 SAMPLED_QUERIES = 4
 
@@ -61,9 +59,9 @@ class AttentionWatch:
         name = operator.name
         if not self.observer.running or in_backward():
             self.factors = self.scores = None
-        elif name in PRODUCTS:
-            self.note_product(*(wide[operand] for operand in PRODUCTS[name]))
-        elif name in SOFTMAXES and self.factors is not None:
+        elif operator.rule.batched_factors:
+            self.note_product(*(wide[operand] for operand in operator.rule.batched_factors))
+        elif operator.rule.is_softmax and self.factors is not None:
             (batch, queries, _), keys = self.factors[0].shape, self.factors[1].shape[2]
             scores = wide["self"]
             is_last = wide["dim"] in (-1, scores.dim() - 1) and scores.shape[-1:] == (keys,)

@@ -7,17 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardiff.record.rules import Jump
 from shardiff.shadow.operators import Use
 from shardiff.shadow.wide_forms import WIDE_FORMS
 from shardiff.tensors import has_values, is_float
 
-CHOOSING = {"aten::topk", "aten::sort", "aten::argmax", "aten::argmin"}
 CHOICE_DTYPES = (torch.bool, torch.int64, torch.int32)
-
-# The real run keeps its own answer at a step or a kink. It can then be far from its twin.
-STEPS = {"aten::floor", "aten::ceil", "aten::round", "aten::trunc", "aten::sign", "aten::sgn"}
-STEPS |= {f"{name}_" for name in STEPS}
-KINKS = {"aten::threshold_backward", "aten::hardtanh_backward", "aten::leaky_relu_backward"}
 
 
 def choices_of(use: Use, wide: list[Any]) -> list[tuple[Tensor, Tensor]]:
@@ -38,11 +33,11 @@ def choices_of(use: Use, wide: list[Any]) -> list[tuple[Tensor, Tensor]]:
 def deviations(use: Use, wide: list[Any]) -> Tensor | None:
     """Counts of the elements that chose otherwise than their twins, or fell on the other side of
     a step or a kink. They stay on the device. None for an operator that can do neither."""
-    name, named = use.operator.name, use.named
-    if name in STEPS:
+    jump, named = use.operator.rule.jump, use.named
+    if jump is Jump.STEP:
         result = use.results[0]
         counts = [(result.double() != wide[0]).sum()] if result.is_floating_point() else []
-    elif name in KINKS:
+    elif jump is Jump.KINK:
         edges = [named[key] for key in ("threshold", "min_val", "max_val") if key in named] or [0]
         real, exact = named["self"], use.wide_named["self"]
         counts = [((real > edge) != (exact > edge)).sum() for edge in edges]

@@ -6,33 +6,33 @@ import math
 
 from torch import Tensor
 
-from shardiff.observer import Observer
-from shardiff.shadow.operators import Use, tensors_in
-from shardiff.tensors import has_values, in_backward
-
-NORMS = {"aten::linalg_vector_norm", "aten::_foreach_norm", "aten::norm", "aten::dot"}
-NORMS |= {"aten::sum", "aten::max", "aten::_foreach_powsum", "aten::linalg__powsum"}
-EXPONENTS = {"aten::mul_": 1, "aten::_foreach_mul_": 1, "aten::div_": -1, "aten::_foreach_div_": -1}
+from shardiff.compat import in_backward, storage_key
+from shardiff.format.schema import Sources
+from shardiff.record.observer import Observer
+from shardiff.shadow.operators import Use
+from shardiff.tensors import has_values, tensors_in
 
 
 class ClipWatch:
     def __init__(self, observer: Observer) -> None:
         self.observer = observer
-        self.gradients: set[int] = set()  # the recorded values of backward passes
         self.has_norm = False
         # Each with its exponent. By storage and offset, since gradients may be views of one buffer.
         self.factors: dict[tuple[int, int], list[tuple[Tensor | float, int]]] = {}
+        self.unclipped: dict[int, Sources] = {}  # by storage, its sources before the first factor
 
     def note(self, use: Use) -> None:
-        name = use.operator.name
+        """Call before the operator's results get their nodes."""
+        rule = use.operator.rule
         if in_backward():
             self.has_norm = False
             self.factors.clear()
-        elif name in NORMS and not self.observer.running and not self.has_norm:
-            self.has_norm = not self.gradients.isdisjoint(
+            self.unclipped.clear()
+        elif rule.is_norm and not self.observer.running and not self.has_norm:
+            self.has_norm = not self.observer.graph.gradients.isdisjoint(
                 use.sources.union(*use.by_position.values())
             )
-        if not self.has_norm or name not in EXPONENTS:
+        if not self.has_norm or not rule.scales_by:
             return
         other = use.wide_named.get("other", use.wide_named.get("scalar"))
         if isinstance(other, Tensor) and other.numel() == 1:
@@ -40,11 +40,12 @@ class ClipWatch:
         elif not isinstance(other, float):
             return
         for tensor in filter(has_values, tensors_in(use.named["self"])):
-            self.factors.setdefault(self.key(tensor), []).append((other, EXPONENTS[name]))
+            self.factors.setdefault(self.key(tensor), []).append((other, rule.scales_by))
+            self.unclipped.setdefault(storage_key(tensor), self.observer.sources(tensor))
 
     @staticmethod
     def key(tensor: Tensor) -> tuple[int, int]:
-        return tensor.untyped_storage()._cdata, int(tensor.storage_offset())
+        return storage_key(tensor), int(tensor.storage_offset())
 
     def factor_on(self, gradient: Tensor) -> float:
         storage, _ = self.key(gradient)

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardiff.observer import Sources
+from shardiff.compat import source_rank, tree_map
+from shardiff.format.schema import Sources
+from shardiff.rendezvous.presence import Channel, Presence
 from shardiff.shadow.in_flight import InFlight, work_in
+from shardiff.shadow.messages import MessageLog
 from shardiff.shadow.operands import Operands
-from shardiff.shadow.operators import Operator, tensors_in
-from shardiff.shadow.presence import Channel, Presence
+from shardiff.shadow.operators import Operator
 from shardiff.shadow.twins import NOTHING, byte_range, covers_storage
-from shardiff.tensors import has_values, is_float
+from shardiff.tensors import has_values, is_float, tensors_in
 
-READ_ONLY = {"c10d::send", "c10d::check_for_nan", "c10d::barrier", "c10d::monitored_barrier_"}
-IN_PLACE = {"c10d::allreduce_", "c10d::allreduce_coalesced_", "c10d::reduce_"}
-POINT_TO_POINT = {"c10d::send", "c10d::recv_", "c10d::recv_any_source_"}
 WAIT = dist.Work.wait  # as it is when no capture has patched it
 
 
@@ -28,12 +28,19 @@ class TwinWork:
 
     def __init__(self, result: Any) -> None:
         self.work = work_in(result)
+        self.then: Callable[[], None] | None = None
 
     def wait(self) -> None:
         work = self.work
         if work is not None:
             WAIT(work)
             self.work = None
+
+    def wait_for_result(self) -> None:
+        self.wait()
+        then, self.then = self.then, None
+        if then is not None:
+            then()
 
     def is_done(self) -> bool:
         return self.work is None or self.work.is_completed()
@@ -53,24 +60,24 @@ def sent_and_received(
 ) -> tuple[list[Tensor], list[Tensor]]:
     """The first argument of every collective but send is what it writes."""
     first, rest = tensors_in(args[0]), tensors_in(args[1:])
-    if operator.name in READ_ONLY:
+    if operator.rule.only_sends:
         return first, []
     is_root = operator.name == "c10d::broadcast_" and (
         named["root_rank"] == dist.ProcessGroup.unbox(named["process_group"]).rank()
     )
-    return (first if is_root or operator.name in IN_PLACE else rest), first
+    return (first if is_root or operator.rule.reduces_in_place else rest), first
 
 
 def receive_from_anyone(
     named: dict[str, Any], twins: list[Tensor], all_inside: Callable[[Channel], bool]
-) -> Any:
-    """Waits for the twin's message, since the real one must come from the same rank."""
+) -> tuple[Any, int]:
+    """Waits for the twin's message. The real one must come from the same rank, which it returns."""
     boxed, tag = named["process_group"], named["tag"]
     work = dist.Work.unbox(torch.ops.c10d.recv_any_source_(twins, boxed, tag))
     WAIT(work)
-    source = work._source_rank()
+    source = source_rank(work)
     all_inside(channel_of(named | {"src": source}))  # keeps the count of messages in step
-    return torch.ops.c10d.recv_(named["tensors"], boxed, source, tag)
+    return torch.ops.c10d.recv_(named["tensors"], boxed, source, tag), source
 
 
 class Collectives:
@@ -79,40 +86,51 @@ class Collectives:
         self.presence = Presence()
         self.works: list[TwinWork] = []
         self.in_flight = InFlight(self.twins)
+        self.messages = MessageLog(self.observer.graph)
         self.premultiplier: Tensor | None = None  # of the PREMUL_SUM that is being called
 
     def communicate(self, func: Any, operator: Operator, args: Any, kwargs: Any) -> Any:
         named = operator.bind(args, kwargs)
-        if "barrier" in operator.name or "process_group" not in named:
+        if "process_group" not in named:
             return func(*args, **kwargs)
         sent, received = sent_and_received(operator, args, named)
         channel = channel_of(named)
-        self.observer.groups.add(channel[1])
-        sources = self.observer.event("collective", operator.name)
-        sources |= self.operands.read_all(sent, overwritten=received)
+        sources = self.operands.read_all(sent, overwritten=received)
+        for tensor in filter(has_values, received):
+            if not covers_storage(tensor):  # the node will stand for the rest of the buffer too
+                sources |= self.operands.memory_of(tensor).sources
         self.in_flight.drop_settled()
         floats = [tensor for tensor in sent + received if is_float(tensor)]
-        work, twin_operands = TwinWork(None), None
+        work, twin_operands, has_twins = TwinWork(None), None, False
         if floats and operator.name == "c10d::recv_any_source_":
             twins = self.operands.widen(args[0], written=True)
-            result = receive_from_anyone(named, twins, self.presence.all_inside)
+            result, named["src"] = receive_from_anyone(named, twins, self.presence.all_inside)
+            has_twins = True
         elif floats and all(map(has_values, floats)) and self.presence.all_inside(channel):
             twin_operands = self.twin_operands(operator, args, bool(received))
-            work = TwinWork(func(*twin_operands, **kwargs))
+            work, has_twins = TwinWork(func(*twin_operands, **kwargs)), True
             self.works = [*(w for w in self.works if not w.is_done()), work]
             result = func(*args, **kwargs)
         else:
             result = func(*args, **kwargs)
             sources |= self.drop_twins(f"{operator.name} without twins", floats, received)
+        entry = self.messages.add(operator, named, sources, has_twins)
+        self.messages.note_start(entry, work_in(result), received)
+        sources = frozenset([entry["node"]])
+        if twin_operands is not None and len(received) == 1:
+            twin = tensors_in(twin_operands[0])[0]
+            work.then = partial(self.observer.graph.summarise, entry["node"], twin)
         # Gloo ends a reduce-scatter, inside wait(), with a copy from a buffer of its own.
         awaits_copy = "reduce_scatter" in operator.name and all(t.is_cpu for t in received)
         written = []
         for tensor in filter(has_values, received):
-            written.append((tensor, self.twins.begin_transfer(tensor, work.wait, awaits_copy)))
+            written.append(
+                (tensor, self.twins.begin_transfer(tensor, work.wait_for_result, awaits_copy))
+            )
             memory = self.operands.memory_of(tensor)
-            memory.sources = sources if covers_storage(tensor) else memory.sources | sources
+            memory.sources = sources
         self.in_flight.add(
-            result, written, twin_operands, is_blocking=operator.name not in POINT_TO_POINT
+            result, written, twin_operands, is_blocking=not operator.rule.is_point_to_point
         )
         return result
 
@@ -124,7 +142,7 @@ class Collectives:
             # NCCL would read the narrow factor as fp64. So the twins are multiplied here, and go
             # through a plain SUM.
             self.operands.read(self.premultiplier)
-            for tensor in tensors_in(first if operator.name in IN_PLACE else operands[1]):
+            for tensor in tensors_in(first if operator.rule.reduces_in_place else operands[1]):
                 tensor.mul_(self.operands.widen(self.premultiplier).reshape(()))
             operands[operator.arguments.index("reduce_op")] = torch.classes.c10d.ReduceOp()
         return operands
@@ -139,9 +157,9 @@ class Collectives:
         return sources
 
     def copies(self, value: Any) -> Any:
-        if isinstance(value, (list, tuple)):
-            return type(value)(self.copies(item) for item in value)
-        return self.operands.widen(value).clone() if isinstance(value, Tensor) else value
+        return tree_map(
+            lambda x: self.operands.widen(x).clone() if isinstance(x, Tensor) else x, value
+        )
 
     def is_delivery(self, target: Tensor, source: Tensor) -> bool:
         if not has_values(target) or not has_values(source) or self.twins.find(source) is not None:

@@ -14,11 +14,12 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from shardiff.compat import unobserved
 from shardiff.frameworks.deepspeed import is_cpu_adam
-from shardiff.shadow.operators import Operator, Route
+from shardiff.record.rules import Route
+from shardiff.shadow.operators import Operator
 from shardiff.shadow.repeat import Repeater
 from shardiff.shadow.wide_forms import NoWideForm
-from shardiff.tensors import unobserved
 
 ADAM_TENSORS = ("parameter", "gradient", "exp_avg", "exp_avg_sq", "copy")
 ADAM = Operator(

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
-from torch._C import DispatchKey, DispatchKeySet
-
-from shardiff.obstacles import is_out_of_memory
+from shardiff.compat import call_kernel
+from shardiff.record.obstacles import is_out_of_memory
 from shardiff.shadow.footprint import Footprint
+from shardiff.shadow.nodes import OperatorNodes
 from shardiff.shadow.operands import Operands
-from shardiff.shadow.operators import Operator, tensors_in
+from shardiff.shadow.operators import Operator
 from shardiff.shadow.repeat import run_wide
 from shardiff.shadow.twins import NOTHING
-from shardiff.tensors import has_values, is_float
+from shardiff.tensors import has_values, is_float, tensors_in
 
 
 class CustomOperators:
     def __init__(self, operands: Operands) -> None:
         self.operands, self.twins, self.observer = operands, operands.twins, operands.observer
+        self.nodes = OperatorNodes(operands)
 
     def enter(self, mode: Any, func: Any, operator: Operator, args: Any, kwargs: Any) -> Any:
         """Runs a custom operator with the mode on. Given fp64, its kernel might read nonsense."""
@@ -30,23 +30,22 @@ class CustomOperators:
         # An input that a raw kernel reads shows in no operator, so it is noted here.
         sources = NOTHING.union(*(m.sources for t in tensors if (m := self.twins.find(t))))
         device = next((t.device.type for t in tensors if not t.is_cpu), "cpu")
-        keys = DispatchKeySet(getattr(DispatchKey, torch._C._dispatch_key_for_device(device)))
         outer, self.operands.writer = self.operands.writer, operator.name
         effects, footprint = self.count_effects(), Footprint(tensors)
         self.operands.footprints.append(footprint)
         try:
             with mode:
-                result = func.redispatch(keys, *args, **kwargs)
+                result = call_kernel(func, device, args, kwargs)
             written = [named.get(name) for name in operator.written]
             for tensor in tensors_in([result, *written]):
                 memory = self.twins.find(tensor) if has_values(tensor) else None
                 if memory is not None and not memory.transfers and "c10d" not in operator.name:
                     self.operands.read(tensor)
-                    memory.sources |= sources
+                    self.nodes.add(operator.name, tensor, sources | memory.sources)
                 elif memory is None and has_values(tensor) and is_float(tensor):
-                    self.twins.add(
-                        tensor, sources | self.operands.lose(operator.name, tensor.dtype)
-                    )
+                    lost = self.operands.lose(operator.name, tensor.dtype)
+                    self.twins.add(tensor)
+                    self.nodes.add(operator.name, tensor, sources | lost)
         finally:
             self.operands.writer = outer
             self.operands.footprints.remove(footprint)
@@ -63,8 +62,9 @@ class CustomOperators:
             footprint.has_effects = True
 
     def count_effects(self) -> int:
-        kinds = ("lost", "exported", "random", "collective")
-        return sum(event.count for event in self.observer.events if event.kind in kinds)
+        kinds = ("lost", "exported", "random")
+        events = sum(event.count for event in self.observer.events if event.kind in kinds)
+        return events + len(self.observer.graph.collectives)
 
     def cross_check(
         self, func: Any, operator: Operator, count: int, named: dict[str, Any], result: Any

@@ -10,17 +10,18 @@ import gc
 from contextlib import ExitStack
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from shardiff.compat import is_placeholder, unobserved
+from shardiff.frameworks.dtensor import local_part
 from shardiff.shadow.twins import Twins
-from shardiff.tensors import has_values, is_float, local_part, unobserved
+from shardiff.tensors import has_values, is_float
 
 
 def has_own_memory(tensor: Tensor) -> bool:
     """On the host, a storage that cannot be resized is borrowed, and may be a huge mmap-ed file."""
-    if not has_values(tensor) or tensor._is_zerotensor() or torch._is_functional_tensor(tensor):
+    if not has_values(tensor) or is_placeholder(tensor):
         return False
     storage = tensor.untyped_storage()
     is_aligned = storage.data_ptr() % 8 == 0  # checksums read it as int64

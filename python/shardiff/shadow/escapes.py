@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any, Protocol
 from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from torch.utils._device import _device_constructors
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from shardiff.compat import Future, is_mode_on, list_device_constructors, mode_in_this_thread
 
 
 class Listener(Protocol):
@@ -27,13 +27,8 @@ def under(mode: Any, function: Callable[..., Any]) -> Callable[..., Any]:
     """Modes belong to a thread, so callbacks and new threads would run without this one."""
 
     def call(*args: Any) -> Any:
-        if mode in _get_current_dispatch_mode_stack():
+        with nullcontext() if is_mode_on(mode) else mode_in_this_thread(mode):
             return function(*args)
-        torch._C._push_on_torch_dispatch_stack(mode)
-        try:
-            return function(*args)
-        finally:
-            torch._C._pop_torch_dispatch_stack(None)
 
     return call
 
@@ -54,7 +49,7 @@ def wrap_attribute(
 def patch_escapes(mode: Any, listener: Listener, cleanup: ExitStack) -> None:
     wrap = partial(wrap_attribute, cleanup)
     # `with torch.device(...)` lists the functions that it applies to once, at its first use.
-    _device_constructors()
+    list_device_constructors()
 
     def with_callback(original: Any, future: Any, callback: Callable[..., Any]) -> Any:
         return original(future, under(mode, callback))
@@ -83,8 +78,8 @@ def patch_escapes(mode: Any, listener: Listener, cleanup: ExitStack) -> None:
             listener.note_resize(storage)
         return original(storage, size)
 
-    wrap(torch._C.Future, "then", with_callback)
-    wrap(torch._C.Future, "add_done_callback", with_callback)
+    wrap(Future, "then", with_callback)
+    wrap(Future, "add_done_callback", with_callback)
     wrap(threading.Thread, "start", start)
     wrap(torch, "tensor", literal(0))
     wrap(torch, "as_tensor", literal(0))

@@ -12,8 +12,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-# PyTorch 2.6 has it only if it was built with CUDA.
-STORAGE_REFERENCES = getattr(torch._C, "_storage_Use_Count", lambda _: 0)
+from shardiff.compat import storage_key, storage_references
 
 
 class Footprint:
@@ -25,10 +24,7 @@ class Footprint:
 
     def reference_counts(self) -> list[tuple[int, int]]:
         """Of each argument, and of its storage, which its views refer to."""
-        return [
-            (sys.getrefcount(t), STORAGE_REFERENCES(t.untyped_storage()._cdata))
-            for t in self.arguments
-        ]
+        return [(sys.getrefcount(t), storage_references(storage_key(t))) for t in self.arguments]
 
     def note_new(self, tensor: Tensor) -> None:
         self.made.add(tensor.untyped_storage())

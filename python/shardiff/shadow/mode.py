@@ -6,19 +6,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from shardiff.obstacles import is_out_of_memory, out_of_memory
+from shardiff.compat import (
+    HigherOrderOperator,
+    TorchDispatchMode,
+    call_composite,
+    in_fake_mode,
+    without_function_modes,
+)
+from shardiff.record.obstacles import is_out_of_memory, out_of_memory
+from shardiff.record.rules import Route
 from shardiff.shadow.collectives import Collectives
 from shardiff.shadow.custom import CustomOperators
 from shardiff.shadow.operands import Operands
-from shardiff.shadow.operators import Operator, Route, operator_of
+from shardiff.shadow.operators import Operator, operator_of
 from shardiff.shadow.repeat import Repeater
 from shardiff.shadow.wide_forms import WIDE_FORMS
 from shardiff.tensors import has_values
-
-IMPORTS = {"aten::lift_fresh", "aten::set_"}
 
 
 class TwinMode(TorchDispatchMode):
@@ -42,11 +46,13 @@ class TwinMode(TorchDispatchMode):
         # A DTensor comes back as operators on its local tensors, and on fake ones to find shapes.
         if any(name != "FakeTensor" for name in wrappers):
             return NotImplemented
-        if wrappers or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
+        if wrappers or in_fake_mode():
             return func(*args, **kwargs)
-        with torch._C.DisableTorchFunction():
+        graph = self.operands.observer.graph
+        graph.lines.note_autograd_nodes(graph.call())
+        with without_function_modes():
             try:
-                if isinstance(func, torch._ops.HigherOrderOperator):
+                if isinstance(func, HigherOrderOperator):
                     return self.repeater.repeat_higher_order(func, args, kwargs)
                 return self.route(func, operator_of(func), args, kwargs)
             except (RuntimeError, MemoryError) as error:
@@ -73,18 +79,21 @@ class TwinMode(TorchDispatchMode):
             return self.custom.enter(self, func, operator, args, kwargs)
         if route is Route.DECOMPOSE:
             with self:
-                return func._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+                return call_composite(func, args, kwargs)
         result = func(*args, **kwargs)
         if route is Route.ALLOCATE and has_values(result):
             self.operands.twins.add_blank(result)
             for footprint in self.operands.footprints:
                 footprint.note_new(result)
         elif operator.name == "_c10d_functional::wait_tensor" and has_values(result):
+            self.collectives.messages.note_tensor_wait(result)
             in_flight.note_wait(tensor=result)
         elif operator.name == "aten::record_stream" and has_values(args[0]):
             memory = self.operands.twins.find(args[0])
             if memory is not None and memory.twin is not None:
                 func(memory.twin, *args[1:], **kwargs)
-        elif operator.name in IMPORTS:
+        elif operator.rule.unmerges:
+            self.repeater.nodes.note_view(result)
+        elif operator.rule.imports:
             self.operands.note_import(result)
         return result

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardiff.observer import Observer, Sources
-from shardiff.shadow import operators
+from shardiff.format.schema import Sources
+from shardiff.record.observer import Observer
+from shardiff.record.rules import NARROW_ARGUMENTS
 from shardiff.shadow.footprint import Footprint
 from shardiff.shadow.operators import Operator
 from shardiff.shadow.twins import NOTHING, UNKNOWN_WRITER, Memory, Twins, covers_storage
@@ -101,9 +102,7 @@ class Operands:
     ) -> dict[str, Any]:
         wide = {}
         for name, value in named.items():
-            stays = name in operators.NARROW_ARGUMENTS or (
-                name == "lr" and "fused" in operator.name
-            )
+            stays = name in NARROW_ARGUMENTS or (name == "lr" and "fused" in operator.name)
             wide[name] = value if stays else self.widen(value, name in operator.written)
         # A non_blocking copy to the host cannot be checksummed until it has arrived. The twin's
         # copy comes after it on the same stream, so making that one blocking waits for both.

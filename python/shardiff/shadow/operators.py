@@ -1,66 +1,18 @@
-"""What the shadow run must know about an operator, mostly from its schema."""
+"""What the shadow run must know about an operator, from its schema and its Rule."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from enum import Enum, auto
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey
 
-from shardiff.observer import Sources
-from shardiff.tensors import has_values, is_float
-
-# fmt: off
-# They give another name to memory, and their schemas do not say so.
-ALIASING = {
-    "aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes", "aten::set_",
-    "aten::record_stream", "aten::resize_", "aten::is_pinned", "aten::is_same_size",
-    "aten::_has_compatible_shallow_copy_type", "aten::_fused_sdp_choice", "aten::is_set_to",
-    "_c10d_functional::wait_tensor", "_c10d_functional::_wrap_tensor_autograd",
-}
-ALLOCATING = {
-    "aten::empty", "aten::empty_like", "aten::empty_strided", "aten::empty_permuted",
-    "aten::new_empty", "aten::new_empty_strided",
-}
-# These take only a shape from their first argument.
-SHAPED_LIKE = {
-    "aten::zeros_like", "aten::ones_like", "aten::full_like", "aten::new_zeros", "aten::new_ones",
-    "aten::new_full", "aten::rand_like", "aten::randn_like", "aten::randint_like",
-}
-EXACT = {
-    "aten::zeros", "aten::ones", "aten::zeros_like", "aten::ones_like", "aten::new_zeros",
-    "aten::new_ones", "aten::_amp_update_scale_",
-}
-# These do not read what they write.
-OVERWRITING = {
-    "aten::copy_", "aten::fill_", "aten::zero_", "aten::_foreach_copy_", "aten::_foreach_zero_",
-    "aten::index_put_", "aten::_index_put_impl_", "aten::index_copy_", "aten::index_fill_",
-    "aten::scatter_", "aten::masked_fill_", "aten::masked_scatter_", "aten::normal_",
-    "aten::uniform_", "aten::bernoulli_", "aten::random_", "aten::exponential_",
-}
-# Their schemas hide that they update the running statistics.
-BATCH_NORMS = {
-    "aten::native_batch_norm", "aten::cudnn_batch_norm", "aten::miopen_batch_norm",
-    "aten::batch_norm_update_stats", "aten::batch_norm_gather_stats",
-    "aten::batch_norm_gather_stats_with_counts",
-}
-# Kernels insist on fp32 here, and overflow is the real run's to find.
-NARROW_ARGUMENTS = {"found_inf", "grad_scale", "state_steps"}
-# fmt: on
-
-
-class Route(Enum):
-    PASS = auto()  # it changes no values
-    ALLOCATE = auto()
-    DECOMPOSE = auto()  # it is made of other operators, which come back to the mode
-    ENTER = auto()  # it is not PyTorch's own, so the operators inside it are followed
-    COLLECTIVE = auto()
-    RELOCATE = auto()  # it moves its arguments into a new buffer, and its schema does not say so
-    REPEAT = auto()
+from shardiff.compat import is_only_composite, schema_of, storage_key
+from shardiff.format.schema import Sources
+from shardiff.record.rules import DEFAULT_RULE, Route, Rule, rule_for
+from shardiff.tensors import has_values, is_float, tensors_in
 
 
 @dataclass(frozen=True)
@@ -73,6 +25,7 @@ class Operator:
     is_seeded: bool
     takes_dtype: bool
     defaults: dict[str, Any] = field(default_factory=dict)
+    rule: Rule = DEFAULT_RULE
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """The dispatcher leaves out an argument that has its default value."""
@@ -110,7 +63,7 @@ class Use:
         return any(is_float(t) for value in self.named.values() for t in tensors_in(value))
 
     def is_repeated(self) -> bool:
-        if self.operator.name in EXACT or self.operator.is_random(self.named):
+        if self.operator.rule.is_exact or self.operator.is_random(self.named):
             return False
         return not any(t.is_meta for t in self.inputs + self.targets)
 
@@ -124,53 +77,34 @@ class Use:
 
 
 def route_of(func: Any, name: str) -> Route:
-    if name in ALIASING or func.namespace in ("profiler", "prim"):
+    if (route := rule_for(name).route) is not None:
+        return route
+    if func.namespace in ("profiler", "prim"):
         return Route.PASS
     if func.namespace == "c10d":
         return Route.COLLECTIVE
     # These arrive whole where autograd is off, and to() or reshape() would pass for views.
-    has_kernel = func.has_kernel_for_dispatch_key
-    if has_kernel(DispatchKey.CompositeImplicitAutograd) and not any(
-        has_kernel(key)
-        for key in (DispatchKey.CPU, DispatchKey.CUDA, DispatchKey.CompositeExplicitAutograd)
-    ):
+    if is_only_composite(func):
         return Route.DECOMPOSE
     if func.is_view or torch.Tag.inplace_view in func.tags:
         return Route.PASS
-    if name == "aten::_cudnn_rnn_flatten_weight":
-        return Route.RELOCATE
-    if name in ALLOCATING:
-        return Route.ALLOCATE
     return Route.REPEAT if func.namespace in ("aten", "prims") else Route.ENTER
 
 
 @cache
 def operator_of(func: Any) -> Operator:
-    name, arguments = func._schema.name, func._schema.arguments
+    name, arguments = schema_of(func).name, schema_of(func).arguments
+    rule = rule_for(name)
     written = [a for a in arguments if a.alias_info is not None and a.alias_info.is_write]
-    statistics = {"running_mean", "running_var"} if name in BATCH_NORMS else set()
     is_foreign = func.namespace != "aten"
     return Operator(
         name=name,
         route=route_of(func, name),
         arguments=tuple(a.name for a in arguments),
-        written=frozenset({a.name for a in written} | statistics),
-        overwritten=frozenset(
-            a.name for a in written if a.is_out or name in OVERWRITING or is_foreign
-        ),
+        written=frozenset([*(a.name for a in written), *rule.also_writes]),
+        overwritten=frozenset(a.name for a in written if a.is_out or rule.overwrites or is_foreign),
         is_seeded=torch.Tag.nondeterministic_seeded in func.tags,
         takes_dtype=any(a.name == "dtype" and a.kwarg_only for a in arguments),
         defaults={a.name: a.default_value for a in arguments if a.has_default_value()},
+        rule=rule,
     )
-
-
-def storage_key(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    if isinstance(value, (list, tuple)):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return []

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from shardiff.compat import BEGIN_COALESCING, END_COALESCING, Future, unobserved
 from shardiff.shadow.escapes import wrap_attribute
 from shardiff.shadow.mode import TwinMode
-from shardiff.tensors import unobserved
 
 
 def premultiplier_in(arguments: list[Any]) -> Tensor | None:
@@ -26,9 +26,11 @@ def premultiplier_in(arguments: list[Any]) -> Tensor | None:
 
 def watch_process_groups(mode: TwinMode, cleanup: ExitStack) -> None:
     wrap, collectives = partial(wrap_attribute, cleanup), mode.collectives
-    in_flight = collectives.in_flight
+    in_flight, messages = collectives.in_flight, collectives.messages
 
     def note_wait(work: Any = None) -> None:
+        if isinstance(work, dist.Work):
+            messages.note_wait(work)
         if in_flight.collectives and not mode.is_over:
             with unobserved():
                 in_flight.note_wait(work)
@@ -41,11 +43,13 @@ def watch_process_groups(mode: TwinMode, cleanup: ExitStack) -> None:
     def begin_group(original: Any, /, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
         in_flight.begin_group()
+        messages.begin_group()
 
     def end_group(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         work = original(*args, **kwargs)
         with unobserved():
             in_flight.end_group(work)
+        messages.end_group(work)
         return work
 
     def reduce(original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -58,12 +62,12 @@ def watch_process_groups(mode: TwinMode, cleanup: ExitStack) -> None:
     # DDP waits in C++, before backward() returns.
     for owner, name in (
         (dist.Work, "wait"),
-        (torch._C.Future, "wait"),
+        (Future, "wait"),
         (torch.autograd, "backward"),
     ):
         wrap(owner, name, wait)
-    wrap(dist.ProcessGroup, "_start_coalescing", begin_group)
-    wrap(dist.ProcessGroup, "_end_coalescing", end_group)
+    wrap(dist.ProcessGroup, BEGIN_COALESCING, begin_group)
+    wrap(dist.ProcessGroup, END_COALESCING, end_group)
     for name in dir(dist.ProcessGroup):
         if "reduce" in name and not name.startswith("__"):
             wrap(dist.ProcessGroup, name, reduce)

@@ -6,21 +6,21 @@ import math
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
-from shardiff.norm_forms import default_epsilon
-from shardiff.observer import Sources
-from shardiff.obstacles import is_out_of_memory
-from shardiff.shadow import choices, operators
+from shardiff.compat import storage_key, tree_leaves, tree_map
+from shardiff.format.schema import Sources
+from shardiff.record.norm_forms import default_epsilon
+from shardiff.record.obstacles import is_out_of_memory
+from shardiff.record.rules import NARROW_ARGUMENTS, Jump, Route
+from shardiff.shadow import choices
 from shardiff.shadow.attention_watch import AttentionWatch
 from shardiff.shadow.clipping import ClipWatch
+from shardiff.shadow.nodes import OperatorNodes
 from shardiff.shadow.operands import Operands, wide_dtype
-from shardiff.shadow.operators import Operator, Route, Use, storage_key, tensors_in
-from shardiff.shadow.twins import NOTHING, Memory, byte_range, covers_storage
+from shardiff.shadow.operators import Operator, Use
+from shardiff.shadow.twins import NOTHING, Memory, byte_range
 from shardiff.shadow.wide_forms import WIDE_FORMS, NoWideForm
-from shardiff.tensors import dtype_name, has_values, is_float
-
-CASTS = {"aten::_to_copy", "aten::copy_", "aten::_foreach_copy_", "aten::_chunk_cat"}
+from shardiff.tensors import dtype_name, has_values, is_float, tensors_in
 
 
 def as_list(result: Any) -> list[Any]:
@@ -53,10 +53,11 @@ class Repeater:
         self.operands, self.twins, self.observer = operands, operands.twins, operands.observer
         self.clipping = ClipWatch(self.observer)
         self.attention = AttentionWatch(self.observer)
+        self.nodes = OperatorNodes(operands)
 
     def read_operands(self, operator: Operator, named: dict[str, Any]) -> Use:
         use = Use(operator, named)
-        ignores_self = operator.name in operators.SHAPED_LIKE or named.get("beta") == 0
+        ignores_self = operator.rule.ignores_self or named.get("beta") == 0
         for name, value in named.items():
             is_written = name in operator.written
             if name == "self" and ignores_self and not is_written:
@@ -96,8 +97,8 @@ class Repeater:
                 return wide if math.isfinite(result) else result
             use.sources |= self.steer(use, as_list(wide)) | self.note_rounding(use)
             self.attention.note(operator, use.wide_named)
-        self.note_sources(use)
         self.clipping.note(use)
+        self.nodes.add_results(use)
         return result
 
     def wide_arguments(self, use: Use) -> dict[str, Any]:
@@ -159,10 +160,10 @@ class Repeater:
 
     def steer(self, use: Use, wide: list[Any]) -> Sources:
         name, count = use.operator.name, sum(use.deviations)
-        if name in choices.STEPS or name in choices.KINKS:
+        if use.operator.rule.jump in (Jump.STEP, Jump.KINK):
             return self.observer.event("flipped" if count else "kink", name, count=count)
         if not count:
-            is_choice = name in choices.CHOOSING and use.deviations
+            is_choice = use.operator.rule.jump is Jump.CHOICE and use.deviations
             return self.observer.event("choice", name) if is_choice else NOTHING
         # The program must still learn of an overflow.
         floats = [t for t in use.inputs if is_float(t) and has_values(t)]
@@ -179,7 +180,7 @@ class Repeater:
         if "attention" in name or "flash_attn" in name:
             return self.observer.event("fused-attention", name)
         results = use.float_results()
-        is_cast = name in CASTS and results and use.inputs and is_float(use.inputs[0])
+        is_cast = use.operator.rule.is_cast and results and use.inputs and is_float(use.inputs[0])
         if is_cast and results[0].dtype.itemsize < use.inputs[0].dtype.itemsize:
             return self.observer.event("cast", name, dtype_name(results[0].dtype))
         return NOTHING
@@ -191,7 +192,7 @@ class Repeater:
                 if not has_values(tensor):
                     continue
                 memory = self.operands.memory_of(tensor)
-                if not has_twins or name in operators.NARROW_ARGUMENTS or not is_float(tensor):
+                if not has_twins or name in NARROW_ARGUMENTS or not is_float(tensor):
                     self.take_real_values(tensor, memory)
                 elif name in operator.overwritten:  # out= may have been resized, away from its twin
                     wide = tensors_in(use.wide_named[name])[position]
@@ -234,20 +235,6 @@ class Repeater:
                     memory.sources |= self.operands.lose(use.operator.name, tensor.dtype)
                 self.twins.note_written(tensor, memory)
 
-    def note_sources(self, use: Use) -> None:
-        for name in use.operator.written:
-            for position, tensor in enumerate(tensors_in(use.named.get(name))):
-                if has_values(tensor):
-                    memory = self.operands.memory_of(tensor)
-                    own = use.sources | use.by_position.get(position, NOTHING)
-                    memory.sources = own if covers_storage(tensor) else memory.sources | own
-        new = set(map(id, use.new_tensors()))
-        for position, result in enumerate(use.results):
-            own = use.sources | use.by_position.get(position, NOTHING)
-            for tensor in tensors_in(result):
-                if id(tensor) in new:
-                    self.operands.memory_of(tensor).sources |= own
-
     def relocate(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Takes the twins along, when cuDNN packs an RNN's weights into the buffer it returns."""
         sources = self.operands.read_all(args[0])
@@ -272,5 +259,5 @@ class Repeater:
         use = Use(operator, {}, inputs=tensors, results=tree_leaves(result), sources=sources)
         with self.twins.readback.batch():
             self.note_new_tensors(use, [w.clone() if isinstance(w, Tensor) else w for w in wide])
-        self.note_sources(use)
+        self.nodes.add_results(use)
         return result

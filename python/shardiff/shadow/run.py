@@ -10,19 +10,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
-from torch.utils._pytree import tree_map
 
-from shardiff.observer import Observer, Sources
-from shardiff.shadow import attention, cudnn_rnn, lstm, products
+from shardiff.compat import is_mode_on, storage_key, tree_map, unobserved
+from shardiff.format.schema import Sources
+from shardiff.frameworks.dtensor import local_part
+from shardiff.record.observer import Observer
 from shardiff.shadow.cpu_adam import watch_cpu_adam
 from shardiff.shadow.earlier_tensors import watch_earlier_tensors
 from shardiff.shadow.escapes import patch_escapes
 from shardiff.shadow.mode import TwinMode
 from shardiff.shadow.operands import Operands
 from shardiff.shadow.process_groups import watch_process_groups
+from shardiff.shadow.references import attention, cudnn_rnn, lstm, products
 from shardiff.shadow.twins import NOTHING, byte_range, covers_storage
-from shardiff.tensors import has_values, in_backward, is_float, local_part, unobserved
+from shardiff.tensors import has_values, is_float
 
 BUILT_IN_FORMS = (attention, cudnn_rnn, lstm, products)  # importing them registers their forms
 ACTIVE: list[TwinMode] = []
@@ -76,6 +77,7 @@ class ShadowRun(Observer):
         self.twins.memories.clear()
         self.twins.baselines.clear()
         self.mode.collectives.in_flight.collectives.clear()
+        self.mode.collectives.messages.forget_works()
         self.mode.collectives.presence.leave()
 
     def twin(self, local: Tensor) -> Tensor | None:
@@ -92,8 +94,6 @@ class ShadowRun(Observer):
         # Such as a rank's share of a batch that was drawn whole.
         is_slice = kept and local.is_contiguous()
         memory.marked_slice = (*byte_range(local), kept) if is_slice else None
-        if in_backward():
-            self.mode.repeater.clipping.gradients.add(value)
 
     def is_unchanged(self, local: Tensor) -> bool:
         return self.operands.memory_of(local).is_marked
@@ -109,18 +109,20 @@ class ShadowRun(Observer):
     def mark_rounded(self, local: Tensor, what: str) -> None:
         self.operands.memory_of(local).sources |= self.operands.lose(what, local.dtype)
 
-    def clip_factor(self, local: Tensor) -> float:
-        factor = self.mode.repeater.clipping.factor_on(local)
-        return factor if math.isfinite(factor) else 1
+    def clipping_of(self, local: Tensor) -> tuple[float, Sources | None]:
+        clipping = self.mode.repeater.clipping
+        factor = clipping.factor_on(local)
+        return factor if math.isfinite(factor) else 1, clipping.unclipped.get(storage_key(local))
 
-    def forget_values(self) -> None:
+    def forget_calls(self) -> None:
+        super().forget_calls()
         for memory in list(self.twins.memories.values()):
-            memory.sources = frozenset(source for source in memory.sources if source < 0)
             memory.is_marked = False
 
     def begin_step(self) -> None:
         """What the last step left is compared as its end results, so its history can go."""
         super().begin_step()
+        self.mode.collectives.messages.forget_works()
         for memory in list(self.twins.memories.values()):
             memory.sources, memory.marked_slice = NOTHING, None
 
@@ -154,7 +156,7 @@ class ShadowRun(Observer):
 
     def note_pointer(self) -> None:
         """Code that takes a tensor's data_ptr() or NumPy view may write through it unseen."""
-        if self.operands.footprints and self.mode in _get_current_dispatch_mode_stack():
+        if self.operands.footprints and is_mode_on(self.mode):
             self.mode.custom.note_effects()
 
     def note_export(self, tensor: Tensor) -> None:

@@ -11,7 +11,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from shardiff.observer import Sources
+from shardiff.compat import negated_view
+from shardiff.format.schema import Sources
 from shardiff.shadow.checksums import BLOCK, blocks_between, checksum_without, checksums, storage_as
 from shardiff.shadow.readback import Readback
 from shardiff.tensors import is_float
@@ -258,7 +259,7 @@ class Twins:
             flat = torch.view_as_complex(flat[: len(flat) // 2 * 2].view(-1, 2))
         view = flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
         view = view.conj() if tensor.is_conj() else view
-        return torch._neg_view(view) if tensor.is_neg() else view
+        return negated_view(view) if tensor.is_neg() else view
 
     def adopt(self, tensor: Tensor, memory: Memory, wide: Tensor, is_fresh: bool) -> None:
         """Makes `wide` the twin of a new tensor. If nothing else holds it, it is not copied."""

@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from shardiff.compat import qualified_name, schema_of
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -23,7 +25,7 @@ class WideForm:
 
     def call(self, func: Any, wide: dict[str, Any]) -> Any:
         """Every argument of the schema is given, with its default where the caller left it out."""
-        arguments = func._schema.arguments
+        arguments = schema_of(func).arguments
         named = {a.name: wide.get(a.name, a.default_value) for a in arguments}
         if self.by_name:
             return self.function(**named)
@@ -49,10 +51,7 @@ def wide_form(operator: Any) -> Callable[[Function], Function]:
     function gets the operator's arguments, with fp64 tensors for floating-point ones. It returns
     the same results, and writes in place what the operator writes.
     """
-    name = operator
-    for attribute in ("_qualname", "_qualified_op_name"):
-        name = getattr(operator, attribute, name)
-    name = operator._schema.name if hasattr(operator, "_overloadname") else name
+    name = qualified_name(operator)
     if not isinstance(name, str) or "::" not in name:
         raise ValueError(
             f"wide_form takes an operator, or its name as 'library::name', not {operator!r}"

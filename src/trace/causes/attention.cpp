@@ -1,13 +1,10 @@
 // Compares what some wrong tokens' queries saw on the two sides.
-#include <fmt/format.h>
-
 #include <cmath>
 #include <numeric>
 
+#include "attended_keys.hpp"
 #include "hypotheses.hpp"
-#include "shardiff/judge/thresholds.hpp"
 #include "shardiff/numeric/progress.hpp"
-#include "sights.hpp"
 
 namespace shardiff {
 namespace {
@@ -23,52 +20,51 @@ std::vector<Index> all_up_to(Index count) {
   return numbers;
 }
 
-std::string query_text(const HeadSlot& query) {
-  const AttentionCall& call = query.in->call;
-  const Index sequence = call.first_sequence + query.sequence;
-  const bool has_others = sequence > 0 || call.queries.extent(0) > 1;
-  return fmt::format("query {}{}", query.token,
-                     has_others ? fmt::format(" of sequence {}", sequence) : "");
+// A vote among a few tokens makes a cause likely, and does not recompute the result.
+StepCause voted(Cause cause, why::Any evidence) {
+  return {cause, Basis::allowed, std::move(evidence)};
 }
 
-// Says what is wrong with one query's sights.
-class SightTest {
- public:
-  SightTest(const SightFinder& finder, const Sights& sights, double noise)
-      : finder_(finder), sights_(sights), own_(sights.own), noise_(noise) {}
+bool has_offset(const StepCause& cause) {
+  const auto* rotation = std::get_if<why::OtherRotation>(&cause.evidence);
+  return rotation != nullptr && rotation->offset;
+}
 
-  [[nodiscard]] std::optional<Finding> cause() const {
-    if (sights_.sees_the_same()) return sights_.differing.empty() ? scale() : scores();
-    if (sights_.extra.empty() || !sights_.agreeing.empty() || !sights_.differing.empty())
-      return mask();
-    const HeadVector value = sights_.extra.front().value();
+// Says what is wrong with one query's attended.
+class AttendedKeysTest {
+ public:
+  AttendedKeysTest(const KeyFinder& finder, const AttendedKeys& attended, double noise)
+      : finder_(finder), keys_(attended), own_(attended.own), noise_(noise) {}
+
+  [[nodiscard]] std::optional<StepCause> cause() const {
+    if (keys_.sees_the_same()) return keys_.differing.empty() ? scale() : scores();
+    if (keys_.extra.empty() || !keys_.agreeing.empty() || !keys_.differing.empty()) return mask();
+    const HeadVector value = keys_.extra.front().value();
     const auto origin = finder_.with_value(value);
     if (!origin) return std::nullopt;
     const auto is_own_head = [&](const HeadSlot& each) { return each.head == own_.key_head(); };
-    return finder_.with_value(value, is_own_head) ? mask() : other_head("values", *origin);
+    return finder_.with_value(value, is_own_head) ? mask() : other_head(true, *origin);
   }
 
  private:
-  [[nodiscard]] Finding other_head(const char* what, const HeadSlot& origin) const {
-    return {Cause::head_mapping,
-            fmt::format("query head {} reads the {} of head {}, and in the reference those of "
-                        "head {}",
-                        own_.head, what, origin.head, own_.key_head())};
+  [[nodiscard]] StepCause other_head(bool of_values, const HeadSlot& origin) const {
+    return voted(Cause::head_mapping,
+                 why::OtherHead{of_values, own_.head, {origin.head, own_.key_head()}});
   }
 
-  [[nodiscard]] std::optional<Finding> mask() const {
+  [[nodiscard]] std::optional<StepCause> mask() const {
     std::set<Index> wanted;
-    for (const auto* pairs : {&sights_.agreeing, &sights_.differing}) {
+    for (const auto* pairs : {&keys_.agreeing, &keys_.differing}) {
       for (const auto& pair : *pairs) wanted.insert(pair[0].token);
     }
-    for (const auto& [own, theirs] : sights_.differing) {
+    for (const auto& [own, theirs] : keys_.differing) {
       if (!rotation_between(own.key(), theirs.key(), noise_)) return other_key(theirs);
     }
     std::set<Index> seen = wanted;
-    for (const HeadSlot& key : sights_.missing) wanted.insert(key.token);
+    for (const HeadSlot& key : keys_.missing) wanted.insert(key.token);
     Index elsewhere = 0;
     Index unknown = 0;
-    for (const HeadSlot& key : sights_.extra) {
+    for (const HeadSlot& key : keys_.extra) {
       const auto has_this_key = [&](const HeadSlot& each) {
         return rotation_between(each.key(), key.key(), noise_).has_value();
       };
@@ -78,53 +74,48 @@ class SightTest {
       if (!origin || !seen.insert(origin->token).second) ++(is_known ? elsewhere : unknown);
     }
     // Values that are wrong in themselves look like some keys missing, and as many unknown ones.
-    if (unknown > 0 && !sights_.missing.empty()) return std::nullopt;
-    const auto keys_text = [](const std::set<Index>& keys) {
-      return keys.empty() ? "no key" : runs_text("key", keys, 0);
-    };
-    std::string text = fmt::format("{} sees {}", query_text(own_), keys_text(seen));
-    if (elsewhere > 0) text += fmt::format(" and {} of other sequences", elsewhere);
-    if (unknown > 0)
-      text += fmt::format(" and {} that the reference lacks, such as padding", unknown);
-    return Finding{Cause::wrong_mask,
-                   fmt::format("{}. In the reference it sees {}", text, keys_text(wanted))};
+    if (unknown > 0 && !keys_.missing.empty()) return std::nullopt;
+    const AttentionCall& call = own_.in->call;
+    const Index sequence = call.first_sequence + own_.sequence;
+    const bool has_others = sequence > 0 || call.queries.extent(0) > 1;
+    return voted(Cause::wrong_mask,
+                 why::OtherKeys{own_.token,
+                                has_others ? std::optional(sequence) : std::nullopt,
+                                {seen, wanted},
+                                elsewhere,
+                                unknown});
   }
 
-  [[nodiscard]] std::optional<Finding> scale() const {
-    if (sights_.agreeing.size() < 2) return std::nullopt;
+  [[nodiscard]] std::optional<StepCause> scale() const {
+    if (keys_.agreeing.size() < 2) return std::nullopt;
     const auto gain = [](const HeadSlot& query, const HeadSlot& key) {
       return key.in->call.scale * length_of(query.query()) * length_of(key.key());
     };
     const auto factor_of = [&](const auto& pair) {
-      return gain(sights_.theirs, pair[1]) / gain(own_, pair[0]);
+      return gain(keys_.theirs, pair[1]) / gain(own_, pair[0]);
     };
-    const double factor = factor_of(sights_.agreeing.front());
-    const bool is_one_factor = std::ranges::all_of(sights_.agreeing, [&](const auto& pair) {
+    const double factor = factor_of(keys_.agreeing.front());
+    const bool is_one_factor = std::ranges::all_of(keys_.agreeing, [&](const auto& pair) {
       return std::abs((factor_of(pair) / factor) - 1) <= noise_;
     });
     if (!is_one_factor || std::abs(factor - 1) <= noise_) return std::nullopt;
-    return Finding{
-        Cause::wrong_scale,
-        fmt::format("its scores before the softmax are {:.6g} times the reference's", factor),
-        {{"factor", factor}},
-        "Scale the scores alike on both sides: by the size of one head, which sharding does not "
-        "change."};
+    return voted(Cause::wrong_scale, why::Scaled{why::Scaled::What::scores, factor});
   }
 
-  [[nodiscard]] std::optional<Finding> other_key(const HeadSlot& key) const {
+  [[nodiscard]] std::optional<StepCause> other_key(const HeadSlot& key) const {
     const auto origin = finder_.with_key(key.key());
     if (!origin) return std::nullopt;
-    if (origin->head != own_.key_head()) return other_head("keys", *origin);
-    return Finding{Cause::shard_order, "its keys and its values are in different orders"};
+    if (origin->head != own_.key_head()) return other_head(false, *origin);
+    return voted(Cause::shard_order, why::Reordered{why::Reordered::What::keys});
   }
 
-  [[nodiscard]] std::optional<Finding> scores() const {
-    const Rotation& turn = sights_.rotation;
+  [[nodiscard]] std::optional<StepCause> scores() const {
+    const Rotation& turn = keys_.rotation;
     std::map<Index, Index> offsets;
     bool all_turn_alike = true;
     double largest_change = 0;
-    const std::size_t stride = (sights_.differing.size() / kKeysForOffset) + 1;
-    for (std::size_t number = 0; const auto& [own, theirs] : sights_.differing) {
+    const std::size_t stride = (keys_.differing.size() / kKeysForOffset) + 1;
+    for (std::size_t number = 0; const auto& [own, theirs] : keys_.differing) {
       const auto rotation = rotation_between(own.key(), theirs.key(), noise_);
       if (!rotation) return other_key(theirs);
       const auto offset = number++ % stride == 0 ? rotation->offset(kLargestOffset) : std::nullopt;
@@ -133,39 +124,31 @@ class SightTest {
                                              rotation->precision + turn.precision;
       largest_change =
           std::max(largest_change, std::abs(cosine_of(own_.query(), own.key()) -
-                                            cosine_of(sights_.theirs.query(), theirs.key())));
+                                            cosine_of(keys_.theirs.query(), theirs.key())));
     }
     // Moving every position alike changes the scores only by the rounding of the table.
     if (all_turn_alike && largest_change <= std::max(noise_, kRoundedRotation)) return std::nullopt;
     const Index of_query = turn.offset(kLargestOffset).value_or(0);
     if (all_turn_alike || (of_query == 0 && offsets.empty()))
-      return Finding{Cause::wrong_positions,
-                     "its queries and keys match the reference's, rotated by other angles",
-                     {},
-                     "Give both sides the same positions, and the same base and scaling for the "
-                     "rotary embedding."};
+      return voted(Cause::wrong_positions, why::OtherRotation{});
     const Index offset = of_query != 0 ? of_query : commonest(offsets).first;
-    return Finding{Cause::wrong_positions,
-                   fmt::format("the {} match the reference's, rotated {}{}",
-                               of_query != 0 ? "queries" : "keys", offset_text(offset),
-                               of_query != 0 ? ", and not all keys are" : ""),
-                   {{"offset", static_cast<double>(offset)}}};
+    return voted(Cause::wrong_positions, why::OtherRotation{offset, of_query != 0});
   }
 
-  const SightFinder& finder_;
-  const Sights& sights_;
+  const KeyFinder& finder_;
+  const AttendedKeys& keys_;
   const HeadSlot& own_;
   double noise_;
 };
 
 // The tokens whose rows are wrong, numbered through all sequences. Nothing if the value's rows are
 // not those of the queries.
-std::optional<std::vector<Index>> wrong_tokens(const Scene& scene, Index value,
+std::optional<std::vector<Index>> wrong_tokens(const DiagnosisContext& context, Index value,
                                                const AttentionCall& call) {
-  const StepValue& own = scene.matcher.reference.values[value];
+  const StepValue& own = context.matcher.reference.values[value];
   const Index sequences = call.queries.extent(0);
   const Index length = call.queries.extent(2);
-  std::vector<Index> rows = scene.standings.missing_rows(value);
+  std::vector<Index> rows = context.statuses.missing_rows(value);
   if (rows.empty() || std::ssize(own.rows) != sequences * length) return std::nullopt;
   if (own.shape.size() == 3 && own.shape[0] != sequences) {
     for (Index& row : rows) row = (row % sequences * length) + (row / sequences);
@@ -173,11 +156,12 @@ std::optional<std::vector<Index>> wrong_tokens(const Scene& scene, Index value,
   return rows;
 }
 
-std::optional<Finding> test_attention(const Scene& scene, Index value, const AttentionCall& call) {
-  const Matcher& matcher = scene.matcher;
+std::optional<StepCause> test_attention(const DiagnosisContext& context, Index value,
+                                        const AttentionCall& call) {
+  const Matcher& matcher = context.matcher;
   const std::string& module = matcher.reference.calls[call.call].module;
-  SightFinder::Calls own;
-  SightFinder::Calls theirs;
+  KeyFinder::Calls own;
+  KeyFinder::Calls theirs;
   for (const auto& each : matcher.reference.attentions) {
     if (each.call == call.call) own.push_back(&each);
   }
@@ -187,10 +171,10 @@ std::optional<Finding> test_attention(const Scene& scene, Index value, const Att
   }
   const double noise =
       std::clamp(matcher.match_of(value).limit, kStoredHeadNoise, kLargestHeadNoise);
-  const SightFinder finder(own, theirs, noise);
+  const KeyFinder finder(own, theirs, noise);
 
   std::map<Cause, Index> votes;  // one from each token
-  std::map<Cause, Finding> examples;
+  std::map<Cause, StepCause> examples;
   Index sampled = 0;
   bool all_are_wrong = true;
   const Progress progress;
@@ -198,7 +182,7 @@ std::optional<Finding> test_attention(const Scene& scene, Index value, const Att
   for (const Index number : calls) {
     const AttentionOperands& operands = finder.own()[number];
     const Tensor& queries = operands.call.queries;
-    const auto wrong = wrong_tokens(scene, value, operands.call);
+    const auto wrong = wrong_tokens(context, value, operands.call);
     all_are_wrong = all_are_wrong && wrong;
     const auto tokens = wrong.value_or(all_up_to(queries.extent(0) * queries.extent(2)));
     const auto sample = spread_over(tokens, wrong ? kSampledTokens : 2 * kSampledTokens);
@@ -206,14 +190,16 @@ std::optional<Finding> test_attention(const Scene& scene, Index value, const Att
       progress.update("looking for the cause in attention: token", sampled++,
                       std::ssize(calls) * std::ssize(sample));
       for (const Index head : spread_over(all_up_to(queries.extent(1)), kSampledHeads)) {
-        const auto sights = finder.sights_of(
-            {&operands, token / queries.extent(2), head, token % queries.extent(2)});
-        const auto finding = sights ? SightTest(finder, *sights, noise).cause() : std::nullopt;
+        const auto attended =
+            finder.keys_of({&operands, token / queries.extent(2), head, token % queries.extent(2)});
+        const auto finding =
+            attended ? AttendedKeysTest(finder, *attended, noise).cause() : std::nullopt;
         if (!finding) continue;
         ++votes[finding->cause];
         // With noise, some queries show their offset and others do not.
         const auto [example, is_new] = examples.emplace(finding->cause, *finding);
-        if (!is_new && example->second.fit.size() < finding->fit.size()) example->second = *finding;
+        if (!is_new && !has_offset(example->second) && has_offset(*finding))
+          example->second = *finding;
         break;
       }
     }
@@ -226,23 +212,26 @@ std::optional<Finding> test_attention(const Scene& scene, Index value, const Att
 
 }  // namespace
 
-std::optional<Finding> attention_cause(const Scene& scene, Index value, const std::string& module) {
-  const Steps& steps = scene.matcher.reference;
-  const StepValue& own = steps.values[value];
+std::optional<StepCause> attention_cause(const DiagnosisContext& context, Culprit& culprit) {
+  if (!culprit.value) return std::nullopt;
+  const Index value = *culprit.value;
+  const std::string& module = culprit.fault.place.module;
+  const StepGraph& graph = context.matcher.reference;
+  const StepValue& own = graph.values[value];
   const AttentionCall* before = nullptr;
   const AttentionCall* after = nullptr;
-  for (const auto& call : steps.attentions) {
-    if (call.step != own.step || steps.calls[call.call].rank != own.rank) continue;
+  for (const auto& call : graph.attentions) {
+    if (call.step != own.step || graph.calls[call.call].rank != own.rank) continue;
     if (call.after <= value) before = &call;
     if (call.after > value && after == nullptr) after = &call;
   }
-  if (before != nullptr && is_inside(steps.calls[before->call].module, module)) {
-    if (auto finding = test_attention(scene, value, *before)) return finding;
+  if (before != nullptr && is_inside(graph.calls[before->call].module, module)) {
+    if (auto finding = test_attention(context, value, *before)) return finding;
   }
   if (after == nullptr) return std::nullopt;
   // The scores show early if the softmax is a module, and so does a wrong table of rotations.
-  const bool is_under_way = steps.calls[own.call].parent == after->call;
-  auto finding = test_attention(scene, value, *after);
+  const bool is_under_way = graph.calls[own.call].parent == after->call;
+  auto finding = test_attention(context, value, *after);
   return finding && (is_under_way || finding->cause == Cause::wrong_positions) ? finding
                                                                                : std::nullopt;
 }

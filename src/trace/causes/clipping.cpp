@@ -1,79 +1,44 @@
 // Tells a clip's fault from the factors that it applied, and the norms that it could have seen.
-#include <fmt/format.h>
-
 #include <cmath>
 
-#include "causes.hpp"
+#include "../compare/clipped.hpp"
 #include "hypotheses.hpp"
-#include "shardiff/judge/thresholds.hpp"
 
 namespace shardiff {
 namespace {
 
-Finding clips_by_own_norm() {
-  return {Cause::missing_reduction,
-          "each rank clips by the norm of its own gradients",
-          {},
-          "All-reduce the squared norm over the ranks that hold other shards, and clip by the root "
-          "of that."};
-}
-
-}  // namespace
-
-StepFault clip_fault(const Scene& scene) {
-  double whole = 0;
-  double own_factor = 1;
-  std::map<Index, double> local;
+struct ClippedNorms {
+  double whole = 0;  // the squares of the reference's gradients
+  double factor = 1;
+  std::map<Index, double> local;  // those of each rank's
   std::map<Index, double> factors;
-  for (const auto& parameter : scene.parameters) {
-    const auto pair = scene.wholes(parameter, EndPiece::Kind::gradient, scene.step);
+};
+
+ClippedNorms norms_of(const DiagnosisContext& context) {
+  ClippedNorms norms;
+  for (const auto& parameter : context.parameters) {
+    const auto pair = context.wholes(parameter, ShardSummary::Kind::gradient, context.step);
     if (pair[0].held.empty()) continue;
-    whole += pair[0].sums.totals.squares;
-    own_factor = std::min(own_factor, pair[0].held.front().piece->clip);
+    norms.whole += pair[0].sums.totals.squares;
+    norms.factor = std::min(norms.factor, pair[0].held.front().piece->clip);
     for (const auto& each : pair[1].held) {
-      local[each.piece->rank] += each.sums.totals.squares;
-      if (!each.piece->absent) factors[each.piece->rank] = each.piece->clip;
+      norms.local[each.piece->rank] += each.sums.totals.squares;
+      if (!each.piece->absent) norms.factors[each.piece->rank] = each.piece->clip;
     }
   }
-  StepFault fault{{"clip", "every gradient", "backward", scene.step + 1}};
-  double all = 0;
-  for (const auto& [rank, squares] : local) all += squares;
-  // If the reference was clipped, its factor times its norm is the limit.
-  const auto clips_by = [&](auto squares_on) {
-    return own_factor < 1 &&
-           std::ranges::all_of(
-               factors,
-               [&](const auto& entry) {
-                 const double factor = own_factor * std::sqrt(whole / squares_on(entry.first));
-                 return std::abs((std::min(factor, 1.0) / entry.second) - 1) < kClipEpsilon;
-               });
-  };
-  Strings texts;
-  for (const auto& [rank, factor] : factors) {
-    if (std::abs((factor / own_factor) - 1) > kTwinLimit) fault.place.ranks.push_back(rank);
-    fault.place.difference =
-        std::max(fault.place.difference.value_or(0), std::abs((factor / own_factor) - 1));
-    texts.push_back(fmt::format("{:.6g}", factor));
-  }
-  fault.place.observation = fmt::format(
-      "The gradients agree until they are scaled: the reference's by {:.6g}, and the "
-      "ranks' by {}.",
-      own_factor, listed(texts, 4));
-  if (clips_by([&](Index /*rank*/) { return whole; })) return fault;
-  if (clips_by([&](Index rank) { return local[rank]; })) {
-    fault.cause = clips_by_own_norm();
-  } else if (clips_by([&](Index /*rank*/) { return all; })) {
-    fault.cause = {Cause::double_count, "the norm counts every rank's copy of a shared gradient"};
-  }
-  return fault;
+  return norms;
+}
+
+StepFault fault_in_clip(Index step) {
+  return {{Place::Kind::clip}, "every gradient", StepPass::backward, step + 1};
 }
 
 // Clipping leaves whatever it measured with the same norm: the limit.
-std::optional<StepFault> local_clip_fault(const Scene& scene, double noise) {
+std::optional<StepFault> local_clip_fault(const DiagnosisContext& context, double noise) {
   std::array<double, 2> wholes{};
   std::map<Index, double> local;
-  for (const auto& parameter : scene.parameters) {
-    const auto pair = scene.wholes(parameter, EndPiece::Kind::gradient, scene.step, false);
+  for (const auto& parameter : context.parameters) {
+    const auto pair = context.wholes(parameter, ShardSummary::Kind::gradient, context.step, false);
     for (const std::size_t side : {0U, 1U}) wholes[side] += pair[side].sums.totals.squares;
     for (const auto& each : pair[1].held) local[each.piece->rank] += each.sums.totals.squares;
   }
@@ -83,10 +48,67 @@ std::optional<StepFault> local_clip_fault(const Scene& scene, double noise) {
   if (has_the_limit(wholes[1]) || local.size() < 2 ||
       !std::ranges::all_of(local, [&](const auto& entry) { return has_the_limit(entry.second); }))
     return std::nullopt;
-  StepFault fault{{"clip", "every gradient", "backward", scene.step + 1}, clips_by_own_norm()};
-  for (const auto& entry : local) fault.place.ranks.push_back(entry.first);
-  fault.place.difference = std::abs(std::sqrt(wholes[1] / wholes[0]) - 1);
+  StepFault fault = fault_in_clip(context.step);
+  for (const auto& entry : local) fault.ranks.push_back(entry.first);
+  fault.difference = std::abs(std::sqrt(wholes[1] / wholes[0]) - 1);
   return fault;
+}
+
+}  // namespace
+
+StepFault clip_fault(const DiagnosisContext& context) {
+  const ClippedNorms norms = norms_of(context);
+  StepFault fault = fault_in_clip(context.step);
+  seen::ClipFactors factors{norms.factor, {}};
+  for (const auto& [rank, factor] : norms.factors) {
+    const double difference = std::abs((factor / norms.factor) - 1);
+    if (difference > kTwinLimit) fault.ranks.push_back(rank);
+    fault.difference = std::max(fault.difference.value_or(0), difference);
+    factors.ranks.push_back(factor);
+  }
+  fault.observation = std::move(factors);
+  return fault;
+}
+
+std::optional<StepCause> clip_norm_cause(const DiagnosisContext& context, Culprit& /*culprit*/) {
+  const ClippedNorms norms = norms_of(context);
+  double all = 0;
+  for (const auto& [rank, squares] : norms.local) all += squares;
+  // If the reference was clipped, its factor times its norm is the limit.
+  const auto clips_by = [&](auto squares_on) {
+    return norms.factor < 1 &&
+           std::ranges::all_of(
+               norms.factors,
+               [&](const auto& entry) {
+                 const double factor =
+                     norms.factor * std::sqrt(norms.whole / squares_on(entry.first));
+                 return std::abs((std::min(factor, 1.0) / entry.second) - 1) < kClipEpsilon;
+               });
+  };
+  if (clips_by([&](Index /*rank*/) { return norms.whole; })) return std::nullopt;
+  if (clips_by([&](Index rank) { return norms.local.at(rank); }))
+    return StepCause{Cause::missing_reduction, Basis::recomputed, why::ClipsByOwnNorm{}};
+  if (!clips_by([&](Index /*rank*/) { return all; })) return std::nullopt;
+  return StepCause{Cause::double_count, Basis::recomputed, why::NormCountsCopies{}};
+}
+
+std::optional<StepCause> unseen_clip_cause(const DiagnosisContext& context, Culprit& culprit) {
+  const bool all_are_wrong = std::ranges::all_of(
+      context.ends, [](const EndComparison& end) { return end.is_zero || end.is_wrong(); });
+  if (auto own =
+          all_are_wrong ? local_clip_fault(context, culprit.end->result.limit) : std::nullopt) {
+    culprit.fault = std::move(*own);
+    return StepCause{Cause::missing_reduction, Basis::recomputed, why::ClipsByOwnNorm{}};
+  }
+  // Clipping would have taken a factor on the loss out again.
+  StepFault& fault = culprit.fault;
+  if (fault.place.kind != Place::Kind::loss || !fault.factor ||
+      !was_clipped(context.matcher.reference, context.step) ||
+      has_known_clip(context.matcher.candidate, context.step))
+    return std::nullopt;
+  fault.place = {Place::Kind::clip};
+  return StepCause{Cause::wrong_scale, Basis::recomputed,
+                   why::Scaled{why::Scaled::What::clipped, *fault.factor}};
 }
 
 }  // namespace shardiff

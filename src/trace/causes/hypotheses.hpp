@@ -1,51 +1,58 @@
 #pragma once
 
-#include "scene.hpp"
+#include "../context.hpp"
+#include "shardiff/trace/limits.hpp"
 
-// Each function tests one family of hypotheses. `value` is the reference's first wrong value.
+// The hypotheses about a fault that has been placed. table.cpp says in which order they are tried.
+// One that fits may also correct the place, or add to it.
 namespace shardiff {
 
+using StepHypothesis = std::optional<StepCause>(const DiagnosisContext&, Culprit&);
+
+// Gives the fault its cause, if one fits.
+void name_cause(const DiagnosisContext& context, Culprit& culprit);
+
+// starts.cpp
+StepHypothesis start_cause;
+
+// patterns.cpp: what the comparison itself has shown, and what a layer's formula shows.
+StepHypothesis unreduced_cause, absent_cause, mismatch_cause, factor_cause, part_cause,
+    operator_factor_cause, inaccuracy_cause, formula_cause;
+
 // attention.cpp: wrong-mask, head-mapping, wrong-positions, wrong-scale and shard-order.
-[[nodiscard]] std::optional<Finding> attention_cause(const Scene& scene, Index value,
-                                                     const std::string& module);
-
+StepHypothesis attention_cause;
 // positions.cpp: an embedding of positions was given other integers.
-[[nodiscard]] std::optional<Finding> positions_cause(const Scene& scene, Index value);
-[[nodiscard]] std::string offset_text(Index offset);
-
-// settings.cpp: a module is set to other numbers, or normalises with another epsilon.
-[[nodiscard]] std::optional<StepFault> settings_fault(const Scene& scene,
-                                                      const std::string& module);
-[[nodiscard]] inline bool is_epsilon(const std::string& setting) {
-  return setting.ends_with("eps") || setting.ends_with("epsilon");
-}
-[[nodiscard]] std::optional<Finding> epsilon_cause(const Scene& scene, Index value);
-
+StepHypothesis positions_cause;
+// settings.cpp: a module is set to other numbers, or its rows show another epsilon.
+StepHypothesis set_epsilon_cause, fitted_epsilon_cause, setting_cause;
 // rows.cpp: rows that are lost, zero or reordered, and sums of the wrong rows.
-[[nodiscard]] std::optional<Finding> rows_cause(const Scene& scene, Index value);
-
+StepHypothesis rows_cause;
 // loss.cpp: the gradient that leaves the loss has other weights, or is for other targets.
-[[nodiscard]] std::optional<StepFault> token_weights_fault(const Scene& scene);
-[[nodiscard]] std::optional<Finding> targets_cause(const Scene& scene, Index value);
-
+StepHypothesis token_weights_cause, targets_cause;
 // order.cpp: a parameter inside the module has the right values in other places.
-[[nodiscard]] std::optional<Finding> order_cause(const Scene& scene, const std::string& module);
-// A suspicion that the sums cannot test, and so no cause. Empty if there is none.
-[[nodiscard]] std::string fused_weight_hint(const Scene& scene, const std::string& module);
-
+StepHypothesis order_cause;
 // terms.cpp: a gradient is the sum of the right terms, with the wrong weights.
-[[nodiscard]] std::optional<Finding> terms_cause(const Scene& scene, const EndResult& gradient);
+StepHypothesis terms_cause;
+// clipping.cpp: for a clip that the capture recognised, and for one that it did not.
+StepHypothesis clip_norm_cause, unseen_clip_cause;
+// optimizer.cpp: a setting or a state of the optimizer, or else how the update differs.
+StepHypothesis optimizer_cause, update_cause;
 
-// clipping.cpp: for a clip that the capture did not recognise.
-[[nodiscard]] std::optional<StepFault> local_clip_fault(const Scene& scene, double noise);
+// A suspicion that the sums cannot test, and so no cause.
+[[nodiscard]] std::optional<seen::MayBeFused> fused_weight_hint(const DiagnosisContext& context,
+                                                                const std::string& module);
 
-// optimizer.cpp: a setting or a state of the optimizer that has the parameter.
-struct OptimizerDifference {
-  Finding finding;
-  std::vector<Index> ranks{};
-  bool changes_update = false;  // whatever the gradients are
-};
-[[nodiscard]] std::optional<OptimizerDifference> optimizer_difference(const Scene& scene,
-                                                                      const std::string& parameter);
+// For gradients that were all right until they were clipped.
+[[nodiscard]] StepFault clip_fault(const DiagnosisContext& context);
+
+// A setting that makes the two sides compute different functions, however small its effect is.
+[[nodiscard]] std::optional<StepFault> fault_in_epsilons(const DiagnosisContext& context);
+[[nodiscard]] std::optional<StepFault> fault_in_optimizers(const DiagnosisContext& context);
+
+// The weights with which the terms add up to the result, within `tolerance`. Nothing if none do,
+// if one term is a mix of the others, or if the vectors are so short that some always would.
+[[nodiscard]] std::optional<std::vector<double>> exact_weights(
+    const std::vector<std::vector<double>>& terms, std::span<const double> result,
+    double tolerance);
 
 }  // namespace shardiff

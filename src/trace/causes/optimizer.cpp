@@ -1,11 +1,14 @@
 // Compares the optimizers' settings and states, as they were when the step began.
-#include <fmt/format.h>
-
 #include "hypotheses.hpp"
-#include "shardiff/judge/thresholds.hpp"
 
 namespace shardiff {
 namespace {
+
+struct OptimizerDifference {
+  why::Any evidence;
+  bool changes_update = false;  // whatever the gradients are
+  std::vector<Index> ranks{};
+};
 
 struct OwnedGroup {
   const OptimizerStep* update;
@@ -13,9 +16,10 @@ struct OwnedGroup {
 };
 
 // Those that have the parameter, or else those with only flat or master tensors, which may.
-std::vector<OwnedGroup> groups_with(const Steps& steps, Index step, const std::string& parameter) {
+std::vector<OwnedGroup> groups_with(const StepGraph& graph, Index step,
+                                    const std::string& parameter) {
   std::vector<OwnedGroup> groups;
-  for (const auto& update : steps.optimizer_steps) {
+  for (const auto& update : graph.optimizer_steps) {
     for (const auto& group : update.groups) {
       if (update.step == step &&
           (parameter.empty() || group.parameters.empty() || group.parameters.contains(parameter)))
@@ -44,10 +48,6 @@ double number_or_zero(const NamedNumbers& numbers, const std::string& name) {
   return found == numbers.end() ? 0 : found->second;
 }
 
-OptimizerDifference difference_of(std::string evidence, const char* remedy, bool changes_update) {
-  return {{Cause::wrong_update, std::move(evidence), {}, remedy}, {}, changes_update};
-}
-
 std::optional<OptimizerDifference> setting_difference(const std::vector<OwnedGroup>& own,
                                                       const OwnedGroup& theirs) {
   const NamedNumbers& settings = theirs.group->settings;
@@ -56,20 +56,14 @@ std::optional<OptimizerDifference> setting_difference(const std::vector<OwnedGro
   });
   const Strings names = other_settings(nearest.group->settings, settings);
   if (names.empty()) return std::nullopt;
-  Strings parts;
-  NamedNumbers fit;
-  for (const auto& name : names) {
-    fit[name] = settings.at(name);
-    parts.push_back(fmt::format("{} is {:.7g} where the reference's is {:.7g}", name, fit[name],
-                                nearest.group->settings.at(name)));
-  }
+  why::OptimizerSettings found;
+  for (const auto& name : names)
+    found.settings.push_back({name, {settings.at(name), nearest.group->settings.at(name)}});
   const bool always_acts =
-      fit.contains("lr") || (fit.contains("weight_decay") && number_or_zero(settings, "lr") > 0);
-  auto difference = difference_of(
-      listed(parts, 3), "Give every rank's optimizer the same settings, groups and schedule.",
-      always_acts && nearest.update->optimizer == theirs.update->optimizer);
-  difference.finding.fit = std::move(fit);
-  return difference;
+      std::ranges::count(names, "lr") > 0 ||
+      (std::ranges::count(names, "weight_decay") > 0 && number_or_zero(settings, "lr") > 0);
+  return OptimizerDifference{found,
+                             always_acts && nearest.update->optimizer == theirs.update->optimizer};
 }
 
 const NamedNumbers* state_of(const OptimizerStep& update, const std::string& parameter) {
@@ -83,17 +77,15 @@ const NamedNumbers* state_of(const OptimizerStep& update, const std::string& par
 std::optional<OptimizerDifference> state_difference(const OptimizerStep& reference,
                                                     const OptimizerStep& candidate,
                                                     const std::string& parameter) {
-  constexpr const char* kRemedy =
-      "Keep the optimizer's state from step to step, and save and load every rank's part of it.";
+  using State = why::OptimizerState;
   const NamedNumbers* own = state_of(reference, parameter);
   const NamedNumbers* theirs = state_of(candidate, parameter);
   if (own == nullptr || theirs == nullptr) return std::nullopt;
   const bool is_same_class = reference.optimizer == candidate.optimizer;
   const double steps = number_or_zero(*theirs, "step");
   if (is_same_class && steps != number_or_zero(*own, "step"))
-    return difference_of(fmt::format("its state has counted {} steps, and the reference's {}",
-                                     steps, number_or_zero(*own, "step")),
-                         kRemedy, true);
+    return OptimizerDifference{State{State::What::steps, "", {steps, number_or_zero(*own, "step")}},
+                               true};
   const auto has_values = [](const NamedNumbers& state) {
     return std::ranges::any_of(
         state, [](const auto& entry) { return entry.first != "step" && entry.second > 0; });
@@ -103,37 +95,74 @@ std::optional<OptimizerDifference> state_difference(const OptimizerStep& referen
     const bool is_absent = is_same_class && !theirs->contains(name);
     const bool is_zero = theirs->contains(name) && theirs->at(name) == 0;
     if (name != "step" && size > 0 && (is_absent || is_zero))
-      return difference_of(fmt::format("its {} is {} before the step, and the reference's is not",
-                                       name, is_absent ? "missing" : "zero"),
-                           kRemedy, is_same_class && has_values(*theirs));
+      return OptimizerDifference{State{is_absent ? State::What::missing : State::What::zero, name},
+                                 is_same_class && has_values(*theirs)};
   }
   if (is_same_class && !has_values(*own) && has_values(*theirs))
-    return difference_of("it has a state from earlier steps, and the reference's has none", kRemedy,
-                         false);
+    return OptimizerDifference{State{State::What::extra}};
   return std::nullopt;
 }
 
-}  // namespace
-
-std::optional<OptimizerDifference> optimizer_difference(const Scene& scene,
+std::optional<OptimizerDifference> optimizer_difference(const DiagnosisContext& context,
                                                         const std::string& parameter) {
-  const Steps& reference = scene.matcher.reference;
-  const SharedParameter& shared = scene.parameter(parameter);
-  const auto own = groups_with(reference, scene.step, shared.first_name);
+  const StepGraph& reference = context.matcher.reference;
+  const SharedParameter& shared = context.parameter(parameter);
+  const auto own = groups_with(reference, context.step, shared.first_name);
   if (own.empty()) return std::nullopt;
-  const auto all = groups_with(reference, scene.step, "");
+  const auto all = groups_with(reference, context.step, "");
   const std::string& name = shared.candidate.held.front().piece->names.front();
   std::optional<OptimizerDifference> found;
-  for (const OwnedGroup& theirs : groups_with(scene.matcher.candidate, scene.step, name)) {
+  for (const OwnedGroup& theirs : groups_with(context.matcher.candidate, context.step, name)) {
     auto difference = setting_difference(theirs.group->parameters.empty() ? all : own, theirs);
     if (!difference) difference = state_difference(*own.front().update, *theirs.update, name);
     if (!difference) continue;
     if (!found) found = difference;
-    if (difference->finding.evidence == found->finding.evidence &&
+    if (difference->evidence.index() == found->evidence.index() &&
         std::ranges::count(found->ranks, theirs.update->rank) == 0)
       found->ranks.push_back(theirs.update->rank);
   }
   return found;
+}
+
+}  // namespace
+
+std::optional<StepCause> optimizer_cause(const DiagnosisContext& context, Culprit& culprit) {
+  const auto difference = optimizer_difference(context, culprit.end->result.name);
+  if (!difference) return std::nullopt;
+  culprit.fault.ranks = difference->ranks;
+  return StepCause{Cause::wrong_update, Basis::recomputed, difference->evidence};
+}
+
+// From equal gradients, any other update is the optimizer's. Only a factor says more.
+std::optional<StepCause> update_cause(const DiagnosisContext& context, Culprit& culprit) {
+  std::array<std::set<std::string>, 2> classes;
+  for (const std::size_t side : {kReference, kCandidate}) {
+    for (const auto& each : context.matcher.side(side).optimizer_steps)
+      classes[side].insert(each.optimizer);
+    classes[side].erase("");
+  }
+  why::OtherUpdate update{culprit.part_factor, {}};
+  if (classes[0] != classes[1] && !classes[0].empty() && !classes[1].empty())
+    update.optimizers = {Strings(classes[1].begin(), classes[1].end()),
+                         Strings(classes[0].begin(), classes[0].end())};
+  if (update.factor && std::abs(*update.factor) <= kSameWeight) update.factor = 0;
+  return StepCause{Cause::wrong_update, update.factor ? Basis::recomputed : Basis::allowed, update};
+}
+
+std::optional<StepFault> fault_in_optimizers(const DiagnosisContext& context) {
+  for (const auto& update : context.ends) {
+    const auto found =
+        update.is_zero ? std::nullopt : optimizer_difference(context, update.result.name);
+    if (!found || !found->changes_update) continue;
+    StepFault fault{{Place::Kind::optimizer},
+                    update.result.name,
+                    StepPass::update,
+                    context.step + 1,
+                    found->ranks};
+    fault.cause = {Cause::wrong_update, Basis::recomputed, found->evidence};
+    return fault;
+  }
+  return std::nullopt;
 }
 
 }  // namespace shardiff

@@ -1,17 +1,15 @@
 // A layout may put a parameter's values in any order, if the code around it knows. So another
 // order is no fault in itself, but it explains a module whose result is wrong.
-#include <fmt/format.h>
-#include <fmt/ranges.h>
-
+#include "../locate/slices.hpp"
 #include "hypotheses.hpp"
-#include "shardiff/judge/thresholds.hpp"
-#include "slices.hpp"
 
 namespace shardiff {
 namespace {
 
+using Misplaced = why::MisplacedSlices;
+
 struct Arrangement {
-  std::string disorder;                      // inside a rank's piece, in words
+  std::optional<Misplaced> disorder;         // inside a rank's piece
   std::vector<Index> rank_order;             // of the shards, from the first slice to the last
   Index extent = 0;                          // of the dimension that is cut
   std::vector<std::vector<Index>> slices{};  // of each rank, in that dimension
@@ -19,7 +17,8 @@ struct Arrangement {
 };
 
 // In a dimension that no rank cuts.
-std::string moved_slices(const Steps& reference, const SharedParameter& parameter) {
+std::optional<Misplaced> moved_slices(const StepGraph& reference,
+                                      const SharedParameter& parameter) {
   const Margins whole = parameter.reference.held.front().piece->margins();
   const double tolerance = kStartLimit * parameter.reference.sums.totals.magnitudes;
   for (std::size_t dim = 0; dim < whole.shape.size() && !whole.sums.empty(); ++dim) {
@@ -31,18 +30,18 @@ std::string moved_slices(const Steps& reference, const SharedParameter& paramete
     if (moved.empty()) continue;
     if (whole.shape == Shape{whole.shape[0], whole.shape[0]} &&
         distance(joined, whole.along(1 - dim)) <= tolerance)
-      return "is transposed";
-    return "has the right values, in another order in " +
-           slices_text(reference, whole.shape, dim, moved);
+      return Misplaced{Misplaced::What::transposed};
+    return Misplaced{
+        Misplaced::What::moved, "", {selected_slices(reference, whole.shape, dim, moved)}};
   }
-  return "";
+  return std::nullopt;
 }
 
-Arrangement arrangement_of(const Steps& reference, const SharedParameter& parameter) {
+Arrangement arrangement_of(const StepGraph& reference, const SharedParameter& parameter) {
   if (!parameter.adds_up || parameter.reference.held.size() != 1) return {};
   const Margins whole = parameter.reference.held.front().piece->margins();
   Arrangement arrangement{moved_slices(reference, parameter), {}};
-  arrangement.is_moved_uncut = !arrangement.disorder.empty();
+  arrangement.is_moved_uncut = arrangement.disorder.has_value();
   std::map<Index, Index> first_holders;
   for (const auto& each : parameter.candidate.held) {
     auto map = locate_shard(whole, each.piece->margins());
@@ -52,11 +51,13 @@ Arrangement arrangement_of(const Steps& reference, const SharedParameter& parame
     arrangement.slices.push_back(map->indices);
     first_holders.emplace(std::ranges::min(map->indices), each.piece->rank);
     const auto late = std::ranges::adjacent_find(map->indices, std::greater{});
-    if (late != map->indices.end() && arrangement.disorder.empty())
+    if (late != map->indices.end() && !arrangement.disorder)
       arrangement.disorder =
-          fmt::format("has the right values, but rank {} holds {} before {}", each.piece->rank,
-                      slices_text(reference, whole.shape, map->dim, {late[0]}),
-                      slices_text(reference, whole.shape, map->dim, {late[1]}));
+          Misplaced{Misplaced::What::backwards,
+                    "",
+                    {selected_slices(reference, whole.shape, map->dim, {late[0]}),
+                     selected_slices(reference, whole.shape, map->dim, {late[1]})},
+                    {each.piece->rank}};
   }
   for (const auto& [first, rank] : first_holders) arrangement.rank_order.push_back(rank);
   return arrangement;
@@ -64,13 +65,13 @@ Arrangement arrangement_of(const Steps& reference, const SharedParameter& parame
 
 }  // namespace
 
-std::string fused_weight_hint(const Scene& scene, const std::string& module) {
+std::optional<seen::MayBeFused> fused_weight_hint(const DiagnosisContext& context,
+                                                  const std::string& module) {
   std::vector<std::pair<std::string, Arrangement>> matrices;
-  for (const auto& parameter : scene.parameters) {
-    if (shown_name(owner_of(owner_of(parameter.name))) == module &&
-        parameter.reference.held.size() == 1 &&
+  for (const auto& parameter : context.parameters) {
+    if (owner_of(owner_of(parameter.name)) == module && parameter.reference.held.size() == 1 &&
         parameter.reference.held.front().piece->shape.size() == 2)
-      matrices.emplace_back(parameter.name, arrangement_of(scene.matcher.reference, parameter));
+      matrices.emplace_back(parameter.name, arrangement_of(context.matcher.reference, parameter));
   }
   const auto is_one_run = [](const std::vector<Index>& slices) {
     return slices.back() - slices.front() + 1 == std::ssize(slices);
@@ -79,38 +80,36 @@ std::string fused_weight_hint(const Scene& scene, const std::string& module) {
     for (const auto& [other_name, other] : matrices) {
       if (other.extent > 0 && own.extent == 2 * other.extent &&
           std::ranges::all_of(own.slices, is_one_run))
-        return fmt::format(
-            "No known cause fits. But {} is twice as wide as {}, and each rank holds one run of "
-            "it. "
-            "If it is a gate and an up projection in one, split each half on its own.",
-            name, other_name);
+        return seen::MayBeFused{name, other_name};
     }
   }
-  return "";
+  return std::nullopt;
 }
 
-std::optional<Finding> order_cause(const Scene& scene, const std::string& module) {
+std::optional<StepCause> order_cause(const DiagnosisContext& context, Culprit& culprit) {
+  const std::string module = culprit.fault.place.module;
   std::vector<Arrangement> all;
-  all.reserve(scene.parameters.size());
-  for (const auto& parameter : scene.parameters)
-    all.push_back(arrangement_of(scene.matcher.reference, parameter));
+  all.reserve(context.parameters.size());
+  for (const auto& parameter : context.parameters)
+    all.push_back(arrangement_of(context.matcher.reference, parameter));
   for (std::size_t i = 0; i < all.size(); ++i) {
-    const std::string& name = scene.parameters[i].name;
+    const std::string& name = context.parameters[i].name;
     const Arrangement& own = all[i];
     const bool is_swapped = !std::ranges::is_sorted(own.rank_order);
     // A shard's own result is right in any order, so the fault may show in the next module.
     const std::string scope = owner_of(owner_of(name));
-    const bool is_near = owner_of(name) == module || shown_name(scope) == module ||
+    const bool is_near = owner_of(name) == module || scope == module ||
                          (scope == owner_of(module) && own.extent > 0);
-    if (!is_near || (own.disorder.empty() && !is_swapped)) continue;
+    if (!is_near || (!own.disorder && !is_swapped)) continue;
     bool worked_before = false;
     bool another_is_in_order = false;
     std::set<bool> siblings_agree;
     for (std::size_t j = 0; j < all.size(); ++j) {
-      const std::string& other = scene.parameters[j].name;
+      const std::string& other = context.parameters[j].name;
       const bool is_same_kind = without_numbers(other) == without_numbers(name);
       const bool is_sibling = j != i && owner_of(owner_of(other)) == scope;
-      worked_before = worked_before || (is_same_kind && j < i && all[j].disorder == own.disorder &&
+      worked_before = worked_before || (is_same_kind && j < i && all[j].slices == own.slices &&
+                                        all[j].is_moved_uncut == own.is_moved_uncut &&
                                         all[j].rank_order == own.rank_order);
       if (own.extent == 0 || all[j].extent != own.extent ||
           all[j].rank_order.size() != own.rank_order.size())
@@ -121,15 +120,13 @@ std::optional<Finding> order_cause(const Scene& scene, const std::string& module
     }
     const bool is_consistent = siblings_agree == std::set{true} && !own.is_moved_uncut;
     if (worked_before || is_consistent) continue;
-    if (!own.disorder.empty())
-      return Finding{Cause::shard_order,
-                     fmt::format("{} {}", name, own.disorder),
-                     {},
-                     "Load or convert this parameter in the order in which the module uses it."};
-    if (another_is_in_order)
-      return Finding{Cause::shard_order,
-                     fmt::format("the shards of {} lie on ranks {}, in that order", name,
-                                 fmt::join(own.rank_order, ", "))};
+    if (!own.disorder && !another_is_in_order) continue;
+    Misplaced found =
+        own.disorder.value_or(Misplaced{Misplaced::What::shards, "", {}, own.rank_order});
+    found.parameter = name;
+    // Shards on the wrong ranks are their own layer's fault, wherever that shows.
+    if (!own.disorder) culprit.fault.place = in_module(owner_of(name));
+    return StepCause{Cause::shard_order, Basis::allowed, std::move(found)};
   }
   return std::nullopt;
 }

@@ -1,7 +1,5 @@
 // Compares the integers that an embedding of positions was given, token by token.
-#include <fmt/format.h>
-
-#include "../data.hpp"
+#include "../align/batches.hpp"
 #include "hypotheses.hpp"
 
 namespace shardiff {
@@ -16,9 +14,9 @@ struct PlacedToken {
 };
 
 // Nothing unless the call has one integer for each token, or for each token of a sequence.
-std::vector<PlacedToken> placed_tokens(const Steps& steps, Index call) {
-  const auto& positions = steps.calls[call].indices;
-  const auto& tokens = steps.calls[outermost_call(steps, call)].tokens;
+std::vector<PlacedToken> placed_tokens(const StepGraph& graph, Index call) {
+  const auto& positions = graph.calls[call].indices;
+  const auto& tokens = graph.calls[outermost_call(graph, call)].tokens;
   if (!positions || !tokens || positions->size() == 0 || positions->cols() != tokens->cols())
     return {};
   std::vector<PlacedToken> placed(tokens->size());
@@ -29,14 +27,11 @@ std::vector<PlacedToken> placed_tokens(const Steps& steps, Index call) {
 
 }  // namespace
 
-std::string offset_text(Index offset) {
-  return fmt::format("{} {}", counted(std::abs(offset), "position"),
-                     offset > 0 ? "further on" : "further back");
-}
-
-std::optional<Finding> positions_cause(const Scene& scene, Index value) {
-  const Steps& reference = scene.matcher.reference;
-  const Steps& candidate = scene.matcher.candidate;
+std::optional<StepCause> positions_cause(const DiagnosisContext& context, Culprit& culprit) {
+  if (!culprit.value) return std::nullopt;
+  const Index value = *culprit.value;
+  const StepGraph& reference = context.matcher.reference;
+  const StepGraph& candidate = context.matcher.candidate;
   const StepValue& own = reference.values[value];
   if (own.role != StepValue::Role::output || !takes_positions(reference.calls[own.call]))
     return std::nullopt;
@@ -50,7 +45,7 @@ std::optional<Finding> positions_cause(const Scene& scene, Index value) {
       places[id].insert(position);
   }
   std::set<Index> calls;
-  for (const Index other : scene.matcher.counterparts(value))
+  for (const Index other : context.matcher.counterparts(value))
     calls.insert(candidate.values[other].call);
   std::vector<std::pair<PlacedToken, Index>> misplaced;  // each with its rank
   for (const Index call : calls) {
@@ -74,13 +69,10 @@ std::optional<Finding> positions_cause(const Scene& scene, Index value) {
     ranks.insert(rank);
     ++count;
   }
-  const std::string on_ranks =
-      candidate.rank_count() > 1 ? " on " + runs_text("rank", ranks, 0) : "";
-  return Finding{
-      Cause::wrong_positions,
-      fmt::format("tokens{} lie {} than in the reference{}", on_ranks, offset_text(offset),
-                  count < misplaced.size() ? ", and some have other offsets" : ""),
-      {{"offset", static_cast<double>(offset)}}};
+  if (candidate.rank_count() == 1) ranks.clear();
+  const bool has_others = count < misplaced.size();
+  return StepCause{Cause::wrong_positions, has_others ? Basis::allowed : Basis::recomputed,
+                   why::OtherPositions{ranks, offset, has_others}};
 }
 
 }  // namespace shardiff

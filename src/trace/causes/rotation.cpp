@@ -5,8 +5,8 @@
 #include <numbers>
 #include <numeric>
 
-#include "shardiff/judge/thresholds.hpp"
 #include "shardiff/numeric/sums.hpp"
+#include "shardiff/trace/limits.hpp"
 
 namespace shardiff {
 namespace {

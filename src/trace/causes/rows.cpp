@@ -1,9 +1,6 @@
 // Hypotheses that fit any activation or its gradient, from the sums of its rows.
-#include <fmt/format.h>
-
-#include "../place.hpp"
+#include "../locate/place.hpp"
 #include "hypotheses.hpp"
-#include "shardiff/judge/thresholds.hpp"
 
 namespace shardiff {
 namespace {
@@ -17,23 +14,23 @@ RowKey minus(RowKey a, const RowKey& b) {
 
 class RowTests {
  public:
-  RowTests(const Scene& scene, Index value)
-      : scene_(scene),
-        matcher_(scene.matcher),
+  RowTests(const DiagnosisContext& context, Index value)
+      : context_(context),
+        matcher_(context.matcher),
         own_(matcher_.reference.values[value]),
         match_(matcher_.match_of(value)),
-        missing_(scene.standings.missing_rows(value)),
+        missing_(context.statuses.missing_rows(value)),
         sample_(spread_over(missing_, kSampledRows)),
         typical_(typical_row(own_.rows)) {
-    for (const auto& strays : matcher_.strays_of(value)) {
-      for (const Index row : strays.rows)
-        strays_.push_back(&matcher_.candidate.values[strays.value].rows[row]);
+    for (const auto& unmatched : matcher_.unmatched_rows_of(value)) {
+      for (const Index row : unmatched.rows)
+        unmatched_.push_back(&matcher_.candidate.values[unmatched.value].rows[row]);
     }
   }
 
-  [[nodiscard]] std::optional<Finding> cause() const {
+  [[nodiscard]] std::optional<StepCause> cause() const {
     if (missing_.empty()) return std::nullopt;
-    const bool all_zero = std::ranges::all_of(strays_, [](const RowSums* row) {
+    const bool all_zero = std::ranges::all_of(unmatched_, [](const RowSums* row) {
       return row->totals.magnitudes == 0 && row->totals.non_finite == 0;
     });
     if (all_zero) return lost_rows();
@@ -48,38 +45,31 @@ class RowTests {
   [[nodiscard]] double tolerance(Index row) const {
     return match_.limit * std::max(size_of(own_.rows[row]), typical_);
   }
-  [[nodiscard]] RowKey key(const RowSums& row, Likeness likeness = Likeness::same_columns) const {
-    return key_of(row, likeness, own_.width());
+  [[nodiscard]] RowKey key(const RowSums& row,
+                           ColumnOrder order = ColumnOrder::same_columns) const {
+    return key_of(row, order, own_.width());
   }
 
-  [[nodiscard]] Finding lost_rows() const {
-    const std::string share = fmt::format("{} of its {} rows", missing_.size(), own_.rows.size());
-    if (strays_.empty() && !own_.is_backward() && own_.from.values.empty())
-      return {Cause::inputs_differ,
-              fmt::format("no rank was given the data for {}", share),
-              {},
-              "Give the ranks together exactly the reference's batch: check the sampler, and the "
-              "rank that it is told."};
-    return {Cause::dropped_terms,
-            fmt::format("{} are {}", share, strays_.empty() ? "zero or on no rank" : "zero"),
-            {},
-            "Look for a mask, a capacity limit or the bounds of a shard that leaves these tokens "
-            "out."};
+  [[nodiscard]] StepCause lost_rows() const {
+    const bool is_data = unmatched_.empty() && !own_.is_backward() && own_.from.values.empty();
+    return {is_data ? Cause::inputs_differ : Cause::dropped_terms, Basis::recomputed,
+            why::LostRows{std::ssize(missing_), std::ssize(own_.rows), unmatched_.empty()}};
   }
 
-  [[nodiscard]] std::optional<Finding> other_columns() const {
+  [[nodiscard]] std::optional<StepCause> other_columns() const {
     std::vector<RowKey> keys;
-    keys.reserve(strays_.size());
-    for (const RowSums* row : strays_) keys.push_back(key(*row, Likeness::any_order));
+    keys.reserve(unmatched_.size());
+    for (const RowSums* row : unmatched_) keys.push_back(key(*row, ColumnOrder::any_order));
     const RowIndex index(std::move(keys));
     const bool all_found = std::ranges::all_of(sample_, [&](Index row) {
       return index
-          .find(key(own_.rows[row], Likeness::any_order), tolerance(row),
+          .find(key(own_.rows[row], ColumnOrder::any_order), tolerance(row),
                 own_.is_backward() ? match_.greatest_factor : 1)
           .has_value();
     });
     if (!all_found) return std::nullopt;
-    return Finding{Cause::shard_order, "its rows have the right values, in other columns"};
+    return StepCause{Cause::shard_order, Basis::recomputed,
+                     why::Reordered{why::Reordered::What::columns}};
   }
 
   // Whether the ranks have each row with `times` times a vector added.
@@ -88,39 +78,37 @@ class RowTests {
     for (std::size_t i = 0; i < vector.size(); ++i)
       shift[i % kColumnClasses] += static_cast<double>(times) * vector[i];
     std::vector<RowKey> keys;
-    keys.reserve(strays_.size());
-    for (const RowSums* row : strays_)
-      keys.push_back(minus(key(*row, Likeness::joined_in_order), shift));
+    keys.reserve(unmatched_.size());
+    for (const RowSums* row : unmatched_)
+      keys.push_back(minus(key(*row, ColumnOrder::joined_in_order), shift));
     const RowIndex index(std::move(keys));
     return std::ranges::all_of(sample_, [&](Index row) {
       return distance(shift, shift, 0) > 8 * tolerance(row) &&
-             index.contains(key(own_.rows[row], Likeness::joined_in_order), tolerance(row), 1);
+             index.contains(key(own_.rows[row], ColumnOrder::joined_in_order), tolerance(row), 1);
     });
   }
 
   // For any module, whatever its class is called. The ranks that add up are one of the groups that
   // communicated, so their number divides that of all ranks.
-  [[nodiscard]] std::optional<Finding> repeated_bias() const {
+  [[nodiscard]] std::optional<StepCause> repeated_bias() const {
     if (own_.role != StepValue::Role::output) return std::nullopt;
     const Index all_ranks = matcher_.candidate.rank_count();
-    for (const auto& parameter : scene_.parameters) {
+    for (const auto& parameter : context_.parameters) {
       if (parameter.reference.count != static_cast<double>(own_.width()) ||
-          !is_inside(owner_of(parameter.name), shown_name(matcher_.reference.module_of(own_))))
+          !is_inside(owner_of(parameter.name), matcher_.reference.module_of(own_)))
         continue;
-      const Whole bias = scene_.wholes(parameter, EndPiece::Kind::update, scene_.step - 1)[0];
+      const Whole bias =
+          context_.wholes(parameter, ShardSummary::Kind::update, context_.step - 1)[0];
       for (Index ranks = 2; bias.held.size() == 1 && ranks <= all_ranks; ++ranks) {
         if (all_ranks % ranks == 0 && is_shifted_by(bias.held.front().piece->whole, ranks - 1))
-          return Finding{
-              Cause::bias_per_rank,
-              fmt::format("the bias was added on each of the {} ranks, before their sum", ranks),
-              {{"times", static_cast<double>(ranks)}}};
+          return StepCause{Cause::bias_per_rank, Basis::recomputed, why::RepeatedBias{ranks}};
       }
     }
     return std::nullopt;
   }
 
   // Where two values add up to this one, as at a residual connection, their rows' sums do too.
-  [[nodiscard]] std::optional<Finding> wrong_sum() const {
+  [[nodiscard]] std::optional<StepCause> wrong_sum() const {
     const auto& values = matcher_.reference.values;
     for (const Index a : own_.is_backward() ? std::vector<Index>{} : own_.from.values) {
       for (const Index b : own_.from.values) {
@@ -136,9 +124,9 @@ class RowTests {
     return std::nullopt;
   }
 
-  // Takes the `right` summand off the stray rows, and looks at what is left.
-  [[nodiscard]] std::optional<Finding> wrong_summand(const StepValue& right,
-                                                     const StepValue& other) const {
+  // Takes the `right` summand off the other_row rows, and looks at what is left.
+  [[nodiscard]] std::optional<StepCause> wrong_summand(const StepValue& right,
+                                                       const StepValue& other) const {
     std::vector<RowKey> keys;
     keys.reserve(other.rows.size());
     for (const auto& row : other.rows) keys.push_back(key(row));
@@ -146,8 +134,8 @@ class RowTests {
     std::vector<double> factors;
     std::size_t moved = 0;
     for (const Index row : sample_) {
-      for (const RowSums* stray : strays_) {
-        const RowKey rest = minus(key(*stray), key(right.rows[row]));
+      for (const RowSums* other_row : unmatched_) {
+        const RowKey rest = minus(key(*other_row), key(right.rows[row]));
         const double factor = best_factor(keys[row], rest);
         if (distance(keys[row], rest, factor) <= tolerance(row)) {
           factors.push_back(factor);
@@ -161,35 +149,32 @@ class RowTests {
     }
     const std::string name = tensor_name(matcher_.reference, other);
     if (moved == sample_.size())
-      return Finding{Cause::shard_order,
-                     fmt::format("it adds the right rows of {}, each to another token", name)};
+      return StepCause{Cause::shard_order, Basis::recomputed,
+                       why::Reordered{why::Reordered::What::summand, name}};
     if (factors.size() < sample_.size()) return std::nullopt;
     const auto [least, greatest] = std::ranges::minmax(factors);
     if (greatest - least > kSameWeight * std::max(std::abs(greatest), 1.0)) return std::nullopt;
     if (std::abs(greatest) <= kSameWeight)
-      return Finding{Cause::dropped_terms,
-                     fmt::format("{} is not added to it", name),
-                     {},
-                     "Add it on every rank, and wait for the collective that brings it."};
-    return Finding{Cause::wrong_scale,
-                   fmt::format("{} is added to it {:.7g} times", name, greatest),
-                   {{"factor", greatest}}};
+      return StepCause{Cause::dropped_terms, Basis::recomputed, why::DroppedSummand{name}};
+    return StepCause{Cause::wrong_scale, Basis::recomputed,
+                     why::Scaled{why::Scaled::What::summand, greatest, name}};
   }
 
-  const Scene& scene_;
+  const DiagnosisContext& context_;
   const Matcher& matcher_;
   const StepValue& own_;
   const Match& match_;
   std::vector<Index> missing_;
   std::vector<Index> sample_;
   double typical_;
-  std::vector<const RowSums*> strays_;
+  std::vector<const RowSums*> unmatched_;
 };
 
 }  // namespace
 
-std::optional<Finding> rows_cause(const Scene& scene, Index value) {
-  return RowTests(scene, value).cause();
+std::optional<StepCause> rows_cause(const DiagnosisContext& context, Culprit& culprit) {
+  if (!culprit.value || culprit.fault.place.kind == Place::Kind::loss) return std::nullopt;
+  return RowTests(context, *culprit.value).cause();
 }
 
 }  // namespace shardiff

@@ -1,0 +1,331 @@
+#pragma once
+
+#include <array>
+#include <complex>
+#include <map>
+#include <set>
+#include <span>
+
+#include "shardiff/numeric/tensor.hpp"
+#include "shardiff/numeric/text.hpp"
+
+// One side of a comparison: the training steps that a capture holds, on all of its ranks, as one
+// graph. docs/capture-format.md defines each sum. All are of the twins, if there are any.
+namespace shardiff {
+
+struct Totals {
+  double magnitudes = 0;
+  double squares = 0;
+  double error_squares = 0;  // of the real values against their twins
+  double error_dot = 0;
+  double non_finite = 0;
+  double overflowed = 0;  // real values that are not finite, whose twins are
+  double bits = 0;
+
+  // Of the two parts together, the second counted `weight` times.
+  void add(const Totals& other, double weight = 1);
+};
+
+inline constexpr std::size_t kColumnClasses = 11;
+struct RowSums {
+  std::array<double, kColumnClasses> by_column{};
+  double scattered = 0;
+  Totals totals;
+  // The same sums of the real values minus their twins: by column, and then the scattered one.
+  std::array<float, kColumnClasses + 1> errors{};
+};
+
+// For each dimension of a tensor in turn, its sums over all other dimensions.
+struct Margins {
+  Shape shape;
+  std::span<const double> sums;  // empty if they were not kept
+
+  [[nodiscard]] std::span<const double> along(std::size_t dim) const;
+};
+
+using NamedNumbers = std::map<std::string, double>;
+
+inline constexpr std::size_t kKeyClasses = 256;
+inline constexpr std::size_t kPositionClasses = 251;
+struct EndSums {
+  std::array<double, kKeyClasses> by_key{};
+  std::array<double, kPositionClasses> by_position{};
+  Totals totals;
+};
+
+struct SourceFrame {
+  std::string file;
+  Index line = 0;
+  std::string function;
+  auto operator<=>(const SourceFrame&) const = default;
+};
+
+// Of one result of an operator. `wave` is a Fourier coefficient, which changes if elements move.
+struct OperatorSums {
+  Shape shape;
+  bool is_float = true;
+  double sum = 0;
+  double squares = 0;
+  std::complex<double> wave{};
+};
+
+// What `wave` is multiplied by if a tensor lies `offset` further on in one of its dimensions.
+[[nodiscard]] std::complex<double> wave_turn(std::size_t dimensions_after, Index offset);
+
+struct StepNode {
+  // An exchange belongs to no rank. What each rank sent to a collective feeds it, and it feeds
+  // that collective's node on each rank that receives.
+  enum class Kind : std::uint8_t { result, collective, value, event, exchange };
+  enum class Phase : std::uint8_t { forward, backward, after_backward, update };
+  Index rank = 0;
+  Kind kind{};
+  Index name = 0;   // in StepGraph::operators
+  Index stack = 0;  // in StepGraph::stacks
+  Index call = -1;
+  Phase phase{};
+  Index step = 0;
+  std::vector<Index> inputs{};
+  std::optional<OperatorSums> sums{};
+  Index record = -1;  // its number among the values, the events or the collectives
+
+  [[nodiscard]] bool is_operator() const { return kind <= Kind::collective; }
+  [[nodiscard]] bool makes_gradient() const {
+    return phase == Phase::backward || phase == Phase::after_backward;
+  }
+};
+
+struct StepCollective {
+  Index node = 0;
+  std::string key;           // equal on the ranks that take part
+  std::vector<Index> ranks;  // global: the group, or the two ends of a message
+  bool sends = true;
+  bool receives = true;
+  std::optional<Index> waited{};  // the first node after the program's wait
+};
+
+// Where the framework says that a rank's part of a tensor lies.
+struct RecordedPlacement {
+  Shape whole;
+  Shape offset;
+};
+
+struct ModuleCall {
+  Index rank = 0;
+  std::string module;  // empty for the whole model
+  Index parent = -1;
+  Index head_dim = 0;
+  bool recomputed = false;
+  std::optional<Tensor> tokens{};  // of an outermost call
+  std::optional<Tensor> mask{};
+  std::optional<Tensor> indices{};  // the integers that a module without children was given
+  NamedNumbers settings{};
+  std::string class_name{};
+  Index stack = 0;
+};
+
+// One use of an attention kernel. The tensors are [sequences, heads, tokens, features].
+struct AttentionCall {
+  Index call = 0;
+  Index step = 0;
+  Index after = 0;  // the first value that was recorded after it
+  Index first_sequence = 0;
+  double scale = 0;  // 0 if it is not known
+  Tensor queries;
+  Tensor keys;
+  Tensor values;
+  Tensor visible_runs;
+
+  // The keys that one query sees, in order.
+  [[nodiscard]] std::vector<Index> visible_to(Index sequence, Index head, Index query) const;
+};
+
+struct StepEvent {
+  enum class Kind : std::uint8_t {
+    lost,
+    imported,
+    exported,
+    constant,
+    random,
+    choice,
+    near_tie,
+    kink,
+    flipped,
+    fused_attention,
+    cast
+  };
+  static constexpr std::size_t kKinds = 11;
+  Index rank = 0;
+  Kind kind{};
+  std::string what;
+  std::optional<std::string> module;
+  Index step = 0;
+  bool backward = false;
+  std::string dtype;
+  Index count = 0;
+  double value = 0;  // of a constant
+  Index node = 0;
+};
+
+// The nearest recorded values that a tensor came from, and what happened on the way.
+struct Ancestry {
+  std::vector<Index> values{};
+  // Of each kind, one more than the number of the latest event, or 0.
+  std::array<Index, StepEvent::kKinds> events{};
+  bool has_collective = false;
+};
+
+// A module's input or output in one call, or its gradient.
+struct StepValue {
+  enum class Role : std::uint8_t { input, output, grad_output, grad_input };
+  Index rank = 0;
+  Index call = 0;
+  Role role{};
+  std::string slot;
+  Index step = 0;
+  Shape shape;
+  std::string dtype;
+  Index node = 0;
+  std::span<const RowSums> rows;
+  std::span<const double> columns;
+  Ancestry from{};
+
+  [[nodiscard]] bool is_backward() const { return role >= Role::grad_output; }
+  [[nodiscard]] Index width() const { return std::ssize(columns); }
+  [[nodiscard]] bool is_scalar() const { return width() == 1 && rows.size() == 1; }
+};
+
+// One rank's piece of a parameter or buffer, of its gradient, or of its value after a step.
+struct ShardSummary {
+  enum class Kind : std::uint8_t { parameter, buffer, gradient, update };
+  Index rank = 0;
+  Kind kind{};
+  Index start = 0;  // the piece that holds its first values
+  Index step = 0;
+  Index first = 0;  // where it begins in that piece
+  Index count = 0;
+  Shape shape;
+  std::string dtype;
+  EndSums sums;
+  std::vector<double> whole;  // of a small one
+  Margins stored_margins;     // a run of a flat buffer has them in its parameter's shape
+  std::vector<Index> inputs;  // the nodes that last wrote it
+
+  // Of a start.
+  Strings names;
+  std::string holds;  // the narrowest dtype that has its values
+  std::optional<RecordedPlacement> placement;
+
+  // Of a gradient.
+  bool seen_by_optimizer = false;
+  bool absent = false;           // .grad is None
+  std::vector<Index> partial;    // the global ranks over which it is still to be summed
+  double factor = 1;             // that it is still to be multiplied by
+  double clip = 1;               // that clipping has multiplied it by
+  std::vector<Index> arrived;    // the nodes that autograd gave to the parameter
+  std::vector<Index> unclipped;  // its inputs before clipping
+  Ancestry from;
+
+  [[nodiscard]] bool is_start() const { return kind <= Kind::buffer; }
+  [[nodiscard]] Margins margins() const {
+    if (!stored_margins.sums.empty()) return stored_margins;
+    return {shape, shape.size() == 1 ? whole : std::span<const double>{}};
+  }
+};
+
+// What one backward pass on one rank added to a parameter's gradient.
+struct GradientTerm {
+  Index rank = 0;
+  std::string name;
+  Index step = 0;
+  Margins margins;
+};
+
+struct UnreadEnd {
+  enum class Why : std::uint8_t { flat, scattered, freed, shape, update };
+  Index rank = 0;
+  std::string name;
+  Index step = 0;
+  Why why{};
+};
+
+struct OptimizerStep {
+  struct Group {
+    NamedNumbers settings;
+    std::set<std::string> parameters;  // none, if the optimizer has other tensors in their place
+  };
+  Index step = 0;
+  double rate = 0;
+  double gain = 0;  // the most by which it multiplies an error in a gradient
+  Index rank = 0;
+  std::string optimizer{};  // its class
+  std::vector<Group> groups{};
+  // Before the step, by parameter: the count of steps, and each tensor's sum of magnitudes.
+  std::map<std::string, NamedNumbers> states{};
+};
+
+// A number that backward() was called on.
+struct StepLoss {
+  Index step = 0;
+  double real = 0;
+  double twin = 0;
+  std::string dtype;
+};
+
+using NodeLists = std::vector<std::vector<Index>>;
+
+struct StepGraph {
+  bool has_twins = true;
+  std::vector<Index> global_ranks;
+  // By rank, and then in the order of execution. The exchanges come last.
+  std::vector<StepNode> nodes;
+  Strings operators{""};
+  std::vector<SourceFrame> frames;
+  std::vector<std::vector<Index>> stacks{{}};  // of frames, the innermost first
+  std::vector<StepCollective> collectives;
+  std::vector<ModuleCall> calls;
+  std::vector<StepValue> values;  // by rank, and then in the order in which they were computed
+  std::vector<StepEvent> events;
+  std::vector<ShardSummary> ends;
+  std::vector<UnreadEnd> unread;
+  std::vector<OptimizerStep> optimizer_steps;
+  std::vector<AttentionCall> attentions;
+  std::vector<GradientTerm> terms;
+  std::vector<StepLoss> losses;
+  std::set<std::string> outside;  // classes of modules that ran beside a model that was guessed
+  bool has_errors = true;         // whether RowSums::errors were kept, or are truly zero
+  std::set<std::vector<Index>> groups;                       // of global ranks that communicated
+  std::map<std::vector<Index>, std::set<std::string>> axes;  // the names of groups of global ranks
+  std::vector<std::shared_ptr<const void>> memory;
+
+  [[nodiscard]] Index rank_count() const { return std::ssize(global_ranks); }
+  [[nodiscard]] Index step_count() const;
+  [[nodiscard]] const std::string& module_of(const StepValue& value) const {
+    return calls[value.call].module;
+  }
+  // False without twins, and before format 3.
+  [[nodiscard]] bool has_operators() const { return has_twins && !frames.empty(); }
+  // For each node, those that it feeds.
+  [[nodiscard]] NodeLists users() const;
+  // Empty for a node outside every module, and for the whole model.
+  [[nodiscard]] std::string module_of(const StepNode& node) const {
+    return node.call < 0 ? "" : calls[node.call].module;
+  }
+  // Null if there is none.
+  [[nodiscard]] const StepEvent* event_in(const Ancestry& from, StepEvent::Kind kind) const;
+};
+
+// Call once all ranks are there: joins their collectives, and works out each Ancestry.
+void link_graph(StepGraph& graph);
+
+// The largest relative error of one rounding to a dtype, by PyTorch's name. 0 for integers.
+[[nodiscard]] double unit_of(const std::string& dtype);
+
+// The whole model's own name is empty, and any other module is inside it.
+[[nodiscard]] std::string owner_of(const std::string& name);
+[[nodiscard]] bool is_inside(const std::string& module, const std::string& outer);
+
+// As users read and type them. Two modules may have the same one, so nothing is looked up by it.
+[[nodiscard]] std::string shown_name(const std::string& module);
+[[nodiscard]] std::string tensor_name(const StepGraph& graph, const StepValue& value);
+
+}  // namespace shardiff

@@ -1,0 +1,315 @@
+#pragma once
+
+#include <set>
+#include <variant>
+
+#include "shardiff/capture/graph.hpp"
+#include "shardiff/judge/diagnosis.hpp"
+
+// What the judge of a step has seen, as data. report/ has the sentence for each of these.
+namespace shardiff {
+
+// Positions in every array that has an entry for each side.
+inline constexpr std::size_t kReference = 0;
+inline constexpr std::size_t kCandidate = 1;
+
+enum class IndexKind : std::uint8_t { token, sequence, row, column, head, element, slice, rank };
+
+struct Selection {
+  IndexKind kind{};
+  std::set<Index> indices{};
+  Index extent = 0;
+  bool is_private = false;  // they may be tokens' ids, so only their number may be told
+};
+
+// The part of the program that something belongs to.
+struct Place {
+  enum class Kind : std::uint8_t { module, loss, gradients, clip, optimizer };
+  Kind kind = Kind::module;
+  std::string module{};
+  auto operator<=>(const Place&) const = default;
+};
+[[nodiscard]] inline Place in_module(std::string name) { return {.module = std::move(name)}; }
+
+enum class ResultKind : std::uint8_t { parameter, buffer, gradient, update, output };
+template <>
+inline Strings spellings<ResultKind>() {
+  return {"parameter", "buffer", "gradient", "update", "output"};
+}
+
+// The evidence for a cause. Where there are two numbers, the candidate's comes first.
+namespace why {
+
+struct OnlySomeStartRight {
+  std::vector<Index> ranks;
+};
+struct DuplicateShard {};
+struct RoundedStart {
+  std::string dtype;
+  bool is_buffer;
+};
+struct AliasedWeight {
+  std::string name;
+};
+struct OtherStart {};
+struct NoGradient {
+  bool of_parameter;
+};
+struct NonFinite {};
+struct Unreduced {
+  std::string used_for{};  // a tensor. Without one, it is a gradient that stays as it is
+  bool is_mean = false;
+  std::vector<Index> ranks{};
+  Strings axes{};
+};
+struct ReplicasDrifted {};
+struct Reordered {
+  enum class What : std::uint8_t { values, rows, columns, keys, summand } what;
+  std::string name{};
+};
+struct Scaled {
+  enum class What : std::uint8_t { whole, clipped, part, scores, real, summand, result } what;
+  double factor;
+  std::string name{};  // of the summand, or of the operator that has the result
+};
+struct ZeroPart {};
+struct UnevenRows {
+  std::map<double, Index> rows;  // by their factor
+};
+struct TokenWeights {
+  struct Share {
+    std::optional<Index> rank;
+    Index micro_batch = 0;  // from 1, or 0 if there is only one
+    Index reference_micro_batch = 0;
+    Index tokens = 0;
+    double weight = 0;
+  };
+  std::vector<Share> shares;
+  bool are_means = true;
+};
+struct OtherTargets {
+  enum class What : std::uint8_t { counts_more, ignores, differ } what;
+  Index tokens = 0;
+};
+struct OtherHead {
+  bool of_values;
+  Index query_head;
+  std::array<Index, 2> heads;
+};
+struct OtherKeys {
+  Index query;
+  std::optional<Index> sequence;
+  std::array<std::set<Index>, 2> keys;
+  Index of_other_sequences;
+  Index unknown;
+};
+struct OtherRotation {
+  std::optional<Index> offset{};
+  bool of_queries = false;
+};
+struct OtherPositions {
+  std::set<Index> ranks;
+  Index offset;
+  bool has_other_offsets;
+};
+struct OtherSetting {
+  std::string name;
+  std::array<double, 2> numbers;
+};
+struct FittedEpsilon {
+  std::array<double, 2> numbers;
+};
+struct LostRows {
+  Index lost;
+  Index rows;
+  bool may_be_absent;
+};
+struct RepeatedBias {
+  Index ranks;
+};
+struct DroppedSummand {
+  std::string name;
+};
+struct MisplacedSlices {
+  enum class What : std::uint8_t { transposed, moved, backwards, shards } what;
+  std::string parameter{};
+  std::array<Selection, 2> slices{};  // that moved, or that one rank holds the wrong way round
+  std::vector<Index> ranks{};
+};
+struct StaleGradient {};
+struct WrongTerms {
+  struct Origin {
+    std::set<Index> ranks;  // empty for all of them
+    std::set<Index> passes;
+  };
+  Origin odd;
+  std::vector<std::pair<Origin, double>> weights;
+  bool are_alike;
+};
+struct ClipsByOwnNorm {};
+struct NormCountsCopies {};
+struct OptimizerSettings {
+  std::vector<OtherSetting> settings;
+};
+struct OptimizerState {
+  enum class What : std::uint8_t { steps, missing, zero, extra } what;
+  std::string name{};
+  std::array<double, 2> steps{};
+};
+struct OtherUpdate {
+  std::optional<double> factor;
+  std::array<Strings, 2> optimizers;  // their classes, if those differ
+};
+struct Overflowed {};
+struct LostPrecision {
+  std::string tensor;
+  std::array<double, 2> errors;  // its own side's first
+  std::string dtype{};
+};
+struct NearTies {
+  Index count;
+  std::vector<std::optional<std::string>> modules;
+};
+
+// A Finding is what the formula of a linear or norm layer showed.
+using Any = std::variant<OnlySomeStartRight, DuplicateShard, RoundedStart, AliasedWeight,
+                         OtherStart, NoGradient, NonFinite, Unreduced, ReplicasDrifted, Reordered,
+                         Scaled, ZeroPart, UnevenRows, TokenWeights, OtherTargets, OtherHead,
+                         OtherKeys, OtherRotation, OtherPositions, OtherSetting, FittedEpsilon,
+                         LostRows, RepeatedBias, DroppedSummand, MisplacedSlices, StaleGradient,
+                         WrongTerms, ClipsByOwnNorm, NormCountsCopies, OptimizerSettings,
+                         OptimizerState, OtherUpdate, Overflowed, LostPrecision, NearTies, Finding>;
+
+}  // namespace why
+
+// No cause can be made without saying what it rests on.
+struct StepCause {
+  StepCause(Cause its_cause, Basis its_basis, why::Any its_evidence)
+      : cause(its_cause), basis(its_basis), evidence(std::move(its_evidence)) {}
+
+  Cause cause;
+  Basis basis;
+  why::Any evidence;
+  std::optional<why::OtherSetting> setting;  // that differs in the same module
+};
+
+// What stands out about a fault, and is no cause.
+namespace seen {
+
+struct NonFinite {};
+struct RowsOnNoRank {};
+struct ExtraRows {};
+struct CommonFactor {};
+struct SpreadByClip {
+  double factor;
+};
+struct ClipFactors {
+  double reference;
+  std::vector<double> ranks;
+};
+struct WrongUpdates {
+  Index wrong;
+  Index total;
+};
+struct MayBeFused {
+  std::string wide;
+  std::string narrow;
+};
+struct WrongKernel {
+  double row_error;
+  double before;
+  std::string dtype;
+};
+
+using Any = std::variant<NonFinite, RowsOnNoRank, ExtraRows, why::UnevenRows, CommonFactor,
+                         SpreadByClip, ClipFactors, WrongUpdates, MayBeFused, WrongKernel>;
+
+}  // namespace seen
+
+// Evidence that a pass would need. Steps count from 1.
+namespace gap {
+
+struct OtherStepCount {
+  std::array<Index, 2> counts;
+};
+struct NonFinite {
+  ResultKind kind;
+  Strings names;
+};
+struct OtherData {
+  Index step;
+};
+struct MoreData {
+  Index step;
+  double ratio;
+};
+struct RandomNumbers {
+  std::optional<std::string> module;
+};
+struct ChangedChoice {
+  std::string choice;
+  std::string module;
+};
+struct FusedAttention {
+  std::string tensor;
+};
+struct OneSidedUpdate {
+  Index step;
+  std::size_t side;
+};
+struct ZeroGradients {};
+struct NothingCompared {};
+struct OneSidedResults {};
+struct UnmatchedOutputs {
+  Strings names;
+};
+struct UnpairedParameters {
+  std::size_t side;
+  Strings names;
+};
+struct OtherSizes {
+  Strings names;
+};
+struct Unread {
+  std::size_t side;
+  UnreadEnd::Why why;
+  Strings names;
+};
+struct OutsideModel {
+  Strings classes;
+};
+// The runs part at a loss of precision that the user allows, and cannot be compared from there on.
+struct PartAtAllowed {
+  StepCause cause;
+};
+
+using Any = std::variant<OtherStepCount, NonFinite, OtherData, MoreData, RandomNumbers,
+                         ChangedChoice, FusedAttention, OneSidedUpdate, ZeroGradients,
+                         NothingCompared, OneSidedResults, UnmatchedOutputs, UnpairedParameters,
+                         OtherSizes, Unread, OutsideModel, PartAtAllowed, Missing>;
+
+}  // namespace gap
+
+namespace remark {
+
+struct ExcusedError {
+  std::size_t side;
+  why::LostPrecision error;
+  std::string kernel;
+  Place place;
+};
+struct OtherBuffers {
+  Strings names;
+};
+struct ZeroStarts {
+  Strings names;
+};
+struct OtherFormulas {
+  Strings layers;
+};
+
+using Any = std::variant<ExcusedError, OtherBuffers, ZeroStarts, OtherFormulas>;
+
+}  // namespace remark
+
+}  // namespace shardiff

@@ -1,0 +1,170 @@
+"""All that shardiff uses of PyTorch's private interfaces, which any version may change.
+
+frameworks/ has those of FSDP and DTensor. CI runs this with the oldest and the newest PyTorch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch._C import DispatchKey, DispatchKeySet, Future
+from torch._C._distributed_c10d import FileStore, PrefixStore, Store
+from torch._ops import HigherOrderOperator
+from torch.utils._device import _device_constructors as list_device_constructors
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._pytree import tree_leaves, tree_map
+
+__all__ = [
+    "FileStore",
+    "Future",
+    "HigherOrderOperator",
+    "PrefixStore",
+    "Store",
+    "TorchDispatchMode",
+    "list_device_constructors",
+    "tree_leaves",
+    "tree_map",
+]
+
+# ---- Modes and operators
+
+without_function_modes = torch._C.DisableTorchFunction
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """For the capture's own arithmetic, which no mode and no autograd graph may see."""
+    with without_function_modes(), torch._C._DisableTorchDispatch(), torch.no_grad():
+        yield
+
+
+def is_mode_on(mode: TorchDispatchMode) -> bool:
+    """In this thread."""
+    return mode in _get_current_dispatch_mode_stack()
+
+
+@contextmanager
+def mode_in_this_thread(mode: TorchDispatchMode) -> Iterator[None]:
+    """`with mode` would also change flags that all threads share."""
+    torch._C._push_on_torch_dispatch_stack(mode)
+    try:
+        yield
+    finally:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+def in_fake_mode() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def schema_of(func: Any) -> Any:
+    return func._schema
+
+
+def qualified_name(operator: Any) -> Any:
+    """Of an entry of torch.ops or a custom_op. Anything else is returned as it is."""
+    if hasattr(operator, "_overloadname"):
+        return operator._schema.name
+    return getattr(operator, "_qualified_op_name", getattr(operator, "_qualname", operator))
+
+
+def is_only_composite(func: Any) -> bool:
+    """Whether the operator has no kernel of its own, and is made of others."""
+    own = (DispatchKey.CPU, DispatchKey.CUDA, DispatchKey.CompositeExplicitAutograd)
+    has_kernel = func.has_kernel_for_dispatch_key
+    return has_kernel(DispatchKey.CompositeImplicitAutograd) and not any(map(has_kernel, own))
+
+
+def call_composite(func: Any, args: Any, kwargs: Any) -> Any:
+    return func._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def call_kernel(func: Any, device_type: str, args: Any, kwargs: Any) -> Any:
+    """Goes past the modes, so that they see only the operators inside."""
+    keys = DispatchKeySet(getattr(DispatchKey, torch._C._dispatch_key_for_device(device_type)))
+    return func.redispatch(keys, *args, **kwargs)
+
+
+# ---- Autograd
+
+ENGINE_FUNCTION = "_engine_run_backward"  # the last Python frame before a backward pass
+running_autograd_node = torch._C._current_autograd_node
+# Each thread numbers the autograd nodes that it makes.
+next_autograd_number = torch._C._autograd._get_sequence_nr
+
+
+def autograd_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() >= 0
+
+
+# ---- Tensors
+
+negated_view = torch._neg_view
+# PyTorch 2.6 has it only if it was built with CUDA.
+storage_references = getattr(torch._C, "_storage_Use_Count", lambda _: 0)
+is_functorch_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
+
+
+def storage_key(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def base_of(view: Tensor) -> Tensor | None:
+    return view._base
+
+
+def is_placeholder(tensor: Tensor) -> bool:
+    """It looks like a plain tensor, but has no memory that could be read."""
+    return bool(tensor._is_zerotensor() or torch._is_functional_tensor(tensor))
+
+
+# ---- Modules. The public iterators leave out a child or a parameter that has two names.
+
+MODULE_CALL = "_call_impl"  # the method that runs a module's hooks and its forward()
+
+
+def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
+    return module._modules
+
+
+def parameters_in(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def buffers_in(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def is_initialised(module: nn.Module) -> bool:
+    return "_modules" in vars(module)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
+# ---- Process groups
+
+BEGIN_COALESCING, END_COALESCING = "_start_coalescing", "_end_coalescing"
+
+
+def default_store() -> Store:
+    return dist.distributed_c10d._get_default_store()
+
+
+def process_groups() -> list[dist.ProcessGroup]:
+    return list(dist.distributed_c10d._world.pg_map)
+
+
+def source_rank(work: dist.Work) -> int:
+    """In its group, of a receive from anyone."""
+    return work._source_rank()

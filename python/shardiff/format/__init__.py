@@ -1,0 +1,1 @@
+"""The files of a capture. Nothing here knows of models."""

@@ -1,0 +1,187 @@
+"""When the capture of a script begins and ends. running.py tells it what the script does."""
+
+from __future__ import annotations
+
+import os
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from weakref import WeakValueDictionary
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from shardiff.binary import BAD_INPUT, PASSED
+from shardiff.errors import ShardiffError, warn
+from shardiff.launch.ending import Ending
+from shardiff.launch.giving_up import GivingUp
+from shardiff.launch.model_search import (
+    has_parameters,
+    module_of_class,
+    trained_model,
+    whole_around,
+)
+from shardiff.launch.request import Request
+from shardiff.launch.saved_ranks import SavedRanks
+from shardiff.launch.summary import saved_by
+from shardiff.record.observer import Observer
+from shardiff.record.obstacles import is_out_of_memory, stopped_by
+from shardiff.record.recorder import Capture, record
+from shardiff.shadow.run import ShadowRun
+
+
+def close(stack: ExitStack, error: BaseException | None) -> None:
+    """As the end of a `with` does, which `error` may have ended."""
+    if error is None:
+        stack.close()
+    else:
+        stack.__exit__(type(error), error, error.__traceback__)
+
+
+def lacks_process_group() -> bool:
+    return os.environ.get("WORLD_SIZE", "1") != "1" and not dist.is_initialized()
+
+
+class Recording:
+    """The shadow run may begin before the capture and outlive it, for the other ranks' sake."""
+
+    def __init__(self, request: Request, before_exit: Callable[[], None]) -> None:
+        self.request, self.before_exit = request, before_exit
+        self.giving_up = GivingUp(before_exit)
+        self.signals: list[str] = []  # that the script has handled, from its first line on
+        self.optimizers: WeakValueDictionary[int, Optimizer] = WeakValueDictionary()
+        self.optimizer_count = 0
+        self.has_new_optimizer = False
+        self.shadow_exit, self.capture_exit = ExitStack(), ExitStack()
+        self.observer: Observer | None = None
+        self.capture: Capture | None = None
+        self.modules: set[int] = set()
+        self.is_guessed = False  # neither an optimizer nor the user chose the model
+        self.has_trained = False  # a captured pass was one that can have gradients
+        self.passed_over: set[str] = set()  # classes of the modules that ran before any capture
+        self.ending: Ending | None = None  # from when this rank has saved
+
+    @property
+    def is_saved(self) -> bool:
+        return self.ending is not None
+
+    def is_setting_up(self) -> bool:
+        """Until a gradient arrives, what has run may have been a trial or an evaluation."""
+        ends = None if self.capture is None else self.capture.ends
+        return ends is None or not (ends.arrived or ends.has_updated or ends.observer.step)
+
+    def note_optimizer(self, optimizer: Optimizer) -> None:
+        self.optimizers[self.optimizer_count] = optimizer
+        self.optimizer_count += 1
+        self.has_new_optimizer = True
+
+    def begin_shadow(self) -> None:
+        """Also before a receive, which is how a later stage of a pipeline begins its step."""
+        if self.is_saved or lacks_process_group():
+            return
+        self.giving_up.listen()
+        # Since an earlier pass, the model may have been cast, loaded or sharded.
+        if self.has_new_optimizer and self.is_setting_up():
+            self.discard_capture()
+            self.end_shadow()
+        self.has_new_optimizer = False
+        if self.observer is None:
+            self.observer = ShadowRun() if self.request.shadow else Observer()
+            self.observer.on_obstacle = lambda obstacle: self.give_up(str(obstacle))
+            self.shadow_exit.enter_context(self.observer.active())
+
+    def before_pass(self, module: nn.Module) -> None:
+        """Before each call of a module that is inside no other."""
+        if self.is_saved or not (id(module) in self.modules or has_parameters(module)):
+            return
+        if self.capture is not None and self.capture.updated_steps() >= self.request.steps:
+            self.finish()
+            assert self.ending is not None
+            return self.ending.stop()
+        self.begin_shadow()
+        trains = torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
+        if trains and not self.has_trained and self.is_setting_up():
+            self.discard_capture()
+        if self.capture is None:
+            try:
+                self.begin_capture(module)
+            except ShardiffError as error:
+                self.give_up(str(error))
+        if self.capture is None:
+            self.passed_over.add(type(module).__name__)
+        elif id(module) in self.modules:
+            self.has_trained |= trains
+        elif self.is_guessed and (trains or not self.has_trained):
+            self.capture.outside.add(type(module).__name__)
+
+    def give_up(self, reason: str) -> None:
+        """The script would get an error, and might catch it, or save on its way out."""
+        if not self.is_saved:
+            self.giving_up.give_up(reason)
+
+    def begin_capture(self, called: nn.Module) -> None:
+        request = self.request
+        if request.model is not None:
+            model = module_of_class(called, request.model)
+        else:
+            model = trained_model(called, list(self.optimizers.values()))
+            self.is_guessed = model is None
+            model = whole_around(called) if model is None else model
+        if model is None or self.observer is None:
+            return
+        self.modules = set(map(id, model.modules()))
+        self.capture = self.capture_exit.enter_context(
+            record(
+                model,
+                request.folder,
+                request.only,
+                sharded=True,
+                group=None,
+                rename=request.rename,
+                observer=self.observer,
+                compact=request.compact,
+                earlier_jobs=request.earlier_jobs,
+            )
+        )
+
+    def discard_capture(self) -> None:
+        if self.capture is not None:
+            self.capture.is_discarded = True
+            self.capture_exit.close()
+            self.capture.observer.forget_calls()
+        self.capture, self.modules, self.has_trained = None, set(), False
+
+    def finish(self, error: BaseException | None = None) -> None:
+        """Saves the capture, as incomplete if the script raised `error`."""
+        capture, self.capture = self.capture, None
+        self.giving_up.stop_listening()
+        if capture is None:
+            return
+        if error is not None:
+            return close(self.capture_exit, error)
+        saved = saved_by(capture, self.request.steps)
+        if self.signals and capture.updated_steps() < self.request.steps:
+            capture.observer.obstacle = stopped_by(self.signals[0])
+        saved_ranks = SavedRanks()
+        try:
+            self.capture_exit.close()
+            file = self.request.folder / f"rank{saved_ranks.rank}.safetensors"
+            saved["size"] = file.stat().st_size
+            saved["failure"] = str(capture.why_incomplete() or "")
+        except Exception as failure:
+            if not isinstance(failure, ShardiffError) and not is_out_of_memory(failure):
+                traceback.print_exc()
+            saved["failure"] = f"nothing was saved: {failure}"
+        if saved["failure"]:
+            warn(saved["failure"])
+        saved_ranks.answer(saved)
+        status = BAD_INPUT if saved["failure"] else PASSED
+        self.ending = Ending(saved_ranks, self.request.shown_folder, status, self.before_exit)
+
+    def end_shadow(self, error: BaseException | None = None) -> None:
+        """After an `error` the twins' messages are not awaited, since some may never come."""
+        self.observer = None
+        with suppress(dist.DistError):  # the rank that hosts the store has ended
+            close(self.shadow_exit, error)

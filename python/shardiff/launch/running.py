@@ -1,0 +1,206 @@
+"""Runs a script as `python` would, and tells its Recording what it does."""
+
+from __future__ import annotations
+
+import multiprocessing.process
+import os
+import runpy
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import partial, wraps
+from importlib.util import find_spec
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from shardiff.compat import MODULE_CALL, in_backward
+from shardiff.errors import ShardiffError
+from shardiff.format.folder import rank_files
+from shardiff.format.folder_claim import clear_before_script
+from shardiff.launch.recording import Recording, lacks_process_group
+from shardiff.launch.request import Request
+from shardiff.launch.started_ranks import StartedRanks
+from shardiff.record.signals import STOP_SIGNALS, watch_signals
+
+# How long rank 0 waits, at the script's end, to add up the other ranks' files.
+LAST_WAIT_SECONDS = 60.0
+PATCHES = ExitStack()  # a forked rank undoes its parent's
+
+
+class Watch:
+    """The patches through which a Recording hears of passes, optimizers and ranks."""
+
+    def __init__(self, request: Request, parent: Connection | None) -> None:
+        """`parent` is the process that started this rank, if it runs the script too."""
+        self.recording, self.parent = Recording(request, self.tell_parent), parent
+        self.thread = threading.current_thread()
+        self.depth = 0
+        self.started_ranks: StartedRanks | None = None
+
+    def tell_parent(self) -> None:
+        if self.parent is not None:
+            with suppress(OSError):  # it has ended
+                self.parent.send_bytes(b"cut short")
+
+    def install(self) -> None:
+        def wrap(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+            original = getattr(owner, name)
+
+            @wraps(original)
+            def patched(*args: Any, **kwargs: Any) -> Any:
+                return replacement(original, *args, **kwargs)
+
+            PATCHES.enter_context(patch.object(owner, name, patched))
+
+        PATCHES.close()
+        # An alarm may be only a timer, so it counts only for a script that ends early.
+        self.recording.signals = PATCHES.enter_context(watch_signals([*STOP_SIGNALS, "SIGALRM"]))
+        # A global hook would be too late: a call lists its hooks before it runs the first.
+        wrap(nn.Module, MODULE_CALL, self.call_module)
+        wrap(torch.optim.Optimizer, "__init__", self.make_optimizer)
+        wrap(dist.ProcessGroup, "recv", self.receive)
+        wrap(dist.ProcessGroup, "recv_anysource", self.receive)
+        wrap(dist, "destroy_process_group", self.destroy_group)
+        wrap(multiprocessing.process.BaseProcess, "start", self.start_process)
+        # Dynamo would trace the patch, and a capture runs compiled code eagerly anyway.
+        PATCHES.enter_context(torch.compiler.set_stance("force_eager"))
+
+    def is_between_passes(self) -> bool:
+        return not self.depth and threading.current_thread() is self.thread and not in_backward()
+
+    def call_module(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_between_passes():
+            return original(module, *args, **kwargs)
+        self.recording.before_pass(module)
+        self.depth += 1
+        try:
+            return original(module, *args, **kwargs)
+        finally:
+            self.depth -= 1
+
+    def make_optimizer(self, original: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(optimizer, *args, **kwargs)
+        self.recording.note_optimizer(optimizer)
+
+    def receive(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self.is_between_passes():
+            self.recording.begin_shadow()
+        return original(*args, **kwargs)
+
+    def destroy_group(self, original: Any, group: Any = None) -> None:
+        """Saving asks the process group for this rank's place."""
+        if group is None or group is dist.group.WORLD:
+            self.end(sys.exc_info()[1])  # this may be a `finally`
+        original(group)
+
+    def start_process(self, original: Any, process: Any) -> None:
+        """A script may start its own ranks. Loaders' and pools' workers are daemons."""
+        is_rank = not (process.daemon or dist.is_initialized() or self.recording.capture)
+        if not is_rank or process._target is None:
+            return original(process)  # type: ignore[no-any-return]
+        recording = self.recording
+        if self.started_ranks is None:
+            self.started_ranks = StartedRanks(lambda: recording.is_saved, self.tell_parent)
+        ranks = self.started_ranks
+        process._target = partial(record_rank, recording.request, ranks.writer, process._target)
+        original(process)
+        ranks.add(process)
+
+    def end(self, error: BaseException | None) -> None:
+        """`error` is what ends the script, if it did not run to its end."""
+        recording = self.recording
+        failure = error if error is not None and is_failure(error) else None
+        try:
+            recording.finish(failure)
+            if recording.ending is not None:
+                recording.ending.announce(LAST_WAIT_SECONDS if failure is None else 0)
+        finally:
+            recording.end_shadow(error)
+
+
+def is_failure(error: BaseException) -> bool:
+    return not isinstance(error, SystemExit) or error.code not in (0, None)
+
+
+def run_watched(
+    request: Request, parent: Connection | None, program: Callable[[], object]
+) -> Watch:
+    watch = Watch(request, parent)
+    watch.install()
+    try:
+        program()
+    except BaseException as error:
+        watch.end(error)
+        if is_failure(error):
+            raise
+    else:
+        watch.end(None)
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    if watch.recording.ending is not None and watch.recording.ending.status:
+        sys.exit(watch.recording.ending.status)
+    return watch
+
+
+def record_rank(
+    request: Request, parent: Connection, target: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> None:
+    run_watched(request, parent, partial(target, *args, **kwargs))
+
+
+def run_as_main(request: Request) -> None:
+    sys.argv = [request.script, *request.arguments]
+    if request.is_module:
+        runpy.run_module(request.script, run_name="__main__", alter_sys=True)
+    else:
+        sys.path[0] = str(Path(request.script).resolve().parent)
+        runpy.run_path(os.path.abspath(request.script), run_name="__main__")
+
+
+def why_nothing_was_captured(recording: Recording) -> str:
+    request, ran = recording.request, ", ".join(sorted(recording.passed_over))
+    if ran and lacks_process_group():
+        return (
+            f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but {request.script} ran its model with "
+            "no process group. Start it with python, or have it call init_process_group"
+        )
+    if ran and request.model is not None:
+        return f"no module of the class {request.model} ran. The script called {ran}"
+    return f"{request.script} ended without calling an nn.Module that has parameters"
+
+
+def show_script_error(error: Exception) -> None:
+    """Its traceback, from the script's first frame on."""
+    frames = error.__traceback__
+    while frames is not None and frames.tb_frame.f_globals.get("__name__", "").startswith(
+        ("shardiff.", "runpy", "pkgutil")
+    ):
+        frames = frames.tb_next
+    traceback.print_exception(type(error), error, frames)
+
+
+def record_script(request: Request) -> None:
+    if request.is_module and find_spec(request.script.partition(".")[0]) is None:
+        raise ShardiffError(f"there is no module '{request.script}'")
+    request = replace(request, earlier_jobs=clear_before_script(request.folder))
+    try:
+        watch = run_watched(request, None, partial(run_as_main, request))
+    except ShardiffError:
+        raise
+    except Exception as error:
+        show_script_error(error)
+        sys.exit(1)
+    is_empty = not watch.recording.is_saved and not (
+        watch.started_ranks and rank_files(request.folder)
+    )
+    if is_empty:
+        raise ShardiffError(f"nothing was captured: {why_nothing_was_captured(watch.recording)}")

@@ -1,0 +1,1 @@
+"""What a step did, written down as it runs. Nothing here judges it."""

@@ -1,0 +1,117 @@
+"""What the recorder knows about a tensor beyond its values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from torch import Tensor
+
+from shardiff.compat import in_backward
+from shardiff.errors import ShardiffError
+from shardiff.format.schema import Kind, Sources
+from shardiff.record.attention_math import Attention
+from shardiff.record.graph import Graph
+from shardiff.record.obstacles import Obstacle
+
+
+@dataclass
+class Event:
+    """Something that happened beside the operators. docs/capture-format.md has the kinds."""
+
+    kind: str
+    what: str
+    module: str | None
+    step: int
+    backward: bool
+    dtype: str = ""
+    value: float = 0
+    node: int = 0  # made when it first happened
+    count: int = 0
+
+
+class Observer:
+    """Without the shadow run: no tensor has a twin, and each value follows from the one before."""
+
+    has_twins = False
+
+    def __init__(self) -> None:
+        self.events: list[Event] = []
+        self.graph = Graph()
+        self.running: list[str] = []  # the modules whose forward has begun, outermost first
+        self.last_module: str | None = None  # the one whose gradient was recorded last
+        self.before_write: Callable[[int], None] = lambda _storage: None
+        self.note_attention: Callable[[Callable[[], Iterable[Attention]]], None] = lambda _: None
+        self.event_numbers: dict[tuple[Any, ...], int] = {}
+        self.since_last: Sources = frozenset()
+        self.obstacle: Obstacle | None = None
+        self.on_obstacle: Callable[[Obstacle], None] = lambda _: None
+
+    @property
+    def step(self) -> int:
+        return self.graph.step
+
+    def note_obstacle(self, obstacle: Obstacle) -> None:
+        """The capture is then incomplete, even if the program catches the error."""
+        self.obstacle = self.obstacle or obstacle
+        self.on_obstacle(obstacle)
+
+    def refuse(self, obstacle: Obstacle) -> NoReturn:
+        self.note_obstacle(obstacle)
+        raise ShardiffError(str(obstacle))
+
+    def active(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def twin(self, local: Tensor) -> Tensor | None:
+        """The fp64 values of a plain tensor, or None if its own are exact."""
+        return None
+
+    def sources(self, local: Tensor) -> Sources:
+        return self.since_last
+
+    def mark(self, local: Tensor, value: int, alone: bool = True) -> None:
+        """Says that the tensor is the value with that node, or if not `alone` a part of it."""
+        self.since_last = frozenset([value])
+
+    def is_unchanged(self, local: Tensor) -> bool:
+        """Whether the tensor is known to have had no write since it was marked."""
+        return False
+
+    def mark_start(self, local: Tensor) -> None:
+        """Says that the tensor is a parameter or buffer, whose first values are compared."""
+
+    def expect_writes(self, local: Tensor) -> None:
+        """Says that a raw kernel may write the tensor before any operator reads it."""
+
+    def mark_rounded(self, local: Tensor, what: str) -> None:
+        """Says that the tensor was computed with no twin."""
+
+    def clipping_of(self, local: Tensor) -> tuple[float, Sources | None]:
+        """What a gradient was multiplied by once their norm was known, and its sources before."""
+        return 1, None
+
+    def forget_calls(self) -> None:
+        """Says that the recorded calls are gone, and that their numbers will be used again."""
+        self.since_last = frozenset()
+        self.graph.forget_calls()
+
+    def begin_step(self) -> None:
+        self.graph.step += 1
+
+    def event(
+        self, kind: str, what: str, dtype: str = "", count: int = 1, value: float = 0
+    ) -> Sources:
+        backward = in_backward()
+        module = self.running[-1] if self.running else self.last_module if backward else None
+        key = (kind, what, module, self.step, backward, dtype, value)
+        if key not in self.event_numbers:
+            self.event_numbers[key] = len(self.events)
+            self.events.append(Event(*key, node=self.graph.add(Kind.EVENT, what, ())))
+        event = self.events[self.event_numbers[key]]
+        event.count += count
+        if not self.has_twins:
+            self.since_last |= {event.node}
+        return frozenset([event.node])

@@ -1,0 +1,62 @@
+"""Each result of an operator as a node of the graph, with the sums of its twin."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from shardiff.format.schema import Kind, Phase, Sources
+from shardiff.record.graph import Position
+from shardiff.shadow.operands import Operands
+from shardiff.shadow.operators import Use
+from shardiff.shadow.twins import NOTHING, covers_storage
+from shardiff.tensors import has_values, is_float, tensors_in
+
+
+class OperatorNodes:
+    def __init__(self, operands: Operands) -> None:
+        self.operands, self.graph = operands, operands.observer.graph
+        self.product: tuple[int, int] | None = None  # the latest one's node and dimensions
+
+    def add(self, name: str, tensor: Tensor, inputs: Sources, at: Position | None = None) -> int:
+        """A write to a part of a storage stands for the earlier writes to the rest too."""
+        memory, at = self.operands.memory_of(tensor), at or self.graph.here()
+        inputs = inputs if covers_storage(tensor) else inputs | memory.sources
+        node = self.graph.add(Kind.OPERATOR, name, inputs, at)
+        memory.sources, memory.marked_slice = frozenset([node]), None
+        # An optimizer's operators are as large as the model, and mostly share one line.
+        if at[2] is not Phase.UPDATE or tensor.requires_grad:
+            self.summarise(node, tensor)
+        return node
+
+    def summarise(self, node: int, tensor: Tensor) -> None:
+        memory = self.operands.memory_of(tensor)
+        twin = self.operands.twins.view(tensor, memory) if is_float(tensor) else None
+        self.graph.summarise(node, tensor.detach() if twin is None else twin)
+
+    def add_results(self, use: Use) -> None:
+        operator, at = use.operator, self.graph.here()
+        for name in operator.written:
+            for position, tensor in enumerate(tensors_in(use.named.get(name))):
+                if has_values(tensor):
+                    inputs = use.sources | use.by_position.get(position, NOTHING)
+                    self.add(operator.name, tensor, inputs, at)
+        new = set(map(id, use.new_tensors()))
+        for position, result in enumerate(use.results):
+            inputs = use.sources | use.by_position.get(position, NOTHING)
+            for tensor in tensors_in(result):
+                if id(tensor) in new:
+                    events = self.operands.memory_of(tensor).sources
+                    node = self.add(operator.name, tensor, inputs | events, at)
+                    self.product = (node, tensor.dim()) if operator.rule.is_product else None
+
+    def note_view(self, view: Tensor) -> None:
+        """Sums a product again, in the shape that the program sees.
+
+        With heads merged into the batch, a rank's share would be no block of the whole.
+        """
+        if self.product is None or not has_values(view) or not covers_storage(view):
+            return
+        (node, dimensions), memory = self.product, self.operands.twins.find(view)
+        if memory is not None and memory.sources == {node} and view.dim() > dimensions:
+            self.product = None
+            self.summarise(node, view)

@@ -1,0 +1,1 @@
+"""fp64 forms of kernels that take no fp64."""

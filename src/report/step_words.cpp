@@ -1,0 +1,296 @@
+// The sentences for a step's places, observations, gaps and notes.
+#include "step_words.hpp"
+
+#include <fmt/format.h>
+
+namespace shardiff {
+namespace {
+
+template <class... Cases>
+struct Overloaded : Cases... {
+  using Cases::operator()...;
+};
+template <class... Cases>
+Overloaded(Cases...) -> Overloaded<Cases...>;
+
+const char* remedy_for(UnreadEnd::Why why) {
+  using enum UnreadEnd::Why;
+  if (why == flat)
+    return "The optimizer has tensors in which the parameters were not found. Use a learning rate "
+           "above zero, and copy the result back before the capture ends.";
+  if (why == scattered)
+    return "Megatron's distributed optimizer reduces only each rank's part of it. Call "
+           "optimizer.step() before the capture ends.";
+  if (why == freed)
+    return "It was cleared or moved before an optimizer got it. End the capture before "
+           "zero_grad(), or turn offloading off. With DeepSpeed, capture engine.step() too.";
+  return "It has another shape or placement than its parameter had at the start, or is offloaded. "
+         "Begin and end the capture while the parameters are sharded.";
+}
+
+// An operator's name has its namespace in front.
+const char* remedy_for(const TwinLoss& loss) {
+  if (loss.kind == StepEvent::Kind::constant)
+    return "Make it with torch.tensor(), after the capture has begun.";
+  if (loss.what.starts_with("c10d::"))
+    return "Enter the capture on every rank, and send floats as floats.";
+  if (loss.what.find("::") != std::string::npos)
+    return "Switch that kernel off, or give it a shardiff.wide_form.";
+  return "Switch that fused kernel or conversion off, or make it a custom_op with a "
+         "shardiff.wide_form.";
+}
+
+Missing missing_for(const gap::OtherStepCount& found) {
+  return {fmt::format("The unsharded capture has {} and the sharded one {}",
+                      counted(found.counts[0], "step"), found.counts[1]),
+          "Capture the same number of optimizer steps on both sides."};
+}
+
+Missing missing_for(const gap::NonFinite& found) {
+  return {fmt::format("Both sides have NaN or infinity in the {} of {}", word_for(found.kind),
+                      listed(found.names, 3)),
+          "Find the first step that gives NaN or infinity, and capture the one before."};
+}
+
+Missing missing_for(const gap::OtherData& found) {
+  return {fmt::format("The two runs were given other data in step {}", found.step),
+          "Give the ranks together exactly the reference's batch: check the sampler and seeds."};
+}
+
+Missing missing_for(const gap::MoreData& found) {
+  return {
+      fmt::format(
+          "In step {}, the ranks together were given {:.1f} times as much data as the reference",
+          found.step, found.ratio),
+      "Divide each rank's batch size by the number of data-parallel ranks."};
+}
+
+Missing missing_for(const gap::RandomNumbers& found) {
+  return {fmt::format("The runs part where random numbers are drawn, {}{}, as for dropout",
+                      found.module ? "in " : "", place_names({found.module}).front()),
+          "Sharded and unsharded runs draw different masks. Set every dropout to 0, or call "
+          "model.eval(), on both sides."};
+}
+
+Missing missing_for(const gap::ChangedChoice& found) {
+  return {fmt::format(
+              "The runs part in a few tokens, and rounding may have changed a choice ({} in {})",
+              found.choice, shown_name(found.module)),
+          "Capture with fp64 twins, and switch off any custom kernel before that choice. Or run "
+          "both sides in fp32."};
+}
+
+Missing missing_for(const gap::FusedAttention& found) {
+  return {fmt::format("The runs part at {}, where a fused attention kernel can be that far off and "
+                      "still correct",
+                      found.tensor),
+          "Capture with fp64 twins: leave out --no-shadow or shadow=False."};
+}
+
+Missing missing_for(const gap::OneSidedUpdate& found) {
+  return {fmt::format("In step {}, only the {} capture has an update", found.step,
+                      kSideNames[found.side]),
+          "Capture the optimizer's step on both sides, or on neither."};
+}
+
+Missing missing_for(const gap::ZeroGradients& /*found*/) {
+  return {"Every gradient is zero",
+          "Check that some token counts in the loss, and that the gradients do not underflow."};
+}
+
+Missing missing_for(const gap::NothingCompared& /*found*/) {
+  return {"No gradient and no output with values other than zero was compared",
+          "Run the model during the capture, and let `only` select a module with parameters."};
+}
+
+Missing missing_for(const gap::OneSidedResults& /*found*/) {
+  return {"Some gradients or updates are in one capture only",
+          "Capture the same passes and optimizer steps on both sides."};
+}
+
+Missing missing_for(const gap::UnmatchedOutputs& found) {
+  return {"The sharded capture lacks all or a part of " + listed(found.names, 3),
+          "Have both sides compute the same outputs, for the same tokens."};
+}
+
+Missing missing_for(const gap::UnpairedParameters& found) {
+  return {
+      fmt::format("{} ({}) {} in the {} capture only",
+                  counted(std::ssize(found.names), "parameter"), listed(found.names, 3),
+                  found.names.size() == 1 ? "is" : "are", kSideNames[found.side]),
+      "If the other calls them otherwise, rename them: --rename OLD=NEW for record, rename= for "
+      "capture(). If they are offloaded, turn that off. --only or only= leaves them out."};
+}
+
+Missing missing_for(const gap::OtherSizes& found) {
+  return {fmt::format("The ranks' pieces of {} do not add up to the reference's size",
+                      listed(found.names, 3)),
+          "Capture every rank that holds a piece, and pad with zeros or on both sides."};
+}
+
+Missing missing_for(const gap::Unread& found) {
+  return {fmt::format("The {} of {} could not be read in the {} capture",
+                      found.why == UnreadEnd::Why::update ? "update" : "gradient",
+                      listed(found.names, 3), kSideNames[found.side]),
+          remedy_for(found.why)};
+}
+
+Missing missing_for(const gap::OutsideModel& found) {
+  return {fmt::format("The script also ran {}, outside the model that was captured",
+                      listed(found.classes, 3)),
+          "Choose the model with record's --model CLASS, or put its parts into one nn.Module."};
+}
+
+Missing missing_for(const gap::PartAtAllowed& found) {
+  if (std::holds_alternative<why::RoundedStart>(found.cause.evidence))
+    return {"The two sides start from other values, so their twins differ",
+            finding_for(found.cause).remedy};
+  return {"The runs part where precision is lost, and could not be compared from there on",
+          "Capture with fp64 twins, which lose none."};
+}
+
+Missing missing_for(const Missing& found) { return found; }
+
+}  // namespace
+
+std::string runs_text(const std::string& noun, const std::set<Index>& numbers, Index extent) {
+  if (std::ssize(numbers) == extent && extent > 1) return "every " + noun;
+  Strings runs;
+  for (auto first = numbers.begin(); first != numbers.end();) {
+    auto last = first;
+    while (std::next(last) != numbers.end() && *std::next(last) == *last + 1) ++last;
+    runs.push_back(first == last ? std::to_string(*first) : fmt::format("{} to {}", *first, *last));
+    first = ++last;
+  }
+  const char* plural = noun.ends_with("ch") ? "es" : "s";
+  return fmt::format("{}{} {}", noun, numbers.size() > 1 ? plural : "", listed(runs, 4));
+}
+
+std::string noun_for(IndexKind kind) {
+  constexpr std::array kNouns{"token", "sequence", "row",   "column",
+                              "head",  "element",  "slice", "rank"};
+  return kNouns[static_cast<std::size_t>(kind)];
+}
+
+std::string selection_text(const Selection& selection) {
+  const auto& [kind, indices, extent, is_private] = selection;
+  if (is_private && std::ssize(indices) < extent)
+    return fmt::format("{} of {} {}s", indices.size(), extent, noun_for(kind));
+  return runs_text(noun_for(kind), indices, extent);
+}
+
+std::string operator_text(const std::string& name) {
+  const bool is_pytorchs = name.starts_with("aten::") || name.starts_with("c10d::");
+  return is_pytorchs ? name.substr(name.find("::") + 2) : name;
+}
+
+Strings place_names(const std::vector<std::optional<std::string>>& modules) {
+  Strings names;
+  for (const auto& module : modules)
+    names.push_back(module ? shown_name(*module) : "outside the model");
+  return names;
+}
+
+std::string factors_text(const why::UnevenRows& found) {
+  Strings parts;
+  for (const auto& [factor, count] : found.rows)
+    parts.push_back(fmt::format("{:.6g} on {}", factor, counted(count, "row")));
+  return "rows are the reference's, times " + listed(parts, 4);
+}
+
+std::string errors_text(const why::LostPrecision& found) {
+  return fmt::format("{} is {:.2g} from its fp64 twin, and on the other side {:.2g}", found.tensor,
+                     found.errors[0], found.errors[1]);
+}
+
+std::string observation_text(const StepFault& fault) {
+  using Text = std::string;
+  const Overloaded text_of{
+      [](const seen::NonFinite&) -> Text { return "It has NaN or infinity."; },
+      [](const seen::RowsOnNoRank&) -> Text {
+        return "No rank has these rows, and every row that they have is right.";
+      },
+      [](const seen::ExtraRows&) -> Text {
+        return "Every row of the reference is there, but these ranks have others too.";
+      },
+      [](const why::UnevenRows& found) { return "Its " + factors_text(found) + '.'; },
+      [&](const seen::CommonFactor&) -> Text {
+        return fault.place.kind == Place::Kind::clip
+                   ? "Every gradient has this factor, after the reference's were clipped."
+                   : "Every gradient has this factor, so it is in the loss, or in how the ranks' "
+                     "gradients are averaged.";
+      },
+      [](const seen::SpreadByClip& found) {
+        return fmt::format(
+            "That changes the norm, so clipping leaves the others {:.4g} times the reference's.",
+            found.factor);
+      },
+      [](const seen::ClipFactors& found) {
+        Strings ranks;
+        for (const double factor : found.ranks) ranks.push_back(fmt::format("{:.6g}", factor));
+        return fmt::format(
+            "The gradients agree until they are scaled: the reference's by {:.6g}, and the ranks' "
+            "by {}.",
+            found.reference, listed(ranks, 4));
+      },
+      [](const seen::WrongUpdates& found) {
+        return fmt::format("From equal gradients, {} of {} got other values.", found.wrong,
+                           counted(found.total, "parameter"));
+      },
+      [](const seen::MayBeFused& found) {
+        return fmt::format(
+            "No known cause fits. But {} is twice as wide as {}, and each rank holds one run of "
+            "it. "
+            "If it is a gate and an up projection in one, split each half on its own.",
+            found.wide, found.narrow);
+      },
+      [&](const seen::WrongKernel& found) {
+        return fmt::format(
+            "The twins agree, but on the {} side a row's real values are {} from theirs, against "
+            "{} "
+            "before it. A kernel there is wrong in {}, and right in fp64.",
+            kSideNames[fault.side], percent(found.row_error), percent(found.before), found.dtype);
+      }};
+  return fault.observation ? std::visit(text_of, *fault.observation) : "";
+}
+
+Missing gap_text(const gap::Any& gap) {
+  return std::visit([](const auto& found) { return missing_for(found); }, gap);
+}
+
+std::string note_for(const remark::Any& remark) {
+  const Overloaded text_of{
+      [](const remark::ExcusedError& found) {
+        return fmt::format(
+            "On the {} side, {}. That starts at {} in {}, where correct code can be that far off.",
+            kSideNames[found.side], errors_text(found.error), found.kernel,
+            shown_name(found.place));
+      },
+      [](const remark::OtherBuffers& found) {
+        return fmt::format("Buffers of other sizes on the two sides were not compared: {}.",
+                           listed(found.names, 3));
+      },
+      [](const remark::ZeroStarts& found) {
+        return fmt::format(
+            "{} began as zero, which can hide a fault in the first step, such as a bias that every "
+            "rank adds. Capture two steps: record --steps 2.",
+            listed(found.names, 2));
+      },
+      [](const remark::OtherFormulas& found) {
+        return fmt::format(
+            "Only their twins judge {}, whose tensors do not fit the formula of a plain linear or "
+            "norm layer.",
+            listed(found.layers, 3));
+      }};
+  return std::visit(text_of, remark);
+}
+
+std::string note_for(const TwinLoss& loss, double sensitivity) {
+  return fmt::format(
+      "On the {} side, rounding entered the twins through {} ({}). From there on, only differences "
+      "above {:.1g} are sure to be found. {}",
+      kSideNames[loss.side], loss.what, listed(place_names(loss.modules), 2), sensitivity,
+      remedy_for(loss));
+}
+
+}  // namespace shardiff

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <algorithm>
+#include <limits>
+
+#include "rows.hpp"
+
+// What the model was given.
+namespace shardiff {
+
+// The key with the largest count. There must be one.
+template <class Key>
+const std::pair<const Key, Index>& commonest(const std::map<Key, Index>& counts) {
+  return *std::ranges::max_element(counts, {}, [](const auto& entry) { return entry.second; });
+}
+
+inline constexpr Index kEveryCall = std::numeric_limits<Index>::max();
+
+// Whether each side has tokens or inputs that the other lacks. Padding is on one side only, and so
+// is a part of the batch that the ranks left out. The reference's calls after `last_call` do not
+// count: in generation, a fault is what makes their tokens differ.
+[[nodiscard]] bool had_other_data(const Matcher& matcher, Index step, Index last_call);
+
+// How many times as much data as the reference the ranks had together. Copies and padding do not
+// count. It is 1 if they lack any of the reference's.
+[[nodiscard]] double batch_ratio(const Matcher& matcher, Index step);
+
+// Whether two calls, on any sides, belong to passes over the same input.
+[[nodiscard]] bool had_same_input(const StepGraph& a, Index call_in_a, const StepGraph& b,
+                                  Index call_in_b);
+
+// Whether the integers that a module was given mostly count up, as positions do.
+[[nodiscard]] bool takes_positions(const ModuleCall& call);
+
+[[nodiscard]] Index outermost_call(const StepGraph& graph, Index call);
+
+}  // namespace shardiff

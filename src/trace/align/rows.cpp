@@ -1,0 +1,404 @@
+#include "rows.hpp"
+
+#include <algorithm>
+
+#include "shardiff/numeric/progress.hpp"
+#include "shardiff/numeric/sums.hpp"
+#include "shardiff/trace/limits.hpp"
+
+namespace shardiff {
+namespace {
+
+double real_error_of(const StepValue& value) {
+  Totals totals;
+  for (const auto& row : value.rows) totals.add(row.totals);
+  return totals.squares > 0 ? std::sqrt(totals.error_squares / totals.squares) : 0;
+}
+
+void add_real_error(const RowSums& whole, const Totals& own, double factor, double typical,
+                    RealError& error) {
+  const double errors = own.error_squares / square(factor);
+  error.squares += whole.totals.squares;
+  error.errors += errors;
+  error.dot += own.error_dot / square(factor);
+  error.overflowed += own.overflowed;
+  error.bits += own.bits;
+  const double size = std::max(std::sqrt(whole.totals.squares), typical);
+  if (size > 0) error.worst_row = std::max(error.worst_row, std::sqrt(errors) / size);
+}
+
+bool is_usable(const Assembly& assembly, double limit) {
+  // Matching with no regard to the columns' order has only three sums, so it needs exact twins.
+  return assembly.order != ColumnOrder::any_order || limit <= kLargestTwinNoise;
+}
+
+bool has_direction(const StepValue& value) { return value.width() >= kFewestForDirection; }
+
+// Goes through the rows of one value that have not been found yet.
+class RowSearch {
+ public:
+  RowSearch(const StepValue& value, Match& match)
+      : value_(value), match_(match), typical_(typical_row(value.rows)) {
+    match.factors.assign(value.rows.size(), 0);
+    match.holders.assign(value.rows.size(), -1);
+    for (Index row = 0; row < std::ssize(value.rows); ++row) {
+      // A row of zeros, as a padded token's gradient is, needs no counterpart in the backward pass.
+      const bool is_blank =
+          size_of(value.rows[row]) <= tolerance(row) && value.rows[row].totals.non_finite == 0;
+      if (!is_blank || !value.is_backward()) match.missing.push_back(row);
+    }
+  }
+
+  void look_in(const Assembly& assembly, std::optional<double> factor) {
+    std::erase_if(match_.missing, [&](Index number) {
+      const RowSums& row = value_.rows[number];
+      const auto hit = assembly.index.find(
+          key(number, assembly), factor ? tolerance(number) : free_tolerance(number), factor);
+      if (!hit) return false;
+      const Totals& other = assembly.rows[hit->row].totals;
+      if ((other.non_finite > 0) != (row.totals.non_finite > 0) &&
+          assembly.order == ColumnOrder::same_columns)
+        return false;
+      note(number, *hit, assembly);
+      return true;
+    });
+  }
+
+  // At a head with one logit and behind it, each row of a gradient is a multiple of every other, so
+  // a row alone does not show its factor. The rows of one call share theirs, which is tried first.
+  void look_for_multiples_in(const Assembly& assembly) {
+    for (std::size_t call = 0; call < assembly.blocks.size(); ++call) {
+      const auto factor = shared_factor(assembly);
+      if (!factor) break;
+      match_.shared_factors.push_back(*factor);
+      look_in(assembly, factor);
+    }
+    if (has_direction(value_)) look_in(assembly, std::nullopt);
+  }
+
+  [[nodiscard]] double worst_row() const { return worst_row_; }
+
+  void finish() const {
+    match_.difference = sizes_ > 0 ? std::sqrt(distances_ / sizes_) : 0;
+    const RealError& own = match_.errors[0];
+    const double real = own.squares > 0 ? std::sqrt(real_distances_ / own.squares) : 0;
+    match_.real_difference = real > kTwinLimit + (kStoredErrorNoise * own.relative()) ? real : 0;
+    match_.is_partial = match_.found > 0 && 2 * in_sums_ > match_.found;
+  }
+
+ private:
+  [[nodiscard]] double tolerance(Index row) const {
+    return match_.limit * std::max(size_of(value_.rows[row]), typical_);
+  }
+
+  // With a free factor, a row that is smaller than the tolerance would match any other.
+  [[nodiscard]] double free_tolerance(Index row) const {
+    return std::min(tolerance(row), kLargestStepLimit * size_of(value_.rows[row]));
+  }
+
+  [[nodiscard]] RowKey key(Index row, const Assembly& assembly) const {
+    return key_of(value_.rows[row], assembly.order, value_.width());
+  }
+
+  // Of several factors that fit the first missing row, the one that fits most of the next rows.
+  // Among noisy rows, a factor would fit by chance.
+  [[nodiscard]] std::optional<double> shared_factor(const Assembly& assembly) const {
+    constexpr std::size_t kVoters = 16;
+    if (match_.missing.empty() || match_.limit > kLargestTwinNoise) return std::nullopt;
+    const Index first = match_.missing.front();
+    const auto factors = assembly.index.multiples_of(key(first, assembly), free_tolerance(first));
+    if (factors.empty() ||
+        factors.front() - factors.back() <= match_.factor_slack() * std::abs(factors.front()))
+      return std::nullopt;
+    const auto voters = std::span(match_.missing).first(std::min(kVoters, match_.missing.size()));
+    std::optional<double> best;
+    // The first row votes for every factor. Among narrow rows, a second may do so by chance.
+    Index most_votes = has_direction(value_) ? 1 : 2;
+    for (const double factor : factors) {
+      const Index votes = std::ranges::count_if(voters, [&](Index row) {
+        return assembly.index.contains(key(row, assembly), tolerance(row), factor);
+      });
+      if (votes <= most_votes) continue;
+      best = factor;
+      most_votes = votes;
+    }
+    return best;
+  }
+
+  void note(Index number, const RowHit& hit, const Assembly& assembly) {
+    const RowSums& row = value_.rows[number];
+    match_.factors[number] = hit.factor;
+    const auto& holders = assembly.block_of(hit.row).values;
+    match_.holders[number] = holders.front();
+    if (assembly.is_sum && match_.summands.empty()) match_.summands = holders;
+    ++match_.found;
+    // A small row's factor is mostly noise.
+    if (size_of(row) >= typical_ / 2) {
+      match_.least_factor = has_factor_ ? std::min(match_.least_factor, hit.factor) : hit.factor;
+      match_.greatest_factor =
+          has_factor_ ? std::max(match_.greatest_factor, hit.factor) : hit.factor;
+      has_factor_ = true;
+    }
+    distances_ += square(hit.distance);
+    sizes_ += square(size_of(row));
+    if (typical_ > 0)
+      worst_row_ = std::max(worst_row_, hit.distance / std::max(size_of(row), typical_));
+    note_real_difference(row, assembly.rows[hit.row], hit, assembly.order);
+    in_sums_ += assembly.is_sum ? 1 : 0;
+    add_real_error(row, row.totals, 1, typical_, match_.errors[0]);
+    add_real_error(row, assembly.rows[hit.row].totals, hit.factor, typical_, match_.errors[1]);
+  }
+
+  // The squares of sums over disjoint columns add up to about the squares of the elements.
+  void note_real_difference(const RowSums& own, const RowSums& other, const RowHit& hit,
+                            ColumnOrder order) {
+    if (order == ColumnOrder::any_order) {
+      real_distances_ += square(std::sqrt(own.totals.error_squares) -
+                                (std::sqrt(other.totals.error_squares) / std::abs(hit.factor)));
+      return;
+    }
+    for (std::size_t i = 0; i < kColumnClasses; ++i)
+      real_distances_ += square(own.by_column[i] + own.errors[i] -
+                                ((other.by_column[i] + other.errors[i]) / hit.factor));
+  }
+
+  const StepValue& value_;
+  Match& match_;
+  double typical_;
+  double distances_ = 0;
+  double real_distances_ = 0;
+  double sizes_ = 0;
+  double worst_row_ = 0;
+  Index in_sums_ = 0;
+  bool has_factor_ = false;
+};
+
+}  // namespace
+
+double typical_row(std::span<const RowSums> rows) {
+  std::vector<double> sizes;
+  for (const auto& row : rows) {
+    if (size_of(row) > 0) sizes.push_back(size_of(row));
+  }
+  if (sizes.empty()) return 0;
+  const auto middle = sizes.begin() + (std::ssize(sizes) / 2);
+  std::ranges::nth_element(sizes, middle);
+  return *middle;
+}
+
+Matcher::Matcher(const StepGraph& reference_steps, const StepGraph& candidate_steps)
+    : reference(reference_steps),
+      candidate(candidate_steps),
+      groups_(plausible_groups(candidate)),
+      in_reference_(slots_of(reference)),
+      in_candidate_(slots_of(candidate)),
+      // A comparison takes in every rank of the candidate, but only its own of the reference.
+      noise_{NoiseSources(reference, candidate,
+                          [&](const StepValue&) {
+                            return reference.rank_count() == 1 || !reference.has_twins;
+                          }),
+             NoiseSources(candidate, reference,
+                          [&](const StepValue& value) {
+                            return in_reference_.contains(slot_of(candidate, value));
+                          })},
+      matches_(reference.values.size()) {
+  for (const auto& event : reference.events) {
+    if (event.kind == StepEvent::Kind::kink && event.module && !reference.has_twins)
+      with_kinks_.insert(*event.module);
+  }
+}
+
+Matcher::Slots Matcher::slots_of(const StepGraph& graph) {
+  Slots slots;
+  for (Index number = 0; const auto& value : graph.values)
+    slots[slot_of(graph, value)].push_back(number++);
+  return slots;
+}
+
+Matcher::Slot Matcher::slot_of(const StepGraph& graph, const StepValue& value) {
+  return {value.step, graph.module_of(value), value.role};
+}
+
+const std::vector<Index>& Matcher::counterparts(Index value) const {
+  static const std::vector<Index> kNone;
+  const auto found = in_candidate_.find(slot_of(reference, reference.values[value]));
+  return found == in_candidate_.end() ? kNone : found->second;
+}
+
+bool Matcher::candidate_ran(const StepValue& value, StepValue::Role role) const {
+  return in_candidate_.contains({value.step, reference.module_of(value), role});
+}
+
+Assemblies& Matcher::assemblies_for(Index value) const {
+  const StepValue& own = reference.values[value];
+  return assemblies_
+      .try_emplace({slot_of(reference, own), own.width()}, candidate, groups_, counterparts(value),
+                   own.width())
+      .first->second;
+}
+
+const StepEvent* Matcher::event_before(Index value, StepEvent::Kind kind) const {
+  const StepEvent* event = reference.event_in(reference.values[value].from, kind);
+  for (const Index other : counterparts(value)) {
+    if (event == nullptr) event = candidate.event_in(candidate.values[other].from, kind);
+  }
+  return event;
+}
+
+bool Matcher::follows_collective(Index value, std::size_t which) const {
+  if (which == kReference) return reference.values[value].from.has_collective;
+  return std::ranges::any_of(counterparts(value), [&](Index other) {
+    return candidate.values[other].from.has_collective;
+  });
+}
+
+Noise Matcher::noise_before(Index value, const Noise& parameters) const {
+  const StepValue& own = reference.values[value];
+  Noise noise = noise_[kReference].in(own);
+  noise.include(parameters);
+  for (const Index source : own.from.values) noise.include(matches_[source].noise);
+  for (const Index other : counterparts(value))
+    noise.include(noise_[kCandidate].in(candidate.values[other]));
+  return noise;
+}
+
+// A rank's loss may be scaled for its share, and every gradient then has that factor.
+double Matcher::usual_factor(const StepValue& value) const {
+  for (const Index source : value.from.values) {
+    const Match& before = matches_[source];
+    if (reference.values[source].is_backward() && before.found > 0 && !before.is_uneven())
+      return (before.least_factor + before.greatest_factor) / 2;
+  }
+  return 1;
+}
+
+// Where rounding has entered, a ReLU's input near zero may have either sign. The gradient of its
+// row is then another.
+bool Matcher::may_have_flipped(Index value) const {
+  const StepValue& own = reference.values[value];
+  const Match& match = matches_[value];
+  const double expected = match.limit * static_cast<double>(own.width() * match.found);
+  if (!own.is_backward() || !match.noise.lost || match.missing.empty() ||
+      static_cast<double>(match.missing.size()) >
+          std::min(2 + expected, static_cast<double>(match.found)))
+    return false;
+  const Index parent = reference.calls[own.call].parent;
+  const bool is_result = own.role == StepValue::Role::grad_input || parent < 0;
+  return event_before(value, StepEvent::Kind::kink) != nullptr ||
+         event_before(value, StepEvent::Kind::flipped) != nullptr ||
+         with_kinks_.contains(reference.calls[is_result ? own.call : parent].module);
+}
+
+void Matcher::match_value(Index number, const Noise& parameters) {
+  const StepValue& value = reference.values[number];
+  Match& match = matches_[number];
+  match.noise = noise_before(number, parameters);
+  match.limit = match.noise.limit(kRowGrowth, real_error_of(value));
+  Assemblies& assemblies = assemblies_for(number);
+  match.comparable = assemblies.at(0) != nullptr;
+  if (!match.comparable) return;
+  match.errors[0].dtype = value.dtype;
+  for (const Index other : counterparts(number)) {
+    const std::string& dtype = candidate.values[other].dtype;
+    if (unit_of(dtype) >= unit_of(match.errors[1].dtype)) match.errors[1].dtype = dtype;
+  }
+
+  RowSearch search(value, match);
+  const auto in_each_assembly = [&](const auto& look) {
+    for (std::size_t i = 0; !match.missing.empty() && assemblies.at(i) != nullptr; ++i) {
+      if (is_usable(*assemblies.at(i), match.limit)) look(*assemblies.at(i));
+    }
+  };
+  const double usual = value.is_backward() ? usual_factor(value) : 1;
+  const auto look_for_usual = [&](const Assembly& assembly) { search.look_in(assembly, usual); };
+  in_each_assembly(look_for_usual);
+  if (has_direction(value) || value.is_backward())
+    in_each_assembly([&](const Assembly& assembly) { search.look_for_multiples_in(assembly); });
+  if (may_have_flipped(number)) {
+    match.limit = kLargestStepLimit;
+    in_each_assembly(look_for_usual);
+    if (match.missing.empty()) match.noise.include({search.worst_row() / kEndGrowth});
+  }
+  search.finish();
+  // Twins that agree again have shown that nothing was lost.
+  if (match.missing.empty() && match.found > 0 && match.difference <= kTwinLimit && has_twins())
+    match.noise = {};
+  if (2 * match.found > std::ssize(match.missing)) match.noise.include({match.difference});
+}
+
+void Matcher::match_step(Index step, const Noise& parameters) {
+  std::vector<Index> numbers;
+  for (auto place = in_reference_.lower_bound({step, "", {}});
+       place != in_reference_.end() && std::get<0>(place->first) == step; ++place)
+    numbers.insert(numbers.end(), place->second.begin(), place->second.end());
+  std::ranges::sort(numbers);
+  const Progress progress;
+  for (Index done = 0; const Index number : numbers) {
+    progress.update("matching tensor", done++, std::ssize(numbers));
+    match_value(number, parameters);
+  }
+}
+
+std::vector<UnmatchedRows> Matcher::unmatched_rows_of(Index value) const {
+  const StepValue& own = reference.values[value];
+  const Match& match = matches_[value];
+  const double typical = typical_row(own.rows);
+  const bool any_factor = own.is_backward() && has_direction(own);
+  const double factor = own.is_backward() ? match.greatest_factor : 1;
+  std::map<Index, std::vector<bool>> explained;
+  Assemblies& assemblies = assemblies_for(value);
+  for (std::size_t i = 0; const Assembly* assembly = assemblies.at(i); ++i) {
+    if (!is_usable(*assembly, match.limit)) continue;
+    std::vector<RowKey> keys;
+    for (const Index other : in_reference_.at(slot_of(reference, own))) {
+      if (reference.values[other].width() != own.width()) continue;
+      for (const auto& row : reference.values[other].rows)
+        keys.push_back(key_of(row, assembly->order, own.width()));
+    }
+    const RowIndex index(std::move(keys));
+    for (Index number = 0; number < std::ssize(assembly->rows); ++number) {
+      const RowSums& row = assembly->rows[number];
+      const double tolerance = match.limit * std::max(size_of(row), typical * std::abs(factor));
+      const RowKey key = key_of(row, assembly->order, own.width());
+      const auto has_factor = [&](double each) { return index.contains(key, tolerance, 1 / each); };
+      const bool is_known =
+          (own.is_backward() && size_of(row) <= tolerance && row.totals.non_finite == 0) ||
+          (any_factor ? index.contains(key, tolerance, std::nullopt) : has_factor(factor)) ||
+          (own.is_backward() && std::ranges::any_of(match.shared_factors, has_factor));
+      const auto& block = assembly->block_of(number);
+      for (const Index member : block.values) {
+        auto& rows = explained[member];
+        rows.resize(candidate.values[member].rows.size());
+        if (is_known) rows[number - block.first_row] = true;
+      }
+    }
+  }
+  // Where the reference has several values here, each answers for its own slot.
+  const bool has_own_slot = std::ranges::any_of(
+      explained, [&](const auto& entry) { return candidate.values[entry.first].slot == own.slot; });
+  std::vector<UnmatchedRows> unmatched;
+  for (const auto& [member, rows] : explained) {
+    if (has_own_slot && candidate.values[member].slot != own.slot) continue;
+    UnmatchedRows found{member, {}};
+    for (Index row = 0; row < std::ssize(rows); ++row) {
+      if (!rows[row]) found.rows.push_back(row);
+    }
+    unmatched.push_back(std::move(found));
+  }
+  // A pipeline first runs on uninitialised memory, to learn its shapes. Such a call comes on top of
+  // others on its rank, which are right and already have as many rows as the reference.
+  std::set<Index> right_ranks;
+  std::size_t right_rows = 0;
+  for (const auto& each : unmatched) {
+    if (!each.rows.empty()) continue;
+    right_ranks.insert(candidate.values[each.value].rank);
+    right_rows += candidate.values[each.value].rows.size();
+  }
+  std::erase_if(unmatched, [&](const UnmatchedRows& each) {
+    return match.missing.empty() && !each.rows.empty() && right_rows >= own.rows.size() &&
+           right_ranks.contains(candidate.values[each.value].rank);
+  });
+  return unmatched;
+}
+
+}  // namespace shardiff

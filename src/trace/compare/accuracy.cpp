@@ -1,0 +1,197 @@
+#include "accuracy.hpp"
+
+#include <algorithm>
+
+#include "../locate/first_fault.hpp"
+#include "../locate/place.hpp"
+#include "shardiff/numeric/sums.hpp"
+#include "shardiff/trace/limits.hpp"
+
+namespace shardiff {
+namespace {
+
+StepFault place_of_end(const EndComparison& end) {
+  const EndResult& result = end.result;
+  if (result.kind == ResultKind::update)
+    return {{Place::Kind::optimizer}, result.name, StepPass::update, result.step};
+  if (result.kind == ResultKind::output) return {{}, result.name, StepPass::forward, result.step};
+  return {in_module(owner_of(result.name)), result.name + ".grad", StepPass::backward, result.step};
+}
+
+// Goes through one side's values in order, and holds each to the errors before it.
+class AccuracyTest {
+ public:
+  AccuracyTest(const Matcher& matcher, const MatchStatuses& statuses,
+               const std::vector<EndComparison>& ends, std::size_t side)
+      : matcher_(matcher), statuses_(statuses), ends_(ends), side_(side) {
+    std::vector<Index> sources;
+    for (const auto& end : ends)
+      sources.insert(sources.end(), end.sources.begin(), end.sources.end());
+    values_ = ancestors_of(matcher.reference, sources, [](Index) { return true; });
+  }
+
+  [[nodiscard]] std::optional<Culprit> overflow() const {
+    const auto end = std::ranges::find_if(
+        ends_, [&](const EndComparison& each) { return each.overflowed[side_] > 0; });
+    if (end == ends_.end()) return std::nullopt;
+    const auto first = std::ranges::find_if(values_, [&](Index value) {
+      return matcher_.match_of(value).errors[side_].overflowed > 0;
+    });
+    return culprit_at(first == values_.end() ? std::nullopt : std::optional(*first), &*end,
+                      Inaccuracy::Kind::overflow);
+  }
+
+  [[nodiscard]] std::optional<Culprit> inaccuracy(std::vector<remark::Any>& remarks) {
+    std::optional<Index> first_jump;
+    for (const Index value : values_) {
+      const Errors before = errors_before(value);
+      const Match& match = matcher_.match_of(value);
+      const RealError& own = match.errors[side_];
+      errors_[value] = {std::max(before.whole, own.relative()),
+                        std::max(before.row, own.worst_row)};
+      if (match.found == 0 || matcher_.reference.values[value].is_scalar()) continue;
+      if (auto fault = faulty_kernel(value, before)) return fault;
+      const double usual = std::max({before.whole, match.errors[1 - side_].relative(), kFp32Unit});
+      if (!first_jump && own.relative() > kLostPrecision * usual) first_jump = value;
+    }
+    const auto end = std::ranges::find_if(ends_, [&](const EndComparison& each) {
+      const double usual = std::max(each.errors[1 - side_], unit_of(each.dtypes[side_]));
+      return each.result.kind != ResultKind::update && !each.is_zero &&
+             each.errors[side_] > kLostPrecision * std::max(usual, kFp32Unit);
+    });
+    if (end == ends_.end()) return std::nullopt;
+    return lost_precision(*end, first_jump, remarks);
+  }
+
+ private:
+  struct Errors {
+    double whole = 0;
+    double row = 0;
+  };
+
+  [[nodiscard]] Culprit culprit_at(std::optional<Index> value, const EndComparison* end,
+                                   Inaccuracy::Kind kind) const {
+    Culprit culprit{.stage = Culprit::Stage::accuracy,
+                    .fault = value ? place_of(matcher_, statuses_, *value) : place_of_end(*end),
+                    .value = value,
+                    .end = end,
+                    .inaccuracy = Inaccuracy{kind}};
+    culprit.fault.side = side_;
+    return culprit;
+  }
+
+  [[nodiscard]] Errors errors_before(Index value) {
+    Errors most;
+    for (const Index source : matcher_.reference.values[value].from.values) {
+      const Errors& each = errors_[source];
+      most = {std::max(most.whole, each.whole), std::max(most.row, each.row)};
+    }
+    return most;
+  }
+
+  [[nodiscard]] const StepEvent* event_before(Index value, StepEvent::Kind kind) const {
+    if (side_ == 0) return matcher_.reference.event_in(matcher_.reference.values[value].from, kind);
+    const StepEvent* coarsest = nullptr;
+    for (const Index other : matcher_.counterparts(value)) {
+      const StepGraph& graph = matcher_.candidate;
+      const StepEvent* event = graph.event_in(graph.values[other].from, kind);
+      if (event && (!coarsest || unit_of(event->dtype) > unit_of(coarsest->dtype)))
+        coarsest = event;
+    }
+    return coarsest;
+  }
+
+  // After these, correct code can be far from its twin.
+  [[nodiscard]] const StepEvent* excuse_for(Index value) const {
+    using enum StepEvent::Kind;
+    const StepEvent* event = event_before(value, flipped);
+    if (!event && matcher_.reference.values[value].is_backward())
+      event = event_before(value, fused_attention);
+    return event;
+  }
+
+  // A factor, or rows that are grossly wrong, where the inputs were accurate.
+  [[nodiscard]] std::optional<Culprit> faulty_kernel(Index value, const Errors& before) const {
+    const Match& match = matcher_.match_of(value);
+    const RealError& own = match.errors[side_];
+    const RealError& other = match.errors[1 - side_];
+    // The other side's errors show how much this step magnifies, unless it has lost its twins.
+    if (excuse_for(value) || match.limit > kLargestTwinNoise || own.squares == 0)
+      return std::nullopt;
+    const StepEvent* cast = event_before(value, StepEvent::Kind::cast);
+    const double unit = std::max(unit_of(own.dtype), cast ? unit_of(cast->dtype) : 0);
+    const double usual = std::max({unit, before.whole, other.relative()});
+    const double slope = own.dot / own.squares;
+    const double scatter = std::sqrt(std::max(0.0, square(own.relative()) - square(slope)));
+    Culprit culprit = culprit_at(value, nullptr, Inaccuracy::Kind::kernel);
+    culprit.fault.difference = own.relative();
+    if (std::abs(slope) > std::max(kKernelGrowth * usual, kSmallestKernelFactor) &&
+        scatter <= kScatterOfFactor * usual &&
+        match.found * matcher_.reference.values[value].width() >= kFewestForSlope) {
+      culprit.fault.factor = 1 + slope;
+      return culprit;
+    }
+    const double usual_row = std::max({unit, before.row, other.worst_row});
+    const bool is_spread = own.relative() > own.worst_row / kWorstRowOfSpread;
+    if (own.worst_row <= std::max(kKernelGrowth * usual_row, kSmallestKernelError) ||
+        (is_spread && own.relative() < kLargestStepLimit))
+      return std::nullopt;
+    culprit.fault.observation = seen::WrongKernel{own.worst_row, usual_row, own.dtype};
+    return culprit;
+  }
+
+  [[nodiscard]] std::optional<Culprit> lost_precision(const EndComparison& end,
+                                                      std::optional<Index> jump,
+                                                      std::vector<remark::Any>& remarks) const {
+    why::LostPrecision error{place_of_end(end).tensor, {end.errors[side_], end.errors[1 - side_]}};
+    if (const StepEvent* excuse = jump ? excuse_for(*jump) : nullptr; jump && excuse != nullptr) {
+      remarks.emplace_back(
+          remark::ExcusedError{side_, error, excuse->what, maker_of(matcher_, statuses_, *jump)});
+      return std::nullopt;
+    }
+    Culprit culprit = culprit_at(jump, &end, Inaccuracy::Kind::precision);
+    culprit.fault.difference = end.errors[side_];
+    Inaccuracy found{Inaccuracy::Kind::precision, std::move(error), end.casts[side_],
+                     end.had_collective && side_ == kCandidate};
+    if (jump) {
+      const auto& errors = matcher_.match_of(*jump).errors;
+      culprit.fault.difference = errors[side_].relative();
+      found.cast = event_before(*jump, StepEvent::Kind::cast);
+      const bool is_stored_narrow = unit_of(errors[side_].dtype) > unit_of(errors[1 - side_].dtype);
+      found.is_sent = !is_stored_narrow && matcher_.follows_collective(*jump, side_);
+      if (is_stored_narrow) found.error.dtype = errors[side_].dtype;
+    }
+    if (found.error.dtype.empty() && found.cast != nullptr) found.error.dtype = found.cast->dtype;
+    culprit.inaccuracy = std::move(found);
+    return culprit;
+  }
+
+  const Matcher& matcher_;
+  const MatchStatuses& statuses_;
+  const std::vector<EndComparison>& ends_;
+  std::size_t side_;
+  std::set<Index> values_;
+  std::map<Index, Errors> errors_;  // the largest up to each value
+};
+
+}  // namespace
+
+std::optional<Culprit> find_inaccuracy(const Matcher& matcher, const MatchStatuses& statuses,
+                                       const std::vector<EndComparison>& ends,
+                                       std::vector<remark::Any>& remarks) {
+  for (const std::size_t side : {1U, 0U}) {
+    if (auto fault = AccuracyTest(matcher, statuses, ends, side).overflow()) return fault;
+  }
+  // A lost twin begins again at the real values, and so hides how far they had strayed.
+  const auto is_exact = [](const EndComparison& end) {
+    return end.is_zero || end.result.kind == ResultKind::update ||
+           end.result.difference <= kLargestTwinNoise;
+  };
+  if (!matcher.has_twins() || !std::ranges::all_of(ends, is_exact)) return std::nullopt;
+  for (const std::size_t side : {1U, 0U}) {
+    if (auto fault = AccuracyTest(matcher, statuses, ends, side).inaccuracy(remarks)) return fault;
+  }
+  return std::nullopt;
+}
+
+}  // namespace shardiff

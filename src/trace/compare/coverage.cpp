@@ -1,0 +1,112 @@
+#include "coverage.hpp"
+
+#include <algorithm>
+
+#include "shardiff/trace/limits.hpp"
+
+namespace shardiff {
+namespace {
+
+void add_once(std::vector<std::optional<std::string>>& names,
+              const std::optional<std::string>& name) {
+  if (std::ranges::count(names, name) == 0) names.push_back(name);
+}
+
+bool is_sharded(const SharedParameter& parameter) {
+  return std::ranges::any_of(parameter.candidate.held, [&](const WeightedShard& each) {
+    return static_cast<double>(each.piece->count) < parameter.reference.count;
+  });
+}
+
+}  // namespace
+
+void add_unpaired(const Starts& starts, StepJudgement& judgement) {
+  for (const std::size_t side : {0U, 1U}) {
+    const Strings& names = starts.unpaired[side];
+    if (!names.empty()) judgement.gaps.emplace_back(gap::UnpairedParameters{side, names});
+  }
+  Strings buffers;
+  Strings parameters;
+  for (const auto& parameter : starts.shared) {
+    if (parameter.adds_up) continue;
+    const auto has = [&](ResultKind kind) {
+      return std::ranges::any_of(judgement.results, [&](const EndResult& result) {
+        return result.name == parameter.name && result.kind == kind;
+      });
+    };
+    if (parameter.is_buffer) {
+      buffers.push_back(parameter.name);
+    } else if (!has(ResultKind::gradient) || judgement.updates.total > 0) {
+      parameters.push_back(parameter.name);
+    }
+  }
+  if (!parameters.empty()) judgement.gaps.emplace_back(gap::OtherSizes{parameters});
+  if (!buffers.empty()) judgement.remarks.emplace_back(remark::OtherBuffers{buffers});
+}
+
+// A zero bias is the same however many ranks add it, and a zero matrix hides what feeds it. Other
+// zero vectors, such as a norm's bias, are in nearly every model and hide little.
+void add_zero_starts(const Starts& starts, StepJudgement& judgement) {
+  if (judgement.steps != 1 || !is_pass(judgement.verdict)) return;
+  std::set<std::string> sharded_modules;
+  for (const auto& parameter : starts.shared) {
+    if (is_sharded(parameter)) sharded_modules.insert(owner_of(parameter.name));
+  }
+  Strings names;
+  for (const auto& parameter : starts.shared) {
+    if (parameter.is_buffer || parameter.reference.held.empty() || parameter.reference.count == 0 ||
+        parameter.reference.sums.totals.magnitudes != 0)
+      continue;
+    if (parameter.reference.held.front().piece->shape.size() > 1 ||
+        (!is_sharded(parameter) && sharded_modules.contains(owner_of(parameter.name))))
+      names.push_back(parameter.name);
+  }
+  if (!names.empty()) judgement.remarks.emplace_back(remark::ZeroStarts{names});
+}
+
+void add_unread(const Matcher& matcher, StepJudgement& judgement) {
+  for (const std::size_t side : {kReference, kCandidate}) {
+    std::map<UnreadEnd::Why, std::set<std::string>> by_reason;
+    for (const auto& unread : matcher.side(side).unread) by_reason[unread.why].insert(unread.name);
+    for (const auto& [why, names] : by_reason)
+      judgement.gaps.emplace_back(gap::Unread{side, why, {names.begin(), names.end()}});
+  }
+}
+
+void add_outside(const Matcher& matcher, StepJudgement& judgement) {
+  std::set<std::string> classes = matcher.reference.outside;
+  classes.insert(matcher.candidate.outside.begin(), matcher.candidate.outside.end());
+  if (!classes.empty())
+    judgement.gaps.emplace_back(gap::OutsideModel{{classes.begin(), classes.end()}});
+}
+
+void add_events(const Matcher& matcher, StepJudgement& judgement) {
+  for (const std::size_t side : {kReference, kCandidate}) {
+    std::map<std::string, TwinLoss> losses;
+    for (const auto& event : matcher.side(side).events) {
+      if (matcher.noise(side).brings_rounding(event)) {
+        const TwinLoss loss{side, event.kind, event.what, {}};
+        add_once(losses.emplace(event.what, loss).first->second.modules, event.module);
+      } else if (event.kind == StepEvent::Kind::near_tie) {
+        judgement.near_ties.count += event.count;
+        add_once(judgement.near_ties.modules, event.module);
+      }
+    }
+    for (const auto& [what, loss] : losses) judgement.lost_twins.push_back(loss);
+  }
+}
+
+Compared module_coverage(const Matcher& matcher,
+                         const std::function<bool(const std::string&)>& is_wanted) {
+  std::map<std::string, bool> compared;
+  for (Index number = 0; const auto& value : matcher.reference.values) {
+    const Match& match = matcher.match_of(number++);
+    const std::string& module = matcher.reference.module_of(value);
+    if (value.role == StepValue::Role::output && is_wanted(module))
+      compared[module] |= match.comparable;
+  }
+  return {std::ranges::count_if(compared, [](const auto& entry) { return entry.second; }),
+          std::ssize(compared)};
+}
+
+}  // namespace shardiff

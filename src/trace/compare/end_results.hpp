@@ -1,0 +1,38 @@
+#pragma once
+
+#include "../align/parameters.hpp"
+#include "../align/rows.hpp"
+
+// Gradients and updates, step by step.
+namespace shardiff {
+
+class EndJudge {
+ public:
+  EndJudge(const Matcher& matcher, const ShardIndex& in_reference, const ShardIndex& in_candidate,
+           const std::vector<SharedParameter>& parameters);
+
+  // Those that either side has, and that could be read on both.
+  [[nodiscard]] std::vector<EndComparison> gradients(Index step);
+  [[nodiscard]] std::vector<EndComparison> updates(Index step);
+  // How far apart the updates so far have left the parameters.
+  [[nodiscard]] const Noise& parameter_noise() const { return parameter_noise_; }
+
+ private:
+  using Pair = std::array<Whole, 2>;
+  [[nodiscard]] std::optional<Pair> wholes(const SharedParameter& parameter,
+                                           ShardSummary::Kind kind, Index step,
+                                           bool unclipped = false) const;
+  [[nodiscard]] Noise noise_before(const Pair& pair) const;
+  void look_past_clip(std::vector<EndComparison>& gradients, Index step) const;
+
+  const Matcher& matcher_;
+  std::array<const ShardIndex*, 2> pieces_;
+  const std::vector<SharedParameter>& parameters_;
+  std::set<std::pair<std::string, Index>> unread_;
+  std::vector<double> gradient_gaps_;  // of the latest step, for each parameter
+  std::vector<double> drift_;          // how far those may have moved it by now
+  std::vector<bool> has_moved_;
+  Noise parameter_noise_;
+};
+
+}  // namespace shardiff

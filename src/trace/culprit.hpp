@@ -1,0 +1,70 @@
+#pragma once
+
+#include "shardiff/trace/step_judgement.hpp"
+
+// What the stages of the judge hand to each other.
+namespace shardiff {
+
+// How an end result is wrong. The causes are made from this.
+struct Mismatch {
+  StepFault fault{};
+  std::optional<Index> value{};  // the reference's, if it is an output or an input's gradient
+  bool is_absent = false;        // on the fault's side
+  bool is_non_finite = false;
+  bool is_reordered = false;
+  bool replicas_differ = false;
+  Index partial_terms =
+      0;  // if the replicas add up: 1 if their mean is right, or else their number
+};
+
+// One end result on both sides.
+struct EndComparison {
+  EndResult result{};
+  std::optional<Mismatch> mismatch{};
+  std::vector<Index> sources{};     // the reference's nearest values before it
+  bool is_zero = false;             // or all noise, so that agreeing shows little
+  bool is_right_unclipped = false;  // a gradient, before clipping scaled it
+  bool is_random = false;           // random numbers entered after its last recorded ancestor
+  bool had_collective = false;
+  // How far each side's real values are from their twins, relative to the twins' size.
+  std::array<double, 2> errors{};
+  std::array<double, 2> overflowed{};
+  std::array<std::string, 2> dtypes{};
+  std::array<const StepEvent*, 2> casts{};  // to a narrower dtype, after its last recorded ancestor
+
+  [[nodiscard]] bool is_wrong() const { return mismatch.has_value(); }
+};
+
+// How one side's real values stray from twins that agree.
+struct Inaccuracy {
+  enum class Kind : std::uint8_t { overflow, kernel, precision } kind;
+  why::LostPrecision error{};
+  const StepEvent* cast = nullptr;
+  bool is_sent = false;
+};
+
+// The first of the candidate's operators whose result is not the reference's.
+struct WrongOperator {
+  Index node = 0;
+  FaultSource::Kind kind{};
+  std::optional<Index> counterpart{};  // the reference's node
+  std::optional<double> factor{};      // if that is all that differs
+};
+
+// A fault that has been found, on its way to a place and a cause.
+struct Culprit {
+  enum class Stage : std::uint8_t { start, forward, backward, gradient, clip, update, accuracy };
+  Stage stage{};
+  StepFault fault{};
+  std::optional<Index> value{};         // the reference's first wrong one
+  const EndComparison* end = nullptr;   // or, with no such value, the first wrong end result
+  std::optional<Index> call{};          // the reference's, if it is a forward pass that goes wrong
+  std::optional<Index> partial_sum{};   // a value that was used as if it were the whole
+  std::string used_for{};               // the tensor that was made of it
+  std::optional<double> part_factor{};  // on the wrong slices of an end result, or on their change
+  std::optional<Inaccuracy> inaccuracy{};
+  std::optional<WrongOperator> wrong_operator{};
+  std::optional<gap::Any> doubt{};  // why it proves no fault after all
+};
+
+}  // namespace shardiff

@@ -1,0 +1,226 @@
+#include "source.hpp"
+
+#include "shardiff/trace/limits.hpp"
+#include "slices.hpp"
+#include "wrong_operator.hpp"
+
+namespace shardiff {
+namespace {
+
+using Stage = Culprit::Stage;
+
+// The candidate's values in the same slot. Those with rows that are wrong, if any has such rows.
+std::vector<Index> wrong_values(const Matcher& matcher, Index value, bool only_unmatched) {
+  std::vector<Index> found;
+  for (const auto& each : matcher.unmatched_rows_of(value)) {
+    if (!each.rows.empty() || !only_unmatched) found.push_back(each.value);
+  }
+  if (found.empty() && only_unmatched) return wrong_values(matcher, value, false);
+  return found.empty() ? matcher.counterparts(value) : found;
+}
+
+// The nodes that hold the wrong tensor on one side.
+std::vector<Index> wrong_nodes(const DiagnosisContext& context, const Culprit& culprit,
+                               std::size_t side) {
+  const StepGraph& graph = context.matcher.side(side);
+  const auto value =
+      culprit.value || culprit.end == nullptr || culprit.end->result.kind != ResultKind::output
+          ? culprit.value
+          : culprit.end->sources.front();
+  if (value && side == kReference) return {graph.values[*value].node};
+  std::vector<Index> nodes;
+  if (value) {
+    for (const Index each : wrong_values(context.matcher, *value, true))
+      nodes.push_back(graph.values[each].node);
+    return nodes;
+  }
+  if (culprit.end == nullptr) return nodes;
+  const EndResult& result = culprit.end->result;
+  const bool is_update = result.kind == ResultKind::update;
+  const auto kind = is_update ? ShardSummary::Kind::update : ShardSummary::Kind::gradient;
+  const auto pair = context.wholes(context.parameter(result.name), kind, context.step);
+  const auto& ranks = culprit.fault.ranks;
+  for (const auto& each : pair[side].held) {
+    const ShardSummary& piece = *each.piece;
+    if (side == kCandidate && !ranks.empty() && std::ranges::count(ranks, piece.rank) == 0)
+      continue;
+    const bool is_clips = is_update || culprit.fault.place.kind == Place::Kind::clip;
+    const auto& own = is_clips ? piece.inputs : piece.unclipped;
+    nodes.insert(nodes.end(), own.begin(), own.end());
+  }
+  return nodes;
+}
+
+// What the ranks' gradients are of the reference's, just before the wrong tensor. After that they
+// may be averaged, or not.
+std::vector<double> usual_factors(const DiagnosisContext& context, const Culprit& culprit) {
+  const Matcher& matcher = context.matcher;
+  std::vector<Index> before;
+  if (culprit.value) before = context.statuses.gradients_before(*culprit.value);
+  for (const Index source : culprit.value ? std::vector<Index>{} : culprit.end->sources) {
+    const StepValue& own = matcher.reference.values[source];
+    if (own.is_backward() && !own.is_scalar() && matcher.match_of(source).found > 0)
+      before.push_back(source);
+  }
+  std::vector<double> factors;
+  if (!before.empty()) factors.push_back(matcher.match_of(before.front()).greatest_factor);
+  if (!culprit.value) factors.push_back(1);
+  return factors;
+}
+
+bool has_interleaved_shards(const DiagnosisContext& context, const std::string& module) {
+  return std::ranges::any_of(context.parameters, [&](const SharedParameter& parameter) {
+    if (owner_of(parameter.name) != module || parameter.reference.held.size() != 1) return false;
+    const Margins whole = parameter.reference.held.front().piece->margins();
+    Index next = 0;
+    return std::ranges::any_of(parameter.candidate.held, [&](const WeightedShard& each) {
+      const auto map = locate_shard(whole, each.piece->margins());
+      return map && std::ranges::any_of(map->indices, [&](Index index) {
+               return index >= 0 && index != next++ % whole.shape[map->dim];
+             });
+    });
+  });
+}
+
+// The first operator on that node's rank to read it, directly or as a module's value.
+std::optional<Index> first_use_of(const StepGraph& graph, const std::vector<Index>& nodes) {
+  if (nodes.empty()) return std::nullopt;
+  std::set<Index> holders(nodes.begin(), nodes.end());
+  const Index rank = graph.nodes[nodes.front()].rank;
+  for (Index node = nodes.front() + 1;
+       node < std::ssize(graph.nodes) && graph.nodes[node].rank == rank; ++node) {
+    const StepNode& each = graph.nodes[node];
+    if (std::ranges::none_of(each.inputs, [&](Index input) { return holders.contains(input); }))
+      continue;
+    if (each.is_operator() && !holders.contains(node)) return node;
+    holders.insert(node);
+  }
+  return std::nullopt;
+}
+
+// Its line is that of the last operator of the loss.
+std::optional<Index> first_backward_operator(const StepGraph& graph, Index step) {
+  const auto found = std::ranges::find_if(graph.nodes, [&](const StepNode& node) {
+    return node.is_operator() && node.step == step && node.phase == StepNode::Phase::backward;
+  });
+  return found == graph.nodes.end() ? std::nullopt : std::optional(found - graph.nodes.begin());
+}
+
+std::optional<Index> last_writer(const StepGraph& graph, const std::vector<Index>& nodes) {
+  for (const Index node : nodes) {
+    if (graph.nodes[node].is_operator()) return node;
+    if (const auto makers = operators_before(graph, node); !makers.empty())
+      return std::ranges::max(makers);
+  }
+  return std::nullopt;
+}
+
+std::vector<SourceFrame> frames_of(const StepGraph& graph, Index stack) {
+  std::vector<SourceFrame> frames;
+  for (const Index frame : graph.stacks[stack]) frames.push_back(graph.frames[frame]);
+  return frames;
+}
+
+std::optional<WrongOperator> search_operators(const DiagnosisContext& context,
+                                              const Culprit& culprit) {
+  const Matcher& matcher = context.matcher;
+  std::set<Index> right;
+  for (Index value = 0; value < std::ssize(matcher.reference.values); ++value) {
+    const StepValue& own = matcher.reference.values[value];
+    if (own.step != context.step || (culprit.value && value >= *culprit.value) ||
+        context.statuses.of(value) != MatchStatus::agrees)
+      continue;
+    for (const Index other : matcher.counterparts(value)) {
+      if (matcher.candidate.values[other].slot == own.slot) right.insert(other);
+    }
+  }
+  const double limit =
+      culprit.value ? matcher.match_of(*culprit.value).limit : culprit.end->result.limit;
+  const OperatorMatcher operators(matcher.reference, matcher.candidate, context.step,
+                                  std::max(limit, kTwinLimit), usual_factors(context, culprit));
+  return find_wrong_operator(
+      matcher.reference, matcher.candidate, operators,
+      {wrong_nodes(context, culprit, kCandidate),
+       [&](Index value) { return right.contains(value); },
+       [&](const std::string& module) { return has_interleaved_shards(context, module); }});
+}
+
+// What lacks a reduction, a gradient or a factor has no operator that differs.
+std::optional<WrongOperator> operator_for(const DiagnosisContext& context, const Culprit& culprit) {
+  const StepGraph& graph = context.matcher.side(culprit.fault.side);
+  const auto as = [](std::optional<Index> node, FaultSource::Kind kind) {
+    return node ? std::optional(WrongOperator{*node, kind}) : std::nullopt;
+  };
+  const auto nodes = wrong_nodes(context, culprit, culprit.fault.side);
+  if (culprit.inaccuracy && culprit.inaccuracy->cast != nullptr)
+    return as(culprit.inaccuracy->cast->node, FaultSource::Kind::last);
+  if (culprit.inaccuracy || culprit.fault.side == kReference)
+    return as(last_writer(graph, nodes), FaultSource::Kind::last);
+  if (culprit.end != nullptr && culprit.end->mismatch && culprit.end->mismatch->partial_terms > 0) {
+    if (const auto use = first_use_of(graph, nodes)) return as(use, FaultSource::Kind::first_use);
+  }
+  const auto found = search_operators(context, culprit);
+  // The loss has a factor that no averaging over the ranks or micro-batches would give it.
+  const auto is_whole = [](double factor) {
+    return std::abs(factor - std::round(factor)) < kSameWeight * factor;
+  };
+  if (culprit.fault.place.kind == Place::Kind::loss && !culprit.value &&
+      (!found || graph.nodes[found->node].call >= 0 ||
+       !is_whole(usual_factors(context, culprit).front())))
+    return as(first_backward_operator(graph, context.step), FaultSource::Kind::last);
+  return found;
+}
+
+}  // namespace
+
+void locate_operator(const DiagnosisContext& context, Culprit& culprit) {
+  const StepGraph& graph = context.matcher.side(culprit.fault.side);
+  if (!graph.has_operators() || !context.matcher.reference.has_operators() ||
+      culprit.stage == Stage::start || (!culprit.value && culprit.end == nullptr))
+    return;
+  culprit.wrong_operator = operator_for(context, culprit);
+  if (!culprit.wrong_operator || culprit.partial_sum || culprit.inaccuracy) return;
+  const WrongOperator& found = *culprit.wrong_operator;
+  const StepNode& node = graph.nodes[found.node];
+  Place& place = culprit.fault.place;
+  if (node.call >= 0 && found.kind <= FaultSource::Kind::region) {
+    const std::string module = graph.module_of(node);
+    if (place.kind == Place::Kind::loss
+            ? culprit.value.has_value()
+            : place.kind == Place::Kind::module && is_inside(module, place.module))
+      place = in_module(module);
+  } else if (culprit.stage == Stage::gradient && place.kind == Place::Kind::module &&
+             node.phase == StepNode::Phase::after_backward &&
+             found.kind != FaultSource::Kind::first_use) {
+    place = {Place::Kind::gradients};
+  }
+}
+
+void add_source(const DiagnosisContext& context, Culprit& culprit) {
+  StepFault& fault = culprit.fault;
+  const StepGraph& graph = context.matcher.side(fault.side);
+  const auto call = std::ranges::find(graph.calls, fault.place.module, &ModuleCall::module);
+  if (fault.place.kind == Place::Kind::module && call != graph.calls.end())
+    fault.class_name = call->class_name;
+  FaultSource source;
+  if (const auto& found = culprit.wrong_operator) {
+    const StepNode& node = graph.nodes[found->node];
+    source = {culprit.partial_sum ? FaultSource::Kind::first_use : found->kind,
+              graph.operators[node.name]};
+    source.frames[fault.side] = frames_of(graph, node.stack);
+    const StepGraph& reference = context.matcher.reference;
+    if (found->counterpart)
+      source.frames[kReference] = frames_of(reference, reference.nodes[*found->counterpart].stack);
+  } else if (culprit.value) {
+    const auto& others = context.matcher.counterparts(*culprit.value);
+    const std::size_t side = others.empty() ? kReference : fault.side;
+    const StepGraph& own = context.matcher.side(side);
+    const StepValue& value = own.values[side == kReference ? *culprit.value : others.front()];
+    source.kind = FaultSource::Kind::call;
+    source.frames[side] = frames_of(own, own.calls[value.call].stack);
+  }
+  if (!source.frames[kReference].empty() || !source.frames[kCandidate].empty())
+    fault.source = std::move(source);
+}
+
+}  // namespace shardiff
