@@ -132,7 +132,7 @@ void add_missing_evidence(const Evidence& evidence, Judgement& judgement) {
     judgement.missing.push_back(
         {"Every result is empty or zero",
          "Use a batch with at least one token, and values that are not all zero."});
-  } else if (is_pass(judgement.verdict) && evidence.chain == Chain::with_gaps &&
+  } else if (is_pass(judgement.verdict) && is_captured(evidence.chain) &&
              only_zeros(judgement, Phase::backward)) {
     judgement.missing.push_back(
         {"Every gradient is zero",

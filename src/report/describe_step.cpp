@@ -41,8 +41,10 @@ std::string line_text(const LineEntry& line, const std::vector<SourceEntry>& sou
   if (line.kind == differs) text += fmt::format(": {}.", name);
   if (line.kind == region)
     text += fmt::format(": {}, or what follows it. Results agree up to there.", name);
-  if (line.kind == last) text += fmt::format(": {} made the wrong values.", name);
+  if (line.kind == last) text += fmt::format(": {} made it.", name);
   if (line.kind == first_use) text += fmt::format(": {} uses it as it is.", name);
+  if (line.kind == loss) text += " gives the loss its scale.";
+  if (line.kind == update) text += " updates the parameters.";
   if (line.kind == call) text += " calls the module that has this tensor.";
   const auto other =
       std::ranges::find_if(source, [&](const auto& each) { return each.side != first.side; });

@@ -133,7 +133,7 @@ JudgedBody& add_step(Report& report, const StepJudgement& step) {
                   .causes = causes_of(step),
                   .layers = step.layers.layers,
                   .first_different = step.layers.first_different,
-                  .jump = step.jump,
+                  .jump = step.layers.jump,
                   .shared_inaccuracies = step.layers.shared_inaccuracies,
                   .notes = notes_of(step)};
   if (const auto place = step.fault ? step.fault->place : step.faulty_layer)

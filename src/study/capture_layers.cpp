@@ -98,12 +98,16 @@ void settle_gradients(Evidence& evidence, const Layer& layer) {
   }
 }
 
+bool have_twins(const Capture& full, const Capture& sharded) {
+  return full.graph && full.graph->has_twins && sharded.graph && sharded.graph->has_twins;
+}
+
 // Each side with its own operands. The other's tensors give the shapes, and the figures of a diff.
 Evidence joined_layers(const Capture& full, const Capture& sharded, const Layouts& layouts) {
   Evidence evidence{.full = joined_alone(full),
                     .ranks = sharded.ranks,
                     .layouts = sharded.layouts,
-                    .chain = Chain::inputs_checked,
+                    .chain = have_twins(full, sharded) ? Chain::inputs_checked : Chain::with_gaps,
                     .skips_misfits = layouts.empty()};
   for (const auto& layer : full.layers) {
     const auto other = std::ranges::find(sharded.layers, layer.name, &Layer::name);
@@ -150,8 +154,7 @@ Judgement score_layers(const Capture& full, const Capture& sharded, bool are_ali
   if (full.layers.empty() || sharded.layers.empty()) return {};
   // Twins cover every element, so the sigmas need only enough to tell the arithmetic.
   constexpr Index kSampleBesideTwins = 16384;
-  const auto has_twins = [](const Capture& each) { return each.graph && each.graph->has_twins; };
-  if (has_twins(full) && has_twins(sharded) && options.sample == 0) {
+  if (have_twins(full, sharded) && options.sample == 0) {
     options.sample = kSampleBesideTwins;
     options.mentions_sample = false;
   }

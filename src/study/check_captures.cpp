@@ -125,6 +125,18 @@ Report check_alone(const Capture& capture, const Json& config) {
   return report;
 }
 
+Strings one_sided_gradients(const Capture& full, const Capture& sharded) {
+  Strings names;
+  for (const Layer& layer : full.layers) {
+    for (const char* role : {"grad_output", "grad_weight", "grad_bias"}) {
+      const auto has_it = [&](const TensorMap& rank) { return rank.contains(layer.prefix + role); };
+      if (std::ranges::any_of(full.ranks, has_it) != std::ranges::any_of(sharded.ranks, has_it))
+        names.push_back(layer.prefix + role);
+    }
+  }
+  return names;
+}
+
 StepJudgement judge_captures(Capture& full, Capture& sharded, const Json& config) {
   const bool only_layers = !full.graph || !sharded.graph || full.incomplete || sharded.incomplete;
   StepOptions options{
@@ -153,6 +165,10 @@ StepJudgement judge_captures(Capture& full, Capture& sharded, const Json& config
   options.layers = score_layers(full, sharded, are_alike, layouts_from(config), options.judge);
   // The layers' gradients are then no end results, and only their sigmas have looked at them.
   if (only_layers) std::ranges::copy(options.layers.missing, std::back_inserter(options.missing));
+  if (const Strings names = one_sided_gradients(full, sharded);
+      only_layers && options.missing.empty() && !names.empty())
+    options.missing.push_back({fmt::format("Only one capture has {}", listed(names, 3)),
+                               "Capture both again with this version, which can tell why."});
   return judge_steps(*full.graph, *sharded.graph, std::move(options));
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "shardiff/trace/step_judgement.hpp"
 
 // What the stages of the judge hand to each other.
@@ -34,6 +36,10 @@ struct EndComparison {
 
   [[nodiscard]] bool is_wrong() const { return mismatch.has_value(); }
 };
+
+[[nodiscard]] inline bool most_are_wrong(const std::vector<EndComparison>& ends) {
+  return 2 * std::ranges::count_if(ends, &EndComparison::is_wrong) > std::ssize(ends);
+}
 
 // How one side's real values stray from twins that agree.
 struct Inaccuracy {

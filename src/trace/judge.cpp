@@ -91,8 +91,6 @@ class StepJudge {
     if (culprit.fault.place.kind == Place::Kind::clip && place.kind != Place::Kind::clip)
       locate_operator(context, culprit);
     add_source(context, culprit);
-    if (!judgement_.fault && culprit.value && !judgement_.has_twins)
-      judgement_.jump = jump_at(matcher_, *culprit.value, culprit.fault, judgement_.layers);
     return report(std::move(culprit.fault));
   }
 
@@ -164,6 +162,7 @@ class StepJudge {
     const auto doubt = doubt_about(culprit, step);
     if (!doubt) return diagnose(std::move(culprit), ends, step);
     judgement_.gaps.push_back(*doubt);
+    clear_operand_faults(judgement_.layers);
     return Verdict::inconclusive;
   }
 
@@ -179,7 +178,7 @@ class StepJudge {
     const bool is_wrong = std::ranges::any_of(ends, &EndComparison::is_wrong);
     if (step == 0) {
       first_ends_ = ends;
-      const Strings others = clear_right_layers(matcher_, statuses_, ends, judgement_.layers);
+      const Strings others = clear_right_layers(matcher_, ends, judgement_.layers);
       if (!others.empty()) judgement_.remarks.emplace_back(remark::OtherFormulas{others});
     }
     add_results(ends, is_wrong ? explain(ends, step) : Verdict::defect);
@@ -210,7 +209,12 @@ class StepJudge {
       fault = fault_in_epsilons(context_of(updates, step));
     if (!fault && std::ranges::any_of(updates, is_noisy))
       fault = fault_in_optimizers(context_of(updates, step));
-    if (fault) report(*fault);
+    if (fault) {
+      const bool is_update = fault->pass == StepPass::update;
+      Culprit culprit{is_update ? Culprit::Stage::update : Culprit::Stage::forward, *fault};
+      add_source(context_of(updates, step), culprit);
+      report(std::move(culprit.fault));
+    }
     has_ended_ = fault.has_value();
   }
 

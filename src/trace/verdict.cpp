@@ -50,8 +50,8 @@ void decide(StepJudgement& judgement, const JudgeOptions& options) {
   allow_lost_precision(judgement, options);
   add_untested(judgement);
   const auto differs = [](const auto& each) { return each.verdict != Verdict::identical; };
-  const bool bits_differ = std::ranges::any_of(judgement.results, differs) ||
-                           std::ranges::any_of(judgement.layers.tensors, differs);
+  const bool bits_differ =
+      std::ranges::any_of(judgement.results, differs) || differs(judgement.layers);
   Verdict& verdict = judgement.verdict;
   verdict = bits_differ || judgement.allowed_fault ? Verdict::rounding : Verdict::identical;
   if (!judgement.gaps.empty()) verdict = Verdict::inconclusive;
@@ -62,7 +62,7 @@ void decide(StepJudgement& judgement, const JudgeOptions& options) {
       (!judgement.fault || judgement.fault->verdict == Verdict::precision_loss)) {
     verdict = own->verdict;
     judgement.fault.reset();
-    judgement.faulty_layer = own->place;
+    if (!judgement.layers.jump) judgement.faulty_layer = own->place;  // which lies before its layer
   }
 }
 

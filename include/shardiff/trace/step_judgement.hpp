@@ -33,6 +33,8 @@ struct FaultSource {
     region,     // the results agree before it, and could not be compared from it on
     last,       // it made the wrong tensor, and nothing before it was found to differ
     first_use,  // of a value that lacks something
+    loss,       // its last operator, which gives it its scale
+    update,     // where it begins
     call,       // of a module, where the capture has no operators
   };
   Kind kind{};
@@ -42,7 +44,7 @@ struct FaultSource {
 
 template <>
 inline Strings spellings<FaultSource::Kind>() {
-  return {"differs", "region", "last", "first-use", "call"};
+  return {"differs", "region", "last", "first-use", "loss", "update", "call"};
 }
 
 // Where a fault first shows. Rows and columns are those of the reference's tensor.
@@ -122,7 +124,6 @@ struct StepJudgement {
   Judgement layers;                        // without the faults that the graph has cleared
   std::vector<EndResult> results;
   std::vector<DepthPoint> depth;  // in the order of execution
-  std::optional<Jump> jump;       // without twins, if the fault lies between two layers
   std::optional<RoundingAccount> rounding;
   std::vector<TwinLoss> lost_twins;
   why::NearTies near_ties{};
@@ -138,7 +139,7 @@ struct StepOptions {
   std::function<bool(const std::string&)> is_wanted = [](const std::string&) { return true; };
   JudgeOptions judge{};
   // The sigmas of the linear, norm and clipping layers: each side's results against its own
-  // operands. They say nothing of how the two sides compare.
+  // operands. Without twins, whole operands also show faults that are too small for their sums.
   Judgement layers{};
   std::vector<Missing> missing{};  // that is known before
 };

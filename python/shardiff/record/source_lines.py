@@ -11,6 +11,8 @@ from enum import Enum, auto
 from pathlib import PurePath
 from types import CodeType, FrameType
 
+import torch
+
 from shardiff.compat import (
     ENGINE_FUNCTION,
     autograd_number,
@@ -31,12 +33,15 @@ class Code(Enum):
     USERS = auto()
     HIDDEN = auto()
     ENGINE = auto()
+    APPLY = auto()  # of an autograd.Function
     OVERRIDE = auto()  # a mode or a tensor subclass, which is a part of the operator that it serves
 
 
 def kind_of(frame: FrameType) -> Code:
     code, package = frame.f_code, str(frame.f_globals.get("__name__")).partition(".")[0]
     if package in NOT_THE_USERS or frame.f_globals.get("__package__") == "shardiff":
+        if code.co_name == "apply" and frame.f_globals["__name__"] == "torch.autograd.function":
+            return Code.APPLY
         return Code.ENGINE if code.co_name == ENGINE_FUNCTION else Code.HIDDEN
     if package in sys.stdlib_module_names and code.co_filename.startswith(STANDARD_LIBRARY):
         return Code.HIDDEN
@@ -79,8 +84,13 @@ class SourceLines:
         self.frame_numbers[id(code), frame.f_lasti] = self.line_numbers[key]
         return self.line_numbers[key]
 
-    def walk(self, frame: FrameType | None) -> tuple[Stack, FrameType | None]:
-        """The user's frames up to the autograd engine's, and that one if it was reached."""
+    def walk(
+        self, frame: FrameType | None, from_apply: bool = False
+    ) -> tuple[Stack, FrameType | None]:
+        """The user's frames up to the autograd engine's, and that one if it was reached.
+
+        `from_apply` leaves out those inside an autograd.Function.
+        """
         stack: list[int] = []
         codes, numbers = self.codes, self.frame_numbers
         while frame is not None and len(stack) < MOST_FRAMES:
@@ -91,7 +101,7 @@ class SourceLines:
             if kind is Code.USERS:
                 number = numbers.get((code, frame.f_lasti))
                 stack.append(self.number_of(frame) if number is None else number)
-            elif kind is Code.OVERRIDE:
+            elif kind is Code.OVERRIDE or (kind is Code.APPLY and from_apply):
                 stack.clear()
             elif kind is Code.ENGINE:
                 return tuple(stack), frame
@@ -102,7 +112,9 @@ class SourceLines:
         """Call before each operator, views too. Its autograd node has just been made."""
         newest, (numbers, sites) = next_autograd_number() - 1, self.made[threading.get_ident()]
         if not numbers or newest > numbers[-1]:
-            sites.append((self.walk(sys._getframe())[0], call))
+            # A Function runs its forward() without gradients, and has the one node.
+            stack, _ = self.walk(sys._getframe(), from_apply=not torch.is_grad_enabled())
+            sites.append((stack, call))
             numbers.append(newest)
 
     def here(self, call: int) -> Site:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import deque
+
 from torch import Tensor
 
 from shardiff.format.schema import Kind, Phase, Sources
@@ -15,7 +17,8 @@ from shardiff.tensors import has_values, is_float, tensors_in
 class OperatorNodes:
     def __init__(self, operands: Operands) -> None:
         self.operands, self.graph = operands, operands.observer.graph
-        self.product: tuple[int, int] | None = None  # the latest one's node and dimensions
+        # The latest ones' nodes and dimensions. A backward pass makes two before it views either.
+        self.products: deque[tuple[int, int]] = deque(maxlen=2)
 
     def add(self, name: str, tensor: Tensor, inputs: Sources, at: Position | None = None) -> int:
         """A write to a part of a storage stands for the earlier writes to the rest too."""
@@ -47,16 +50,18 @@ class OperatorNodes:
                 if id(tensor) in new:
                     events = self.operands.memory_of(tensor).sources
                     node = self.add(operator.name, tensor, inputs | events, at)
-                    self.product = (node, tensor.dim()) if operator.rule.is_product else None
+                    if operator.rule.is_product:
+                        self.products.append((node, tensor.dim()))
 
     def note_view(self, view: Tensor) -> None:
         """Sums a product again, in the shape that the program sees.
 
         With heads merged into the batch, a rank's share would be no block of the whole.
         """
-        if self.product is None or not has_values(view) or not covers_storage(view):
+        if not self.products or not has_values(view) or not covers_storage(view):
             return
-        (node, dimensions), memory = self.product, self.operands.twins.find(view)
-        if memory is not None and memory.sources == {node} and view.dim() > dimensions:
-            self.product = None
-            self.summarise(node, view)
+        memory = self.operands.twins.find(view)
+        for node, dimensions in list(self.products):
+            if memory is not None and memory.sources == {node} and view.dim() > dimensions:
+                self.products.remove((node, dimensions))
+                self.summarise(node, view)

@@ -33,12 +33,28 @@ bool are_near(std::complex<double> a, std::complex<double> b, double tolerance) 
   return !(std::abs(a - b) > tolerance);  // a flat buffer has NaN, and no known order
 }
 
+// A backward pass also computes from saved activations alone, and those results have no factor.
+std::vector<bool> gradients_in(const StepGraph& graph) {
+  std::vector<bool> is_gradient(graph.nodes.size());
+  const auto hands_on = [&](Index input) {
+    const auto& sums = graph.nodes[input].sums;
+    return is_gradient[input] || (sums && element_count(sums->shape) == 1);  // as the loss's does
+  };
+  for (std::size_t number = 0; number < graph.nodes.size(); ++number) {
+    const StepNode& node = graph.nodes[number];
+    const bool is_inner =
+        node.phase == StepNode::Phase::backward && node.kind == StepNode::Kind::result;
+    is_gradient[number] = node.makes_gradient() && node.kind != StepNode::Kind::event &&
+                          (!is_inner || std::ranges::any_of(node.inputs, hands_on));
+  }
+  return is_gradient;
+}
+
 }  // namespace
 
 OperatorSites::OperatorSites(const StepGraph& graph, Index step)
     : graph_(graph), groups_(plausible_groups(graph)), places_(graph.nodes.size()) {
-  // An operator, its line and its phase. A line may use one operator several times in a call.
-  using Code = std::tuple<Index, Index, StepNode::Phase>;
+  // A line may use one operator several times in a call.
   std::map<std::tuple<Index, Index, Index, Code>, Index> repeats;
   std::map<std::tuple<std::string, Code, Index>, Index> sites;
   std::map<std::tuple<Index, std::string, Code, Index>, Index> in_any_layer;
@@ -60,6 +76,7 @@ OperatorSites::OperatorSites(const StepGraph& graph, Index step)
     places_[number] = {site, std::ssize(uses), uses.empty() ? earlier : -1};
     if (uses.empty()) earlier = number;
     uses.push_back(number);
+    by_code_[{node.rank, code}].push_back(number);
   }
 }
 
@@ -99,12 +116,24 @@ std::vector<const OperatorTotal*> OperatorSites::totals_of(Index node) const {
 
 std::vector<Index> OperatorSites::peers_of(Index node) const {
   const auto [site, use, earlier] = places_[node];
-  if (site < 0) return {node};
+  // One line may receive activations on one rank, and gradients on another.
+  if (site < 0 || graph_.nodes[node].kind == StepNode::Kind::collective) return {node};
   std::vector<Index> peers;
   for (const auto& [rank, uses] : sites_[site]) {
     if (use < std::ssize(uses)) peers.push_back(uses[use]);
   }
   return peers;
+}
+
+std::vector<Index> OperatorSites::with_same_code(Index node) const {
+  constexpr Index kOnEachSide = 4;
+  const StepNode& own = graph_.nodes[node];
+  const auto found = by_code_.find({own.rank, {own.name, line_of(graph_, own), own.phase}});
+  if (found == by_code_.end()) return {};
+  const auto& all = found->second;
+  const Index place = std::ranges::lower_bound(all, node) - all.begin();
+  return {all.begin() + std::max(place - kOnEachSide, Index{0}),
+          all.begin() + std::min(place + kOnEachSide + 1, std::ssize(all))};
 }
 
 std::vector<Index> operators_before(const StepGraph& graph, Index node) {
@@ -128,6 +157,7 @@ OperatorMatcher::OperatorMatcher(const StepGraph& reference, const StepGraph& ca
       candidate_(candidate),
       limit_(limit),
       factors_(std::move(factors)),
+      is_gradient_(gradients_in(candidate)),
       sites_{OperatorSites(reference, step), OperatorSites(candidate, step)} {
   std::set<const OperatorTotal*> listed;
   for (Index node = 0; node < std::ssize(reference.nodes); ++node) {
@@ -144,18 +174,19 @@ OperatorMatcher::OperatorMatcher(const StepGraph& reference, const StepGraph& ca
 }
 
 // Shards lie side by side in the order of their ranks. With any other cut, the order is not known.
-bool OperatorMatcher::is_in_order(const OperatorTotal& total, const OperatorSums& wanted,
-                                  double factor, double tolerance) const {
+Agreement OperatorMatcher::order_of(const OperatorTotal& total, const OperatorSums& wanted,
+                                    double factor, double tolerance) const {
   const Shape& whole = wanted.shape;
   std::set<std::size_t> cuts;
   for (const Index node : total.nodes) {
     const Shape& shape = candidate_.nodes[node].sums->shape;
-    if (shape.size() != whole.size()) return true;
+    if (shape.size() != whole.size()) return Agreement::unordered;
     for (std::size_t dim = 0; dim < whole.size(); ++dim) {
       if (shape[dim] != whole[dim]) cuts.insert(dim);
     }
   }
-  if (cuts.size() > 1 || (!cuts.empty() && total.count != element_count(whole))) return true;
+  if (cuts.size() > 1 || (!cuts.empty() && total.count != element_count(whole)))
+    return Agreement::unordered;
   std::complex<double> wave;
   for (Index offset = 0; const Index node : total.nodes) {
     const OperatorSums& part = *candidate_.nodes[node].sums;
@@ -163,7 +194,7 @@ bool OperatorMatcher::is_in_order(const OperatorTotal& total, const OperatorSums
         cuts.empty() ? part.wave : part.wave * wave_turn(whole.size() - 1 - *cuts.begin(), offset);
     offset += cuts.empty() ? 0 : part.shape[*cuts.begin()];
   }
-  return are_near(wave / factor, wanted.wave, tolerance);
+  return are_near(wave / factor, wanted.wave, tolerance) ? Agreement::equal : Agreement::reordered;
 }
 
 Agreement OperatorMatcher::compare(const OperatorTotal& total, const OperatorTotal& wanted,
@@ -181,21 +212,28 @@ Agreement OperatorMatcher::compare(const OperatorTotal& total, const OperatorTot
   const bool is_one = wanted.nodes.size() == 1;
   const double norm = std::sqrt(wanted.squares);
   if (std::abs((std::sqrt(total.squares) / std::abs(factor)) - norm) <= limit_ * norm)
-    return !is_one || is_in_order(total, *first.sums, factor, tolerance) ? Agreement::equal
-                                                                         : Agreement::reordered;
+    return is_one ? order_of(total, *first.sums, factor, tolerance) : Agreement::unordered;
   // The squares of partial sums do not add up, but their other sums do.
   if (is_one && (total.nodes.size() == 1 || total.count <= wanted.count)) return Agreement::none;
+  if (total.count > wanted.count * std::ssize(total.nodes)) return Agreement::none;
   const auto is_whole = [&](Index node) {
     return candidate_.nodes[node].sums->shape == first.sums->shape;
   };
-  const bool adds_up = is_one && std::ranges::all_of(total.nodes, is_whole)
-                           ? is_in_order(total, *first.sums, factor, tolerance)
-                           : is_exact && ratio_of(wanted) > kLeastTellingSum;
-  return adds_up ? Agreement::equal : Agreement::none;
+  const Agreement order = is_one && std::ranges::all_of(total.nodes, is_whole)
+                              ? order_of(total, *first.sums, factor, tolerance)
+                              : Agreement::unordered;
+  // Without the wave, one number is all the evidence.
+  const bool is_enough =
+      order == Agreement::equal || (is_exact && ratio_of(wanted) > kLeastTellingSum);
+  return is_enough ? order : Agreement::none;
 }
 
 Agreement OperatorMatcher::compare(const OperatorTotal& total, const OperatorTotal& wanted) const {
-  if (!candidate_.nodes[total.nodes.front()].makes_gradient()) return compare(total, wanted, 1);
+  // Two replicas of x add up to the 2x in the derivative of its square.
+  if (candidate_.nodes[total.nodes.front()].phase == StepNode::Phase::forward &&
+      reference_.nodes[wanted.nodes.front()].makes_gradient())
+    return Agreement::none;
+  if (!is_gradient_[total.nodes.front()]) return compare(total, wanted, 1);
   Agreement best = Agreement::none;
   for (const double factor : factors_) best = std::max(best, compare(total, wanted, factor));
   return factors_.empty() ? compare(total, wanted, std::sqrt(total.squares / wanted.squares))
@@ -203,7 +241,7 @@ Agreement OperatorMatcher::compare(const OperatorTotal& total, const OperatorTot
 }
 
 Agreement OperatorMatcher::search(Index node) const {
-  const bool is_gradient = candidate_.nodes[node].makes_gradient();
+  const bool is_gradient = is_gradient_[node];
   Agreement best = Agreement::none;
   for (const OperatorTotal* total : sites_[1].totals_of(node)) {
     if (!is_informative(*total)) continue;
@@ -217,7 +255,7 @@ Agreement OperatorMatcher::search(Index node) const {
     for (const double factor : is_gradient ? factors_ : std::vector{1.0})
       look(by_sum_, total->sum / factor, 4 * limit_ * scale_of(*total) / std::abs(factor));
   }
-  return best;
+  return best == Agreement::unordered ? Agreement::equal : best;
 }
 
 // A copy that only some ranks make adds up to no whole. It agrees as far as its original does.
@@ -263,10 +301,11 @@ std::optional<double> OperatorMatcher::factor_between(Index node, Index referenc
   const bool is_found = any_pair(node, reference_node, [&](const auto& total, const auto& wanted) {
     if (!is_informative(total) || total.count != wanted.count) return false;
     factor = std::copysign(std::sqrt(total.squares / wanted.squares), total.sum * wanted.sum);
-    return compare(total, wanted, factor) == Agreement::equal;
+    const Agreement agreement = compare(total, wanted, factor);
+    return agreement == Agreement::equal || agreement == Agreement::unordered;
   });
   if (!is_found) return std::nullopt;
-  if (!candidate_.nodes[node].makes_gradient()) return factor;
+  if (!is_gradient_[node]) return factor;
   return factors_.empty() ? std::nullopt : std::optional(factor / factors_.front());
 }
 

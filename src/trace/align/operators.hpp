@@ -28,7 +28,12 @@ class OperatorSites {
   // The same operator of the nearest earlier layer on that rank, or -1.
   [[nodiscard]] Index in_earlier_layer(Index node) const { return places_[node].earlier; }
 
+  // A few others on that rank that the same line and operator made, in any module.
+  [[nodiscard]] std::vector<Index> with_same_code(Index node) const;
+
  private:
+  // An operator, its line and its phase.
+  using Code = std::tuple<Index, Index, StepNode::Phase>;
   struct SitePlace {
     Index site = -1;
     Index use = 0;  // how often its rank had come there before
@@ -41,11 +46,14 @@ class OperatorSites {
   const StepGraph& graph_;
   RankGroups groups_;
   std::vector<SitePlace> places_;
-  std::vector<std::map<Index, std::vector<Index>>> sites_;  // the nodes of each, by rank
+  std::map<std::pair<Index, Code>, std::vector<Index>> by_code_;  // on each rank
+  std::vector<std::map<Index, std::vector<Index>>> sites_;        // the nodes of each, by rank
   mutable std::map<std::tuple<Index, std::vector<Index>, Index>, OperatorTotal> totals_;
 };
 
-enum class Agreement : std::uint8_t { none, reordered, equal };
+// From the weakest evidence to the strongest. `unordered` has the right values in an order that
+// could not be tested, which counts as equal unless some test of it fails.
+enum class Agreement : std::uint8_t { none, unordered, reordered, equal };
 
 class OperatorMatcher {
  public:
@@ -73,8 +81,8 @@ class OperatorMatcher {
   [[nodiscard]] Agreement compare(const OperatorTotal& total, const OperatorTotal& wanted,
                                   double factor) const;
   [[nodiscard]] Agreement compare(const OperatorTotal& total, const OperatorTotal& wanted) const;
-  [[nodiscard]] bool is_in_order(const OperatorTotal& total, const OperatorSums& wanted,
-                                 double factor, double tolerance) const;
+  [[nodiscard]] Agreement order_of(const OperatorTotal& total, const OperatorSums& wanted,
+                                   double factor, double tolerance) const;
   [[nodiscard]] Agreement search(Index node) const;
   [[nodiscard]] std::optional<Agreement> agreement_of_copy(Index node, Index copies) const;
   using PairTest = std::function<bool(const OperatorTotal&, const OperatorTotal&)>;
@@ -84,6 +92,7 @@ class OperatorMatcher {
   const StepGraph& candidate_;
   double limit_;
   std::vector<double> factors_;
+  std::vector<bool> is_gradient_;  // of each of the candidate's nodes
   std::array<OperatorSites, 2> sites_;
   std::multimap<double, const OperatorTotal*> by_sum_;    // the reference's
   std::multimap<double, const OperatorTotal*> by_ratio_;  // of the sum to the norm

@@ -139,10 +139,8 @@ std::optional<StepCause> token_weights_cause(const DiagnosisContext& context, Cu
   const auto* uneven =
       fault.observation ? std::get_if<why::UnevenRows>(&*fault.observation) : nullptr;
   // Ranks may scale their losses as they like, if the reduction makes up for it.
-  const bool may_be = culprit.value
-                          ? uneven != nullptr && fault.place.kind == Place::Kind::loss
-                          : 2 * std::ranges::count_if(context.ends, &EndComparison::is_wrong) >
-                                std::ssize(context.ends);
+  const bool may_be = culprit.value ? uneven != nullptr && fault.place.kind == Place::Kind::loss
+                                    : most_are_wrong(context.ends);
   if (!may_be) return std::nullopt;
   const auto weights = token_weights_fault(context);
   if (!weights && culprit.value) return StepCause{Cause::token_weights, Basis::recomputed, *uneven};

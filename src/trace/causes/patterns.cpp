@@ -117,17 +117,21 @@ std::optional<StepCause> inaccuracy_cause(const DiagnosisContext& /*context*/, C
 
 // Narrow arithmetic explains no twins that differ, and a wrong formula no error beside right ones.
 std::optional<StepCause> formula_cause(const DiagnosisContext& context, Culprit& culprit) {
-  const Place& place = culprit.fault.place;
+  Place& place = culprit.fault.place;
   for (const Finding& finding : context.layers.causes) {
     const Verdict verdict = verdict_of(finding.cause);
-    const bool is_there = place_of_layer(context.layers, finding.layer) == place;
+    const Place own = place_of_layer(context.layers, finding.layer);
+    // Without twins, a layer's fault may rise above the noise only in the module around it.
+    const bool is_there = own == place || (!context.matcher.has_twins() && own.kind == place.kind &&
+                                           is_inside(own.module, place.module));
     const bool can_explain =
         !context.matcher.has_twins() ||
         (culprit.inaccuracy && culprit.inaccuracy->kind == Inaccuracy::Kind::precision
              ? verdict == Verdict::precision_loss
              : !culprit.inaccuracy && verdict == Verdict::defect);
-    if (finding.is_fault() && is_there && can_explain)
-      return StepCause{finding.cause, finding.rests_on(), finding};
+    if (!finding.is_fault() || !is_there || !can_explain) continue;
+    place = own;
+    return StepCause{finding.cause, finding.rests_on(), finding};
   }
   return std::nullopt;
 }

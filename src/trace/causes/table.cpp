@@ -18,6 +18,14 @@ std::optional<StepCause> finer_formula_cause(const DiagnosisContext& context, Cu
                                                             : formula_cause(context, culprit);
 }
 
+// A projection's own result is wrong, so attention only inherits that.
+std::optional<StepCause> own_order_cause(const DiagnosisContext& context, Culprit& culprit) {
+  const bool has_parameters = std::ranges::any_of(context.parameters, [&](const auto& each) {
+    return owner_of(each.name) == culprit.fault.place.module;
+  });
+  return has_parameters ? order_cause(context, culprit) : std::nullopt;
+}
+
 const std::vector<TableRow>& hypothesis_table() {
   static const std::vector<TableRow> kTable{
       {{start}, start_cause},
@@ -31,6 +39,7 @@ const std::vector<TableRow>& hypothesis_table() {
       {{forward, backward, gradient}, factor_cause},
       {{forward}, positions_cause, true},
       {{forward}, fitted_epsilon_cause, true},
+      {{forward}, own_order_cause},
       {{forward}, attention_cause, true},
       {{backward, gradient}, token_weights_cause},
       {{backward}, targets_cause},

@@ -37,28 +37,40 @@ bool is_confirmed(const TensorJudgement& tensor, const RealErrors& errors) {
   });
 }
 
-// A partial sum may be reduced after its layer, and columns may be read in the order that they
-// have. The next whole tensor then agrees.
-bool is_put_right_later(const Matcher& matcher, const MatchStatuses& statuses,
-                        const std::string& tensor) {
-  const StepGraph& graph = matcher.reference;
-  const auto own = std::ranges::find_if(
-      graph.values, [&](const StepValue& value) { return tensor_name(graph, value) == tensor; });
-  if (own == graph.values.end()) return false;
-  for (Index next = own - graph.values.begin() + 1; next < std::ssize(graph.values); ++next) {
-    const StepValue& value = graph.values[next];
-    const MatchStatus status = statuses.of(next);
-    const bool is_made_of_it =
-        value.role != own->role || (value.call < own->call) != own->is_backward();
-    if (status == MatchStatus::unknown || matcher.match_of(next).is_partial || !is_made_of_it)
-      continue;
-    return status == MatchStatus::agrees && value.is_backward() == own->is_backward();
+// After a reduction, every rank has the very same bits, which noise cannot hide. They are looked
+// for in the results of the modules around the layer, and in what the next innermost module is
+// given.
+bool is_reduced_later(const StepGraph& graph, const Finding& cause) {
+  using enum StepValue::Role;
+  // A bare F.linear is no call of its own.
+  std::string module = module_of(cause.layer);
+  if (std::ranges::count(graph.calls, module, &ModuleCall::module) == 0) module = owner_of(module);
+  const std::string tensor = shown_name(module) + cause.tensors.front().substr(cause.layer.size());
+  std::set<Index> parents;
+  for (const auto& call : graph.calls) parents.insert(call.parent);
+  std::vector<const StepValue*> partials(graph.rank_count());
+  std::vector<bool> is_over(graph.rank_count());
+  std::map<std::pair<std::string, double>, Index> ranks_with_bits;
+  for (const auto& value : graph.values) {
+    const StepValue*& partial = partials[value.rank];
+    if (partial == nullptr && tensor_name(graph, value) == tensor) partial = &value;
+    if (partial == nullptr || is_over[value.rank] || value.shape != partial->shape) continue;
+    is_over[value.rank] = value.role == (partial->is_backward() ? grad_output : input) &&
+                          !parents.contains(value.call);
+    const bool is_around =
+        value.role == partial->role && is_inside(graph.module_of(*partial), graph.module_of(value));
+    if (!is_over[value.rank] && !is_around) continue;
+    Totals totals;
+    for (const auto& row : value.rows) totals.add(row.totals);
+    if (++ranks_with_bits[{tensor_name(graph, value), totals.bits}] == graph.rank_count())
+      return true;
   }
   return false;
 }
 
 void take_out(const std::set<std::string>& names, Judgement& layers) {
   const auto is_named = [&](const std::string& layer) { return names.contains(module_of(layer)); };
+  if (layers.jump && is_named(layers.jump->before)) layers.jump.reset();
   std::erase_if(layers.tensors, [&](const auto& each) { return is_named(each.layer); });
   std::erase_if(layers.layers, [&](const auto& each) { return is_named(each.name); });
   std::erase_if(layers.causes,
@@ -74,10 +86,11 @@ Place place_of_layer(const Judgement& layers, const std::string& layer) {
   return in_module(module_of(layer));
 }
 
-Strings clear_right_layers(const Matcher& matcher, const MatchStatuses& statuses,
-                           const std::vector<EndComparison>& ends, Judgement& layers) {
+Strings clear_right_layers(const Matcher& matcher, const std::vector<EndComparison>& ends,
+                           Judgement& layers) {
   std::set<std::string> others;
-  if (matcher.has_twins() && std::ranges::none_of(ends, &EndComparison::is_wrong)) {
+  const bool are_ends_right = std::ranges::none_of(ends, &EndComparison::is_wrong);
+  if (matcher.has_twins() && are_ends_right) {
     const RealErrors errors = real_errors_of(matcher, ends);
     for (const auto& tensor : layers.tensors) {
       if (is_fault(tensor.verdict) && !is_confirmed(tensor, errors) &&
@@ -87,34 +100,21 @@ Strings clear_right_layers(const Matcher& matcher, const MatchStatuses& statuses
   }
   std::set<std::string> right = others;
   for (const Finding& cause : layers.causes) {
-    const bool is_layout =
-        cause.cause == Cause::missing_reduction || cause.cause == Cause::shard_order;
-    if (is_layout && is_put_right_later(matcher, statuses, cause.tensors.front()))
+    // Columns may be read in the order that they have, as those of a fused projection are.
+    if ((cause.cause == Cause::shard_order && are_ends_right) ||
+        (cause.cause == Cause::missing_reduction && is_reduced_later(matcher.candidate, cause)))
       right.insert(module_of(cause.layer));
   }
   take_out(right, layers);
   return {others.begin(), others.end()};
 }
 
-std::optional<Jump> jump_at(const Matcher& matcher, Index value, const StepFault& fault,
-                            const Judgement& layers) {
-  using enum StepValue::Role;
-  const StepGraph& graph = matcher.reference;
-  const auto is_layer = [&](Index each, auto forward, auto backward) {
-    const StepValue& own = graph.values[each];
-    return (own.role == forward || own.role == backward) &&
-           std::ranges::count(layers.layers, graph.module_of(own), &LayerSummary::name) > 0;
-  };
-  if (!is_layer(value, input, grad_output)) return std::nullopt;
-  Index before = value;
-  while (before >= 0 && !is_layer(before, output, grad_input)) --before;
-  return Jump{before < 0 ? "" : graph.module_of(graph.values[before]),
-              graph.module_of(graph.values[value]),
-              graph.values[value].is_backward() ? Phase::backward : Phase::forward,
-              before < 0 ? 0 : matcher.match_of(before).difference,
-              fault.difference.value_or(HUGE_VAL),
-              fault.tensor,
-              fault.factor};
+void clear_operand_faults(Judgement& layers) {
+  std::set<std::string> names;
+  for (const auto& tensor : layers.tensors) {
+    if (!tensor.is_result && is_fault(tensor.verdict)) names.insert(module_of(tensor.layer));
+  }
+  take_out(names, layers);
 }
 
 std::optional<StepFault> fault_in_layers(const Judgement& layers) {

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "../align/rows.hpp"
 #include "../culprit.hpp"
-#include "status.hpp"
 
 // A layer's sigmas hold it to the formula that its class's name suggests. The graph knows where
 // that formula was the wrong one to expect.
@@ -11,12 +11,11 @@ namespace shardiff {
 
 // Takes out the faults of layers that the graph shows to be right. `ends` are those of the first
 // step. Returns the layers that compute another formula.
-Strings clear_right_layers(const Matcher& matcher, const MatchStatuses& statuses,
-                           const std::vector<EndComparison>& ends, Judgement& layers);
+Strings clear_right_layers(const Matcher& matcher, const std::vector<EndComparison>& ends,
+                           Judgement& layers);
 
-// The two layers between which a wrong value was made, if it is one that a layer was given.
-[[nodiscard]] std::optional<Jump> jump_at(const Matcher& matcher, Index value,
-                                          const StepFault& fault, const Judgement& layers);
+// Where the runs part for a reason that proves no fault, operands that differ prove none either.
+void clear_operand_faults(Judgement& layers);
 
 // The worst of those that are left, if there is one.
 [[nodiscard]] std::optional<StepFault> fault_in_layers(const Judgement& layers);

@@ -98,10 +98,10 @@ std::optional<Index> first_use_of(const StepGraph& graph, const std::vector<Inde
   return std::nullopt;
 }
 
-// Its line is that of the last operator of the loss.
-std::optional<Index> first_backward_operator(const StepGraph& graph, Index step) {
+// That of a backward pass has the line of the loss's last operator.
+std::optional<Index> first_in_phase(const StepGraph& graph, Index step, StepNode::Phase phase) {
   const auto found = std::ranges::find_if(graph.nodes, [&](const StepNode& node) {
-    return node.is_operator() && node.step == step && node.phase == StepNode::Phase::backward;
+    return node.is_operator() && node.step == step && node.phase == phase;
   });
   return found == graph.nodes.end() ? std::nullopt : std::optional(found - graph.nodes.begin());
 }
@@ -124,25 +124,27 @@ std::vector<SourceFrame> frames_of(const StepGraph& graph, Index stack) {
 std::optional<WrongOperator> search_operators(const DiagnosisContext& context,
                                               const Culprit& culprit) {
   const Matcher& matcher = context.matcher;
-  std::set<Index> right;
+  OperatorQuestion question{
+      wrong_nodes(context, culprit, kCandidate), {}, {}, [&](const std::string& module) {
+        return has_interleaved_shards(context, module);
+      }};
   for (Index value = 0; value < std::ssize(matcher.reference.values); ++value) {
     const StepValue& own = matcher.reference.values[value];
     if (own.step != context.step || (culprit.value && value >= *culprit.value) ||
         context.statuses.of(value) != MatchStatus::agrees)
       continue;
+    const Match& match = matcher.match_of(value);
     for (const Index other : matcher.counterparts(value)) {
-      if (matcher.candidate.values[other].slot == own.slot) right.insert(other);
+      if (matcher.candidate.values[other].slot != own.slot) continue;
+      question.right.insert(other);
+      if (match.missing.empty() && !match.is_uneven()) question.complete.insert(other);
     }
   }
   const double limit =
       culprit.value ? matcher.match_of(*culprit.value).limit : culprit.end->result.limit;
   const OperatorMatcher operators(matcher.reference, matcher.candidate, context.step,
                                   std::max(limit, kTwinLimit), usual_factors(context, culprit));
-  return find_wrong_operator(
-      matcher.reference, matcher.candidate, operators,
-      {wrong_nodes(context, culprit, kCandidate),
-       [&](Index value) { return right.contains(value); },
-       [&](const std::string& module) { return has_interleaved_shards(context, module); }});
+  return find_wrong_operator(matcher.reference, matcher.candidate, operators, question);
 }
 
 // What lacks a reduction, a gradient or a factor has no operator that differs.
@@ -167,8 +169,26 @@ std::optional<WrongOperator> operator_for(const DiagnosisContext& context, const
   if (culprit.fault.place.kind == Place::Kind::loss && !culprit.value &&
       (!found || graph.nodes[found->node].call >= 0 ||
        !is_whole(usual_factors(context, culprit).front())))
-    return as(first_backward_operator(graph, context.step), FaultSource::Kind::last);
+    return as(first_in_phase(graph, context.step, StepNode::Phase::backward),
+              FaultSource::Kind::loss);
   return found;
+}
+
+// Some causes know their code better than the sums do.
+std::optional<WrongOperator> operator_for_cause(const DiagnosisContext& context,
+                                                const Culprit& culprit) {
+  const auto& cause = culprit.fault.cause;
+  const bool weighs_tokens = cause && cause->cause == Cause::token_weights;
+  const bool is_optimizers =
+      culprit.stage == Stage::update &&
+      (!culprit.wrong_operator ||
+       (cause && !std::holds_alternative<why::OtherUpdate>(cause->evidence)));
+  if (!weighs_tokens && !is_optimizers) return std::nullopt;
+  const auto node =
+      first_in_phase(context.matcher.candidate, context.step,
+                     weighs_tokens ? StepNode::Phase::backward : StepNode::Phase::update);
+  if (!node) return std::nullopt;
+  return WrongOperator{*node, weighs_tokens ? FaultSource::Kind::loss : FaultSource::Kind::update};
 }
 
 }  // namespace
@@ -191,7 +211,7 @@ void locate_operator(const DiagnosisContext& context, Culprit& culprit) {
       place = in_module(module);
   } else if (culprit.stage == Stage::gradient && place.kind == Place::Kind::module &&
              node.phase == StepNode::Phase::after_backward &&
-             found.kind != FaultSource::Kind::first_use) {
+             found.kind != FaultSource::Kind::first_use && most_are_wrong(context.ends)) {
     place = {Place::Kind::gradients};
   }
 }
@@ -202,11 +222,12 @@ void add_source(const DiagnosisContext& context, Culprit& culprit) {
   const auto call = std::ranges::find(graph.calls, fault.place.module, &ModuleCall::module);
   if (fault.place.kind == Place::Kind::module && call != graph.calls.end())
     fault.class_name = call->class_name;
+  if (const auto own = operator_for_cause(context, culprit)) culprit.wrong_operator = own;
   FaultSource source;
   if (const auto& found = culprit.wrong_operator) {
     const StepNode& node = graph.nodes[found->node];
     source = {culprit.partial_sum ? FaultSource::Kind::first_use : found->kind,
-              graph.operators[node.name]};
+              found->kind < FaultSource::Kind::loss ? graph.operators[node.name] : ""};
     source.frames[fault.side] = frames_of(graph, node.stack);
     const StepGraph& reference = context.matcher.reference;
     if (found->counterpart)

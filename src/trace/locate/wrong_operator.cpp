@@ -31,7 +31,7 @@ class OperatorSearch {
     if (makers.empty()) return std::nullopt;
     grow_region(makers);
     std::map<Index, Disagreement> wrong;
-    for (const auto& [node, users] : region_) {
+    for (const Index node : suspects_) {
       if (const auto kind = disagreement_of(node); kind != Disagreement::unknown)
         wrong[node] = kind;
     }
@@ -54,16 +54,31 @@ class OperatorSearch {
     return at(node).kind == StepNode::Kind::value && at(node).record >= 0;
   }
 
+  [[nodiscard]] bool has_size_of_some_result(Index node) const {
+    return std::ranges::any_of(matcher_.in_same_module(node),
+                               [&](Index other) { return matcher_.fits_size(node, other); });
+  }
+
+  // Where the ranks have no more elements than the reference, the sums of its maker can tell more.
+  [[nodiscard]] bool is_right_value(Index node) const {
+    if (!is_value(node) || !question_.right.contains(at(node).record)) return false;
+    return !question_.complete.contains(at(node).record) ||
+           std::ranges::none_of(operators_before(candidate_, node), [&](Index maker) {
+             return agreement(maker) == Agreement::none && has_size_of_some_result(maker);
+           });
+  }
+
   // Rows are matched in any order, so a result in another order is followed past right values too.
   void grow_region(const std::vector<Index>& makers) {
     std::vector<std::pair<Index, bool>> pending;  // each with whether only its order is in question
     std::set<std::pair<Index, bool>> seen;
     const auto reach = [&](Index node, Index user, bool only_order) {
-      if (is_value(node) && question_.is_right(at(node).record)) only_order = true;
+      if (is_right_value(node)) only_order = true;
       if (at(node).is_operator()) {
         const Agreement own = agreement(node);
-        if (own == Agreement::equal || (only_order && own == Agreement::none)) return;
-        only_order = own == Agreement::reordered;
+        if (own == Agreement::equal) return;
+        if (!only_order || own == Agreement::reordered) suspects_.insert(node);
+        only_order = only_order || own == Agreement::reordered;
       }
       region_[node].push_back(user);
       if (seen.emplace(node, only_order).second) pending.emplace_back(node, only_order);
@@ -118,7 +133,7 @@ class OperatorSearch {
       return zeroed(node) ? Disagreement::same_code : Disagreement::unknown;
     // An earlier layer was right all the same.
     const Index earlier = matcher_.candidate_sites().in_earlier_layer(node);
-    if (earlier >= 0 && !region_.contains(earlier) && agreement(earlier) <= agreement(node))
+    if (earlier >= 0 && !suspects_.contains(earlier) && agreement(earlier) <= agreement(node))
       return Disagreement::unknown;
     if (agreement(node) == Agreement::reordered)
       return begins_other_order(node) ? Disagreement::same_code : Disagreement::unknown;
@@ -131,9 +146,7 @@ class OperatorSearch {
     const bool reads_values = std::ranges::any_of(at(node).inputs, [&](Index input) {
       return is_value(input) || (at(input).is_operator() && agreement(input) != Agreement::none);
     });
-    const auto fits = [&](Index other) { return matcher_.fits_size(node, other); };
-    const bool is_comparable =
-        keeps_shape || (reads_values && std::ranges::any_of(matcher_.in_same_module(node), fits));
+    const bool is_comparable = keeps_shape || (reads_values && has_size_of_some_result(node));
     return sums->is_float && is_comparable ? Disagreement::same_size : Disagreement::unknown;
   }
 
@@ -155,7 +168,7 @@ class OperatorSearch {
     for (const Index input : at(node).inputs) {
       const auto known = uncomparable_.find(input);
       found = found || (known != uncomparable_.end() && known->second);
-      if (!is_value(input) || !question_.is_right(at(input).record)) continue;
+      if (!is_right_value(input)) continue;
       const auto makers = operators_before(candidate_, input);
       found = found || (!makers.empty() && std::ranges::all_of(makers, [&](Index maker) {
                 return at(maker).sums && agreement(maker) == Agreement::none;
@@ -176,10 +189,24 @@ class OperatorSearch {
     const auto has_own_dimensions = [&](Index input) {
       return at(input).sums->shape.size() <= at(node).sums->shape.size();
     };
+    const auto with = [&](Agreement wanted) {
+      return [this, wanted](Index other) { return agreement(other) == wanted; };
+    };
+    if (question_.has_interleaved_shards(candidate_.module_of(at(node))) ||
+        std::ranges::any_of(inputs, with(Agreement::reordered)))
+      return false;
+    // The same code keeps the order in another module, or on another rank.
+    const OperatorSites& sites = matcher_.candidate_sites();
+    if (std::ranges::any_of(sites.with_same_code(node), with(Agreement::equal)) ||
+        std::ranges::any_of(sites.peers_of(node), with(Agreement::equal)))
+      return true;
+    const auto runs_on_more_ranks = [&](Index input) {
+      return sites.peers_of(input).size() > sites.peers_of(node).size();
+    };
     return !inputs.empty() && std::ranges::all_of(inputs, is_in_order) &&
            std::ranges::any_of(inputs, has_own_dimensions) &&
-           !matcher_.on_same_line(node).empty() &&
-           !question_.has_interleaved_shards(candidate_.module_of(at(node)));
+           (!matcher_.on_same_line(node).empty() ||
+            std::ranges::any_of(inputs, runs_on_more_ranks));
   }
 
   // An input may agree with another of the reference's results than the one that is needed here,
@@ -226,6 +253,7 @@ class OperatorSearch {
   const OperatorMatcher& matcher_;
   const OperatorQuestion& question_;
   std::map<Index, std::vector<Index>> region_;  // each node, with those in the region that it feeds
+  std::set<Index> suspects_;                    // the rest only lead to a result in another order
   std::set<Index> joined_;
   mutable std::map<Index, bool> uncomparable_;  // filled in the order of the nodes
 };

@@ -9,8 +9,10 @@ namespace shardiff {
 
 struct OperatorQuestion {
   std::vector<Index> wrong;  // the nodes that hold the wrong tensor
-  // Whether the rows of one of the candidate's values were found to be right.
-  std::function<bool(Index)> is_right;
+  // Of the candidate's values, those that have every row that counts, and those that even have all
+  // of them, with one factor. A wrong copy of a row may still lie beside the right one.
+  std::set<Index> right;
+  std::set<Index> complete;
   // Whether a module's shards of its parameters lie in another order than that of the ranks.
   std::function<bool(const std::string&)> has_interleaved_shards;
 };
