@@ -15,6 +15,12 @@ void Totals::add(const Totals& other, double weight) {
     this->*member += weight * (other.*member);
 }
 
+Totals StepValue::totals() const {
+  Totals all;
+  for (const auto& row : rows) all.add(row.totals);
+  return all;
+}
+
 std::span<const double> Margins::along(std::size_t dim) const {
   if (sums.empty()) return {};
   const auto before = std::span(shape).first(dim);

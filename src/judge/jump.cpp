@@ -103,9 +103,6 @@ void find_jump(Judgement& judgement) {
     }
     if (growth == Growth::doubtful && !doubtful) doubtful = jump;
 
-    if (tensor.has_tokens)
-      judgement.least_jump = std::max({judgement.least_jump, certain_difference(tensor, earlier),
-                                       most_from_loss(tensor, earlier)});
     earlier.any = std::max(earlier.any, tensor.relative_difference);
     if (tensor.has_tokens)
       earlier.activations = std::max(earlier.activations, tensor.relative_difference);

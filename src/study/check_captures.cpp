@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "capture_layers.hpp"
+#include "shardiff/capture/walks.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/ops/registry.hpp"
 #include "shardiff/report/findings.hpp"

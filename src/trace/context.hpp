@@ -14,7 +14,7 @@ struct DiagnosisContext {
   const std::array<ShardIndex, 2>& pieces;
   const std::vector<SharedParameter>& parameters;
   const Judgement& layers;
-  const std::vector<EndComparison>& ends;  // of the step, and of the fault's kind
+  const Ends& ends;  // of the step, and of the fault's kind
   Index step;
 
   [[nodiscard]] const SharedParameter& parameter(const std::string& name) const;
@@ -22,6 +22,9 @@ struct DiagnosisContext {
   [[nodiscard]] std::array<Whole, 2> wholes(const SharedParameter& parameter,
                                             ShardSummary::Kind kind, Index in_step,
                                             bool unclipped = true) const;
+  [[nodiscard]] std::array<Whole, 2> gradients(const SharedParameter& parameter) const {
+    return wholes(parameter, ShardSummary::Kind::gradient, step);
+  }
 };
 
 // At most `most` of them, evenly spread, with the first and the last.

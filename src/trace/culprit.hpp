@@ -15,8 +15,7 @@ struct Mismatch {
   bool is_non_finite = false;
   bool is_reordered = false;
   bool replicas_differ = false;
-  Index partial_terms =
-      0;  // if the replicas add up: 1 if their mean is right, or else their number
+  Index partial_terms = 0;  // of replicas that add up: their number, or 1 if their mean is right
 };
 
 // One end result on both sides.
@@ -37,7 +36,9 @@ struct EndComparison {
   [[nodiscard]] bool is_wrong() const { return mismatch.has_value(); }
 };
 
-[[nodiscard]] inline bool most_are_wrong(const std::vector<EndComparison>& ends) {
+using Ends = std::vector<EndComparison>;
+
+[[nodiscard]] inline bool most_are_wrong(const Ends& ends) {
   return 2 * std::ranges::count_if(ends, &EndComparison::is_wrong) > std::ssize(ends);
 }
 
@@ -71,6 +72,10 @@ struct Culprit {
   std::optional<Inaccuracy> inaccuracy{};
   std::optional<WrongOperator> wrong_operator{};
   std::optional<gap::Any> doubt{};  // why it proves no fault after all
+
+  [[nodiscard]] const Mismatch* mismatch() const {
+    return end != nullptr && end->mismatch ? &*end->mismatch : nullptr;
+  }
 };
 
 }  // namespace shardiff

@@ -4,22 +4,14 @@
 
 #include "align/names.hpp"
 #include "causes/hypotheses.hpp"
-#include "compare/accuracy.hpp"
-#include "compare/coverage.hpp"
-#include "compare/depth.hpp"
+#include "compare/compare.hpp"
 #include "compare/end_results.hpp"
-#include "compare/layers.hpp"
-#include "compare/outputs.hpp"
-#include "compare/rounding.hpp"
-#include "locate/first_fault.hpp"
+#include "locate/locate.hpp"
 #include "locate/slices.hpp"
-#include "locate/source.hpp"
 #include "verdict.hpp"
 
 namespace shardiff {
 namespace {
-
-using Ends = std::vector<EndComparison>;
 
 bool is_noisy(const EndComparison& end) {
   return !end.is_zero && end.result.limit > kLargestTwinNoise;
@@ -49,11 +41,7 @@ class StepJudge {
       judgement_.steps = step + 1;
     }
     if (counts[0] != counts[1]) judgement_.gaps.emplace_back(gap::OtherStepCount{counts});
-    add_unpaired(starts_, judgement_);
-    add_unread(matcher_, judgement_);
-    add_outside(matcher_, judgement_);
-    add_events(matcher_, judgement_);
-    judgement_.modules = module_coverage(matcher_, options_.is_wanted);
+    add_coverage(matcher_, starts_, options_, judgement_);
     if (judgement_.sensitivity == 0) judgement_.sensitivity = HUGE_VAL;
     decide(judgement_, options_.judge);
     add_accounts();
@@ -75,8 +63,7 @@ class StepJudge {
 
   Verdict diagnose(Culprit culprit, const Ends& ends, Index step) {
     const DiagnosisContext context = context_of(ends, step);
-    const Mismatch* mismatch =
-        culprit.end && culprit.end->mismatch ? &*culprit.end->mismatch : nullptr;
+    const Mismatch* mismatch = culprit.mismatch();
     if (culprit.stage == Culprit::Stage::update ||
         (culprit.stage == Culprit::Stage::gradient && !culprit.partial_sum && mismatch != nullptr &&
          mismatch->partial_terms == 0))
@@ -158,7 +145,7 @@ class StepJudge {
       return diagnose({Culprit::Stage::clip, clip_fault(context_of(ends, step)), {}, first}, ends,
                       step);
     }
-    Culprit culprit = find_first_fault(matcher_, statuses_, ends, step);
+    Culprit culprit = find_first_fault(statuses_, ends, step);
     const auto doubt = doubt_about(culprit, step);
     if (!doubt) return diagnose(std::move(culprit), ends, step);
     judgement_.gaps.push_back(*doubt);
@@ -173,8 +160,8 @@ class StepJudge {
     };
     const bool has_backward = pieces_[0].has(gradient, step) || pieces_[1].has(gradient, step) ||
                               is_unread(matcher_.reference) || is_unread(matcher_.candidate);
-    Ends ends = has_backward ? ends_.gradients(step)
-                             : compare_outputs(matcher_, statuses_, step, judgement_.gaps);
+    Ends ends =
+        has_backward ? ends_.gradients(step) : compare_outputs(statuses_, step, judgement_.gaps);
     const bool is_wrong = std::ranges::any_of(ends, &EndComparison::is_wrong);
     if (step == 0) {
       first_ends_ = ends;
@@ -197,7 +184,7 @@ class StepJudge {
     count(update, step, updates, judgement_.updates);
     ends.insert(ends.end(), updates.begin(), updates.end());
     if (is_wrong || judgement_.fault) return;
-    if (auto culprit = find_inaccuracy(matcher_, statuses_, ends, judgement_.remarks))
+    if (auto culprit = find_inaccuracy(statuses_, ends, judgement_.remarks))
       has_ended_ =
           diagnose(std::move(*culprit), ends, step) > Verdict::precision_loss || has_ended_;
   }
@@ -240,11 +227,11 @@ class StepJudge {
     auto& account = judgement_.rounding;
     const bool twins_agree = judgement_.has_twins && judgement_.sensitivity <= kLargestTwinNoise;
     if (twins_agree && judgement_.verdict == Verdict::rounding && !judgement_.allowed_fault)
-      account = account_for_rounding(matcher_, statuses_, first_ends_);
+      account = account_for_rounding(statuses_, first_ends_);
     const auto& fault = judgement_.fault;
     const std::string named = account ? account->first_different.value_or("") : "";
-    judgement_.depth = depth_profile(matcher_, statuses_, fault ? fault->step - 1 : 0,
-                                     fault ? fault->tensor : named);
+    judgement_.depth =
+        depth_profile(statuses_, fault ? fault->step - 1 : 0, fault ? fault->tensor : named);
   }
 
   StepOptions options_;

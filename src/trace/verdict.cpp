@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "compare/layers.hpp"
+#include "compare/compare.hpp"
 
 namespace shardiff {
 namespace {

@@ -68,7 +68,6 @@ TEST_CASE("a parameter's gradient that is all noise hides no later jump") {
 
 TEST_CASE("a loss may turn rounding into a small factor on every gradient") {
   CHECK(!after_gap(0.1, 1.1, Phase::backward, 0.003).jump);
-  CHECK(after_gap(0.003, 1, Phase::backward, 0.003).least_jump == 0.4);
   CHECK(after_gap(0.5, 0.5, Phase::backward, 0.003).jump);
   CHECK(after_gap(0.1, 1.1, Phase::backward, 0).jump);
 }

@@ -192,6 +192,7 @@ struct StepValue {
   [[nodiscard]] bool is_backward() const { return role >= Role::grad_output; }
   [[nodiscard]] Index width() const { return std::ssize(columns); }
   [[nodiscard]] bool is_scalar() const { return width() == 1 && rows.size() == 1; }
+  [[nodiscard]] Totals totals() const;
 };
 
 // One rank's piece of a parameter or buffer, of its gradient, or of its value after a step.

@@ -87,7 +87,6 @@ struct Judgement {
   std::optional<std::string> first_different;
   std::optional<std::string> first_faulty;
   std::optional<Jump> jump;
-  double least_jump = 0;  // the largest difference between two layers that would have passed
   std::vector<Missing> missing;
   // Results of two captures that are off in the same way, each with any cause.
   std::vector<std::pair<std::string, std::optional<Finding>>> shared_inaccuracies;

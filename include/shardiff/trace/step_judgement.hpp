@@ -151,9 +151,6 @@ struct StepOptions {
 [[nodiscard]] std::string shown_name(const Place& place);
 inline constexpr std::array kSideNames{"unsharded", "sharded"};
 
-// The extents in which an index may be a token's id, and so must stay out of a report.
-[[nodiscard]] std::set<Index> vocabulary_sizes(const StepGraph& graph);
-
 // Whether every rank made the same calls as the reference's first, on the same data.
 [[nodiscard]] bool ran_alike(const StepGraph& reference, const StepGraph& candidate);
 

@@ -1,7 +1,8 @@
 #include "assemblies.hpp"
 
 #include <algorithm>
-#include <map>
+#include <cmath>
+#include <numeric>
 
 namespace shardiff {
 namespace {
@@ -20,6 +21,25 @@ bool widths_add_up(const StepGraph& graph, const std::vector<Index>& values, Ind
 }
 
 }  // namespace
+
+RowKey key_of(const RowSums& row, ColumnOrder order, Index width) {
+  RowKey key{};
+  if (order == ColumnOrder::any_order) {
+    key[0] = std::accumulate(row.by_column.begin(), row.by_column.end(), 0.0);
+    key[1] = row.totals.magnitudes / std::sqrt(static_cast<double>(width));
+    key[2] = std::sqrt(row.totals.squares);
+    return key;
+  }
+  std::ranges::copy(row.by_column, key.begin());
+  if (order == ColumnOrder::same_columns) key.back() = row.scattered;
+  return key;
+}
+
+double size_of(const RowSums& row) {
+  const RowKey key = key_of(row, ColumnOrder::same_columns, 1);
+  return std::sqrt(
+      std::max(std::inner_product(key.begin(), key.end(), key.begin(), 0.0), row.totals.squares));
+}
 
 RankGroups plausible_groups(const StepGraph& graph) {
   const Index world = graph.rank_count();

@@ -2,10 +2,22 @@
 
 #include <deque>
 
-#include "row_index.hpp"
+#include "shardiff/capture/walks.hpp"
+#include "shardiff/numeric/row_index.hpp"
 
 // The ways in which the ranks' values of one module may make up the rows of the whole.
 namespace shardiff {
+
+// How much two rows' sums have in common.
+enum class ColumnOrder : std::uint8_t {
+  same_columns,
+  joined_in_order,  // feature shards side by side: the scattered sum does not add up
+  any_order,        // interleaved shards: only what ignores the columns' order does
+};
+
+static_assert(RowKey{}.size() == kColumnClasses + 1);
+[[nodiscard]] RowKey key_of(const RowSums& row, ColumnOrder order, Index width);
+[[nodiscard]] double size_of(const RowSums& row);
 
 using RankGroups = std::vector<std::vector<Index>>;
 

@@ -97,43 +97,6 @@ std::set<std::pair<Index, float>> input_rows(const StepGraph& graph, const std::
 
 }  // namespace
 
-Index outermost_call(const StepGraph& graph, Index call) {
-  while (graph.calls[call].parent >= 0) call = graph.calls[call].parent;
-  return call;
-}
-
-bool takes_positions(const ModuleCall& call) {
-  if (!call.indices) return false;
-  Index rising = 0;
-  for (Index i = 1; i < call.indices->size(); ++i)
-    rising += call.indices->at(i) == call.indices->at(i - 1) + 1 ? 1 : 0;
-  return 2 * rising >= call.indices->size() - 1;
-}
-
-std::set<Index> vocabulary_sizes(const StepGraph& graph) {
-  std::set<std::string> embeddings;
-  for (const auto& call : graph.calls) {
-    const bool has_ids = call.indices && (call.indices->size() == 1 || !takes_positions(call));
-    if (call.tokens || has_ids) embeddings.insert(call.module);
-  }
-  std::set<Index> sizes;
-  if (embeddings.empty()) return sizes;
-  for (const auto& piece : graph.ends) {
-    if (piece.kind == ShardSummary::Kind::parameter && piece.shape.size() == 2 &&
-        std::ranges::any_of(piece.names,
-                            [&](const auto& name) { return embeddings.contains(owner_of(name)); }))
-      sizes.insert(piece.shape.front());
-  }
-  // The logits may be wider than the embedding, or the model may have none.
-  for (const auto& value : graph.values) {
-    const bool enters = std::ranges::none_of(value.from.values, [&](Index source) {
-      return graph.values[source].is_backward() && !graph.values[source].is_scalar();
-    });
-    if (value.role == StepValue::Role::grad_output && enters) sizes.insert(value.width());
-  }
-  return sizes;
-}
-
 bool had_other_data(const Matcher& matcher, Index step, Index last_call) {
   const auto calls = outermost_calls(matcher.reference, step);
   const auto own = token_counts(matcher.reference, calls, last_call);
@@ -147,10 +110,7 @@ bool had_other_data(const Matcher& matcher, Index step, Index last_call) {
         !matcher.reference.calls[call].module.empty())
       return false;
     const Index number = input - matcher.reference.values.data();
-    return !matcher.match_of(number).missing.empty() &&
-           std::ranges::any_of(
-               matcher.unmatched_rows_of(number),
-               [](const UnmatchedRows& unmatched) { return !unmatched.rows.empty(); });
+    return !matcher.match_of(number).missing.empty() && matcher.has_unmatched_rows(number);
   });
 }
 

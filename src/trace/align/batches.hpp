@@ -29,9 +29,4 @@ inline constexpr Index kEveryCall = std::numeric_limits<Index>::max();
 [[nodiscard]] bool had_same_input(const StepGraph& a, Index call_in_a, const StepGraph& b,
                                   Index call_in_b);
 
-// Whether the integers that a module was given mostly count up, as positions do.
-[[nodiscard]] bool takes_positions(const ModuleCall& call);
-
-[[nodiscard]] Index outermost_call(const StepGraph& graph, Index call);
-
 }  // namespace shardiff

@@ -136,21 +136,6 @@ std::vector<Index> OperatorSites::with_same_code(Index node) const {
           all.begin() + std::min(place + kOnEachSide + 1, std::ssize(all))};
 }
 
-std::vector<Index> operators_before(const StepGraph& graph, Index node) {
-  std::vector<Index> found;
-  std::set<Index> seen;
-  for (std::vector<Index> pending = graph.nodes[node].inputs; !pending.empty();) {
-    const Index input = pending.back();
-    pending.pop_back();
-    const StepNode& each = graph.nodes[input];
-    if (!seen.insert(input).second) continue;
-    if (each.is_operator()) found.push_back(input);
-    if (each.kind == StepNode::Kind::value)
-      pending.insert(pending.end(), each.inputs.begin(), each.inputs.end());
-  }
-  return found;
-}
-
 OperatorMatcher::OperatorMatcher(const StepGraph& reference, const StepGraph& candidate, Index step,
                                  double limit, std::vector<double> factors)
     : reference_(reference),

@@ -100,7 +100,4 @@ class OperatorMatcher {
   mutable std::map<Index, Agreement> known_;
 };
 
-// The operators that feed a node, directly or as a module's input or output.
-[[nodiscard]] std::vector<Index> operators_before(const StepGraph& graph, Index node);
-
 }  // namespace shardiff

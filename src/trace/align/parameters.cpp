@@ -51,7 +51,7 @@ Mismatch start_mismatch(const SharedParameter& parameter) {
   for (const auto& each : held.held) {
     if (!same_start(whole.sums, each.sums)) fault.ranks.push_back(each.piece->rank);
   }
-  const bool is_whole = held.held.front().piece->count == std::llround(whole.count);
+  const bool is_whole = held.first().count == std::llround(whole.count);
   if (fault.ranks.size() == held.held.size() && is_whole && whole.size() > 0)
     fault.difference =
         distance(whole.sums.by_position, held.held.front().sums.by_position) / whole.size();

@@ -10,8 +10,7 @@ namespace shardiff {
 namespace {
 
 double real_error_of(const StepValue& value) {
-  Totals totals;
-  for (const auto& row : value.rows) totals.add(row.totals);
+  const Totals totals = value.totals();
   return totals.squares > 0 ? std::sqrt(totals.error_squares / totals.squares) : 0;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <map>
 
@@ -61,7 +62,7 @@ class Matcher {
  public:
   Matcher(const StepGraph& reference, const StepGraph& candidate);
 
-  // StepGraph go in order. `parameters` is how far apart the last one left them.
+  // Steps go in order. `parameters` is how far apart the last one left them.
   void match_step(Index step, const Noise& parameters);
 
   [[nodiscard]] const Match& match_of(Index value) const { return matches_[value]; }
@@ -69,6 +70,9 @@ class Matcher {
   [[nodiscard]] const std::vector<Index>& counterparts(Index value) const;
   [[nodiscard]] Assemblies& assemblies_for(Index value) const;
   [[nodiscard]] std::vector<UnmatchedRows> unmatched_rows_of(Index value) const;
+  [[nodiscard]] bool has_unmatched_rows(Index value) const {
+    return !std::ranges::all_of(unmatched_rows_of(value), std::ranges::empty, &UnmatchedRows::rows);
+  }
   // The first event of a kind just before a value, on either side, or null.
   [[nodiscard]] const StepEvent* event_before(Index value, StepEvent::Kind kind) const;
   [[nodiscard]] bool follows_collective(Index value, std::size_t which) const;

@@ -41,6 +41,10 @@ double Whole::size() const {
   return std::max(distance(sums.by_key, sums.by_key, 0), std::sqrt(sums.totals.squares));
 }
 
+bool Whole::is_absent() const {
+  return std::ranges::all_of(held, [](const auto& each) { return each.piece->absent; });
+}
+
 double distance(std::span<const double> a, std::span<const double> b, double factor_on_a) {
   double squares = 0;
   for (std::size_t i = 0; i < a.size(); ++i) squares += square((factor_on_a * a[i]) - b[i]);

@@ -14,8 +14,7 @@ struct WeightedShard {
   const ShardSummary* piece;
   EndSums sums;   // as the optimizer gets it: partial sums added up, and a loss scale taken out
   double weight;  // one over the number of its copies
-  Index
-      replica_class;  // equal for pieces that must be equal, or are shards with equal first values
+  Index replica_class;  // the same for copies, and for shards with equal first values
 };
 
 struct Whole {
@@ -25,6 +24,8 @@ struct Whole {
 
   // The scale against which differences are measured: the sums' rounding errors grow with it.
   [[nodiscard]] double size() const;
+  [[nodiscard]] const ShardSummary& first() const { return *held.front().piece; }
+  [[nodiscard]] bool is_absent() const;
 };
 
 [[nodiscard]] double distance(std::span<const double> a, std::span<const double> b,

@@ -1,7 +1,7 @@
 // Tells a clip's fault from the factors that it applied, and the norms that it could have seen.
 #include <cmath>
 
-#include "../compare/clipped.hpp"
+#include "../compare/compare.hpp"
 #include "hypotheses.hpp"
 
 namespace shardiff {
@@ -17,10 +17,10 @@ struct ClippedNorms {
 ClippedNorms norms_of(const DiagnosisContext& context) {
   ClippedNorms norms;
   for (const auto& parameter : context.parameters) {
-    const auto pair = context.wholes(parameter, ShardSummary::Kind::gradient, context.step);
+    const auto pair = context.gradients(parameter);
     if (pair[0].held.empty()) continue;
     norms.whole += pair[0].sums.totals.squares;
-    norms.factor = std::min(norms.factor, pair[0].held.front().piece->clip);
+    norms.factor = std::min(norms.factor, pair[0].first().clip);
     for (const auto& each : pair[1].held) {
       norms.local[each.piece->rank] += each.sums.totals.squares;
       if (!each.piece->absent) norms.factors[each.piece->rank] = each.piece->clip;

@@ -2,7 +2,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "../locate/place.hpp"
+#include "../locate/locate.hpp"
 #include "hypotheses.hpp"
 
 namespace shardiff {
@@ -30,8 +30,7 @@ std::vector<Index> entering_gradients(const DiagnosisContext& context) {
     if (!found.empty() && (graph.module_of(own) != graph.module_of(graph.values[found.front()]) ||
                            own.slot != graph.values[found.front()].slot))
       continue;
-    if (maker_of(context.matcher, context.statuses, value).kind == Place::Kind::loss)
-      found.push_back(value);
+    if (maker_of(context.statuses, value).kind == Place::Kind::loss) found.push_back(value);
   }
   return found;
 }
@@ -89,8 +88,7 @@ bool is_for_other_target(const RowSums& own, const RowSums& other, double tolera
 
 std::optional<StepFault> token_weights_fault(const DiagnosisContext& context) {
   const std::vector<Index> gradients = entering_gradients(context);
-  std::map<std::pair<Index, Index>, LossShare>
-      shares;  // by the candidate's value and the reference's
+  std::map<std::pair<Index, Index>, LossShare> shares;  // by holder and reference value
   double slack = 0;
   for (const Index value : gradients) {
     const Match& match = context.matcher.match_of(value);
@@ -125,7 +123,7 @@ std::optional<StepFault> token_weights_fault(const DiagnosisContext& context) {
   if (means.empty()) return std::nullopt;
   const auto [least, greatest] = std::ranges::minmax(means);
   if (greatest - least <= slack * std::abs(greatest)) return std::nullopt;
-  StepFault fault = place_of(context.matcher, context.statuses, gradients.front());
+  StepFault fault = place_of(context.statuses, gradients.front());
   fault.cause = {Cause::token_weights, Basis::recomputed, weights_of(named, slack)};
   fault.ranks = {ranks.begin(), ranks.end()};
   fault.difference = (greatest - least) / std::abs(greatest);
@@ -161,9 +159,7 @@ std::optional<StepCause> targets_cause(const DiagnosisContext& context, Culprit&
     return StepCause{Cause::inputs_differ, basis,
                      why::OtherTargets{what, std::ssize(match.missing)}};
   };
-  const auto unmatched = matcher.unmatched_rows_of(value);
-  const bool has_unmatched =
-      std::ranges::any_of(unmatched, [](const auto& each) { return !each.rows.empty(); });
+  const bool has_unmatched = matcher.has_unmatched_rows(value);
   if (match.found > 0 && match.missing.empty() && has_unmatched)
     return finding(counts_more, Basis::recomputed);
   if (match.found > 0 && !match.missing.empty() && !has_unmatched)

@@ -110,7 +110,7 @@ std::optional<OptimizerDifference> optimizer_difference(const DiagnosisContext& 
   const auto own = groups_with(reference, context.step, shared.first_name);
   if (own.empty()) return std::nullopt;
   const auto all = groups_with(reference, context.step, "");
-  const std::string& name = shared.candidate.held.front().piece->names.front();
+  const std::string& name = shared.candidate.first().names.front();
   std::optional<OptimizerDifference> found;
   for (const OwnedGroup& theirs : groups_with(context.matcher.candidate, context.step, name)) {
     auto difference = setting_difference(theirs.group->parameters.empty() ? all : own, theirs);

@@ -19,7 +19,7 @@ struct Arrangement {
 // In a dimension that no rank cuts.
 std::optional<Misplaced> moved_slices(const StepGraph& reference,
                                       const SharedParameter& parameter) {
-  const Margins whole = parameter.reference.held.front().piece->margins();
+  const Margins whole = parameter.reference.first().margins();
   const double tolerance = kStartLimit * parameter.reference.sums.totals.magnitudes;
   for (std::size_t dim = 0; dim < whole.shape.size() && !whole.sums.empty(); ++dim) {
     const auto joined = joined_margin(parameter.candidate, whole.shape, dim);
@@ -39,7 +39,7 @@ std::optional<Misplaced> moved_slices(const StepGraph& reference,
 
 Arrangement arrangement_of(const StepGraph& reference, const SharedParameter& parameter) {
   if (!parameter.adds_up || parameter.reference.held.size() != 1) return {};
-  const Margins whole = parameter.reference.held.front().piece->margins();
+  const Margins whole = parameter.reference.first().margins();
   Arrangement arrangement{moved_slices(reference, parameter), {}};
   arrangement.is_moved_uncut = arrangement.disorder.has_value();
   std::map<Index, Index> first_holders;
@@ -70,7 +70,7 @@ std::optional<seen::MayBeFused> fused_weight_hint(const DiagnosisContext& contex
   std::vector<std::pair<std::string, Arrangement>> matrices;
   for (const auto& parameter : context.parameters) {
     if (owner_of(owner_of(parameter.name)) == module && parameter.reference.held.size() == 1 &&
-        parameter.reference.held.front().piece->shape.size() == 2)
+        parameter.reference.first().shape.size() == 2)
       matrices.emplace_back(parameter.name, arrangement_of(context.matcher.reference, parameter));
   }
   const auto is_one_run = [](const std::vector<Index>& slices) {

@@ -1,13 +1,9 @@
 // Causes that follow from how a tensor differs, with no test of their own.
-#include "../compare/layers.hpp"
+#include "../compare/compare.hpp"
 #include "hypotheses.hpp"
 
 namespace shardiff {
 namespace {
-
-const Mismatch* mismatch_of(const Culprit& culprit) {
-  return culprit.end != nullptr && culprit.end->mismatch ? &*culprit.end->mismatch : nullptr;
-}
 
 StepCause scaled(why::Scaled::What what, double factor, std::string name = "") {
   return {Cause::wrong_scale, Basis::recomputed, why::Scaled{what, factor, std::move(name)}};
@@ -16,8 +12,7 @@ StepCause scaled(why::Scaled::What what, double factor, std::string name = "") {
 // One rank from each set of those that agree: a named group if there is one.
 std::vector<Index> unreduced_ranks(const DiagnosisContext& context, const EndResult& gradient) {
   const StepGraph& graph = context.matcher.candidate;
-  const auto pair =
-      context.wholes(context.parameter(gradient.name), ShardSummary::Kind::gradient, context.step);
+  const auto pair = context.gradients(context.parameter(gradient.name));
   const auto classes = equal_classes(pair[1], 2 * gradient.limit * pair[0].size());
   std::map<Index, std::size_t> class_of;  // by global rank
   std::vector<Index> firsts;
@@ -40,7 +35,7 @@ std::vector<Index> unreduced_ranks(const DiagnosisContext& context, const EndRes
 
 std::optional<StepCause> unreduced_cause(const DiagnosisContext& context, Culprit& culprit) {
   const StepGraph& graph = context.matcher.candidate;
-  const Mismatch* mismatch = mismatch_of(culprit);
+  const Mismatch* mismatch = culprit.mismatch();
   why::Unreduced found{culprit.used_for};
   if (culprit.partial_sum) {
     for (const Index value : context.matcher.match_of(*culprit.partial_sum).summands)
@@ -57,7 +52,7 @@ std::optional<StepCause> unreduced_cause(const DiagnosisContext& context, Culpri
 }
 
 std::optional<StepCause> absent_cause(const DiagnosisContext& context, Culprit& culprit) {
-  const Mismatch* mismatch = mismatch_of(culprit);
+  const Mismatch* mismatch = culprit.mismatch();
   const bool is_absent = culprit.value ? context.statuses.of(*culprit.value) == MatchStatus::absent
                                        : mismatch != nullptr && mismatch->is_absent;
   if (!is_absent) return std::nullopt;
@@ -66,7 +61,7 @@ std::optional<StepCause> absent_cause(const DiagnosisContext& context, Culprit& 
 
 std::optional<StepCause> mismatch_cause(const DiagnosisContext& /*context*/, Culprit& culprit) {
   using enum why::Reordered::What;
-  const Mismatch* mismatch = mismatch_of(culprit);
+  const Mismatch* mismatch = culprit.mismatch();
   if (mismatch == nullptr) return std::nullopt;
   if (mismatch->is_non_finite)
     return StepCause{Cause::inputs_differ, Basis::recomputed, why::NonFinite{}};

@@ -1,5 +1,5 @@
 // Hypotheses that fit any activation or its gradient, from the sums of its rows.
-#include "../locate/place.hpp"
+#include "../locate/locate.hpp"
 #include "hypotheses.hpp"
 
 namespace shardiff {
@@ -100,7 +100,7 @@ class RowTests {
       const Whole bias =
           context_.wholes(parameter, ShardSummary::Kind::update, context_.step - 1)[0];
       for (Index ranks = 2; bias.held.size() == 1 && ranks <= all_ranks; ++ranks) {
-        if (all_ranks % ranks == 0 && is_shifted_by(bias.held.front().piece->whole, ranks - 1))
+        if (all_ranks % ranks == 0 && is_shifted_by(bias.first().whole, ranks - 1))
           return StepCause{Cause::bias_per_rank, Basis::recomputed, why::RepeatedBias{ranks}};
       }
     }
@@ -124,7 +124,7 @@ class RowTests {
     return std::nullopt;
   }
 
-  // Takes the `right` summand off the other_row rows, and looks at what is left.
+  // Takes the `right` summand off the unmatched rows, and looks at what is left.
   [[nodiscard]] std::optional<StepCause> wrong_summand(const StepValue& right,
                                                        const StepValue& other) const {
     std::vector<RowKey> keys;

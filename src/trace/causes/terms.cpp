@@ -21,7 +21,7 @@ PassTerms terms_along(const DiagnosisContext& context, const SharedParameter& pa
                       const Shape& shape, std::size_t dim, double limit) {
   PassTerms terms;
   std::map<Index, Index> passes;
-  const Strings& names = parameter.candidate.held.front().piece->names;
+  const Strings& names = parameter.candidate.first().names;
   for (const auto& term : context.matcher.candidate.terms) {
     if (term.step != context.step || term.name != names.front()) continue;
     if (term.margins.shape.size() != shape.size() || term.margins.shape[dim] != shape[dim] ||
@@ -97,9 +97,9 @@ std::optional<std::vector<double>> exact_weights(const std::vector<std::vector<d
 std::optional<StepCause> terms_cause(const DiagnosisContext& context, Culprit& culprit) {
   const EndResult& gradient = culprit.end->result;
   const SharedParameter& parameter = context.parameter(gradient.name);
-  const auto pair = context.wholes(parameter, ShardSummary::Kind::gradient, context.step);
+  const auto pair = context.gradients(parameter);
   if (gradient.limit > kCoarseNoise || parameter.reference.held.size() != 1) return std::nullopt;
-  const Shape& shape = parameter.reference.held.front().piece->shape;
+  const Shape& shape = parameter.reference.first().shape;
   const double tolerance = gradient.limit * std::max(pair[0].size(), pair[1].size());
   for (std::size_t dim = 0; dim < shape.size(); ++dim) {
     const PassTerms terms = terms_along(context, parameter, shape, dim, gradient.limit);

@@ -1,9 +1,7 @@
-#include "accuracy.hpp"
-
 #include <algorithm>
 
-#include "../locate/first_fault.hpp"
-#include "../locate/place.hpp"
+#include "../locate/locate.hpp"
+#include "compare.hpp"
 #include "shardiff/numeric/sums.hpp"
 #include "shardiff/trace/limits.hpp"
 
@@ -21,13 +19,12 @@ StepFault place_of_end(const EndComparison& end) {
 // Goes through one side's values in order, and holds each to the errors before it.
 class AccuracyTest {
  public:
-  AccuracyTest(const Matcher& matcher, const MatchStatuses& statuses,
-               const std::vector<EndComparison>& ends, std::size_t side)
-      : matcher_(matcher), statuses_(statuses), ends_(ends), side_(side) {
+  AccuracyTest(const MatchStatuses& statuses, const Ends& ends, std::size_t side)
+      : matcher_(statuses.matcher()), statuses_(statuses), ends_(ends), side_(side) {
     std::vector<Index> sources;
     for (const auto& end : ends)
       sources.insert(sources.end(), end.sources.begin(), end.sources.end());
-    values_ = ancestors_of(matcher.reference, sources, [](Index) { return true; });
+    values_ = ancestors_of(matcher_.reference, sources, [](Index) { return true; });
   }
 
   [[nodiscard]] std::optional<Culprit> overflow() const {
@@ -72,7 +69,7 @@ class AccuracyTest {
   [[nodiscard]] Culprit culprit_at(std::optional<Index> value, const EndComparison* end,
                                    Inaccuracy::Kind kind) const {
     Culprit culprit{.stage = Culprit::Stage::accuracy,
-                    .fault = value ? place_of(matcher_, statuses_, *value) : place_of_end(*end),
+                    .fault = value ? place_of(statuses_, *value) : place_of_end(*end),
                     .value = value,
                     .end = end,
                     .inaccuracy = Inaccuracy{kind}};
@@ -146,7 +143,7 @@ class AccuracyTest {
     why::LostPrecision error{place_of_end(end).tensor, {end.errors[side_], end.errors[1 - side_]}};
     if (const StepEvent* excuse = jump ? excuse_for(*jump) : nullptr; jump && excuse != nullptr) {
       remarks.emplace_back(
-          remark::ExcusedError{side_, error, excuse->what, maker_of(matcher_, statuses_, *jump)});
+          remark::ExcusedError{side_, error, excuse->what, maker_of(statuses_, *jump)});
       return std::nullopt;
     }
     Culprit culprit = culprit_at(jump, &end, Inaccuracy::Kind::precision);
@@ -168,7 +165,7 @@ class AccuracyTest {
 
   const Matcher& matcher_;
   const MatchStatuses& statuses_;
-  const std::vector<EndComparison>& ends_;
+  const Ends& ends_;
   std::size_t side_;
   std::set<Index> values_;
   std::map<Index, Errors> errors_;  // the largest up to each value
@@ -176,20 +173,19 @@ class AccuracyTest {
 
 }  // namespace
 
-std::optional<Culprit> find_inaccuracy(const Matcher& matcher, const MatchStatuses& statuses,
-                                       const std::vector<EndComparison>& ends,
+std::optional<Culprit> find_inaccuracy(const MatchStatuses& statuses, const Ends& ends,
                                        std::vector<remark::Any>& remarks) {
   for (const std::size_t side : {1U, 0U}) {
-    if (auto fault = AccuracyTest(matcher, statuses, ends, side).overflow()) return fault;
+    if (auto fault = AccuracyTest(statuses, ends, side).overflow()) return fault;
   }
   // A lost twin begins again at the real values, and so hides how far they had strayed.
   const auto is_exact = [](const EndComparison& end) {
     return end.is_zero || end.result.kind == ResultKind::update ||
            end.result.difference <= kLargestTwinNoise;
   };
-  if (!matcher.has_twins() || !std::ranges::all_of(ends, is_exact)) return std::nullopt;
+  if (!statuses.matcher().has_twins() || !std::ranges::all_of(ends, is_exact)) return std::nullopt;
   for (const std::size_t side : {1U, 0U}) {
-    if (auto fault = AccuracyTest(matcher, statuses, ends, side).inaccuracy(remarks)) return fault;
+    if (auto fault = AccuracyTest(statuses, ends, side).inaccuracy(remarks)) return fault;
   }
   return std::nullopt;
 }

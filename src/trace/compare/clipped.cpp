@@ -1,9 +1,8 @@
-#include "clipped.hpp"
-
 #include <algorithm>
 #include <cmath>
 
 #include "../align/shards.hpp"
+#include "compare.hpp"
 #include "shardiff/trace/limits.hpp"
 
 namespace shardiff {

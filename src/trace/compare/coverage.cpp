@@ -1,7 +1,7 @@
-#include "coverage.hpp"
-
 #include <algorithm>
+#include <ranges>
 
+#include "compare.hpp"
 #include "shardiff/trace/limits.hpp"
 
 namespace shardiff {
@@ -17,8 +17,6 @@ bool is_sharded(const SharedParameter& parameter) {
     return static_cast<double>(each.piece->count) < parameter.reference.count;
   });
 }
-
-}  // namespace
 
 void add_unpaired(const Starts& starts, StepJudgement& judgement) {
   for (const std::size_t side : {0U, 1U}) {
@@ -44,26 +42,6 @@ void add_unpaired(const Starts& starts, StepJudgement& judgement) {
   if (!buffers.empty()) judgement.remarks.emplace_back(remark::OtherBuffers{buffers});
 }
 
-// A zero bias is the same however many ranks add it, and a zero matrix hides what feeds it. Other
-// zero vectors, such as a norm's bias, are in nearly every model and hide little.
-void add_zero_starts(const Starts& starts, StepJudgement& judgement) {
-  if (judgement.steps != 1 || !is_pass(judgement.verdict)) return;
-  std::set<std::string> sharded_modules;
-  for (const auto& parameter : starts.shared) {
-    if (is_sharded(parameter)) sharded_modules.insert(owner_of(parameter.name));
-  }
-  Strings names;
-  for (const auto& parameter : starts.shared) {
-    if (parameter.is_buffer || parameter.reference.held.empty() || parameter.reference.count == 0 ||
-        parameter.reference.sums.totals.magnitudes != 0)
-      continue;
-    if (parameter.reference.held.front().piece->shape.size() > 1 ||
-        (!is_sharded(parameter) && sharded_modules.contains(owner_of(parameter.name))))
-      names.push_back(parameter.name);
-  }
-  if (!names.empty()) judgement.remarks.emplace_back(remark::ZeroStarts{names});
-}
-
 void add_unread(const Matcher& matcher, StepJudgement& judgement) {
   for (const std::size_t side : {kReference, kCandidate}) {
     std::map<UnreadEnd::Why, std::set<std::string>> by_reason;
@@ -71,15 +49,13 @@ void add_unread(const Matcher& matcher, StepJudgement& judgement) {
     for (const auto& [why, names] : by_reason)
       judgement.gaps.emplace_back(gap::Unread{side, why, {names.begin(), names.end()}});
   }
-}
-
-void add_outside(const Matcher& matcher, StepJudgement& judgement) {
   std::set<std::string> classes = matcher.reference.outside;
   classes.insert(matcher.candidate.outside.begin(), matcher.candidate.outside.end());
   if (!classes.empty())
     judgement.gaps.emplace_back(gap::OutsideModel{{classes.begin(), classes.end()}});
 }
 
+// Lost twins and near-ties.
 void add_events(const Matcher& matcher, StepJudgement& judgement) {
   for (const std::size_t side : {kReference, kCandidate}) {
     std::map<std::string, TwinLoss> losses;
@@ -96,17 +72,42 @@ void add_events(const Matcher& matcher, StepJudgement& judgement) {
   }
 }
 
-Compared module_coverage(const Matcher& matcher,
-                         const std::function<bool(const std::string&)>& is_wanted) {
+}  // namespace
+
+void add_coverage(const Matcher& matcher, const Starts& starts, const StepOptions& options,
+                  StepJudgement& judgement) {
+  add_unpaired(starts, judgement);
+  add_unread(matcher, judgement);
+  add_events(matcher, judgement);
   std::map<std::string, bool> compared;
   for (Index number = 0; const auto& value : matcher.reference.values) {
     const Match& match = matcher.match_of(number++);
     const std::string& module = matcher.reference.module_of(value);
-    if (value.role == StepValue::Role::output && is_wanted(module))
+    if (value.role == StepValue::Role::output && options.is_wanted(module))
       compared[module] |= match.comparable;
   }
-  return {std::ranges::count_if(compared, [](const auto& entry) { return entry.second; }),
-          std::ssize(compared)};
+  judgement.modules = {std::ranges::count(compared | std::views::values, true),
+                       std::ssize(compared)};
+}
+
+// A zero bias is the same however many ranks add it, and a zero matrix hides what feeds it. Other
+// zero vectors, such as a norm's bias, are in nearly every model and hide little.
+void add_zero_starts(const Starts& starts, StepJudgement& judgement) {
+  if (judgement.steps != 1 || !is_pass(judgement.verdict)) return;
+  std::set<std::string> sharded_modules;
+  for (const auto& parameter : starts.shared) {
+    if (is_sharded(parameter)) sharded_modules.insert(owner_of(parameter.name));
+  }
+  Strings names;
+  for (const auto& parameter : starts.shared) {
+    if (parameter.is_buffer || parameter.reference.held.empty() || parameter.reference.count == 0 ||
+        parameter.reference.sums.totals.magnitudes != 0)
+      continue;
+    if (parameter.reference.first().shape.size() > 1 ||
+        (!is_sharded(parameter) && sharded_modules.contains(owner_of(parameter.name))))
+      names.push_back(parameter.name);
+  }
+  if (!names.empty()) judgement.remarks.emplace_back(remark::ZeroStarts{names});
 }
 
 }  // namespace shardiff

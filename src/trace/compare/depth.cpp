@@ -1,9 +1,8 @@
-#include "depth.hpp"
-
 #include <algorithm>
 
 #include "../context.hpp"
-#include "../locate/place.hpp"
+#include "../locate/locate.hpp"
+#include "compare.hpp"
 #include "shardiff/numeric/sums.hpp"
 
 namespace shardiff {
@@ -14,13 +13,14 @@ constexpr std::size_t kRowsForPoint = 8;
 constexpr Index kNeighbours = 3;
 
 // What missing rows and wrong factors add. `usual` is the factor that the ranks' loss has.
-double gross_difference(const Matcher& matcher, const MatchStatuses& statuses, Index value,
-                        double usual) {
-  const Match& match = matcher.match_of(value);
+double gross_difference(const MatchStatuses& statuses, Index value, double usual) {
+  const Match& match = statuses.matcher().match_of(value);
   const auto rows = statuses.missing_rows(value);
   double squares =
       static_cast<double>(rows.size()) *
-      square(rows.empty() ? 0 : size_of_fault(matcher, value, rows, kRowsForPoint).value_or(1));
+      square(rows.empty()
+                 ? 0
+                 : size_of_fault(statuses.matcher(), value, rows, kRowsForPoint).value_or(1));
   for (std::size_t row = 0; row < match.factors.size() && !match.has_factor(usual); ++row)
     squares += match.holders[row] < 0 ? 0 : square((match.factors[row] / usual) - 1);
   return std::sqrt(squares / static_cast<double>(match.factors.size()));
@@ -28,8 +28,9 @@ double gross_difference(const Matcher& matcher, const MatchStatuses& statuses, I
 
 }  // namespace
 
-std::vector<DepthPoint> depth_profile(const Matcher& matcher, const MatchStatuses& statuses,
-                                      Index step, const std::string& named) {
+std::vector<DepthPoint> depth_profile(const MatchStatuses& statuses, Index step,
+                                      const std::string& named) {
+  const Matcher& matcher = statuses.matcher();
   using enum StepValue::Role;
   const StepGraph& graph = matcher.reference;
   const bool has_twins = graph.has_twins && matcher.candidate.has_twins;
@@ -58,7 +59,7 @@ std::vector<DepthPoint> depth_profile(const Matcher& matcher, const MatchStatuse
     for (const Index value : spread_over(values, kPointsInPass)) chosen.insert(value);
     for (const Index value : chosen) {
       const Match& match = matcher.match_of(value);
-      const double gross = gross_difference(matcher, statuses, value, usual);
+      const double gross = gross_difference(statuses, value, usual);
       DepthPoint& point =
           points.emplace_back(DepthPoint{tensor_name(graph, graph.values[value]),
                                          backward ? StepPass::backward : StepPass::forward});

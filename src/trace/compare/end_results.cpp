@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "clipped.hpp"
+#include "compare.hpp"
 #include "shardiff/numeric/sums.hpp"
 #include "shardiff/trace/limits.hpp"
 
@@ -93,12 +93,9 @@ class EndTest {
         worst = std::max(worst, distance(own_.sums.by_key, each->sums.by_key));
     }
     if (own_.size() > 0 && std::isfinite(worst)) fault.difference = worst / own_.size();
-    const auto is_absent = [](const Whole& whole) {
-      return std::ranges::all_of(whole.held, [](const auto& each) { return each.piece->absent; });
-    };
-    if (is_absent(own_) || is_absent(theirs_)) {
+    if (own_.is_absent() || theirs_.is_absent()) {
       found.is_absent = true;
-      fault.side = is_absent(own_) ? kReference : kCandidate;
+      fault.side = own_.is_absent() ? kReference : kCandidate;
       fault.difference.reset();
     } else if (!std::isfinite(gap_)) {
       found.is_non_finite = true;
@@ -116,9 +113,9 @@ class EndTest {
 
  private:
   [[nodiscard]] bool is_reordered() const {
-    const auto& whole = own_.held.front().piece->whole;
+    const auto& whole = own_.first().whole;
     if (own_.held.size() != 1 || whole.empty() || has_partial_sums(theirs_) ||
-        own_.held.front().piece->shape.size() != 1 || !is_constant(parameter_.reference.sums))
+        own_.first().shape.size() != 1 || !is_constant(parameter_.reference.sums))
       return false;
     return !std::ranges::all_of(theirs_.held, [&](const auto& each) {
       return keeps_order(each, own_.held.front(), tolerance_);
@@ -133,7 +130,7 @@ class EndTest {
         distance(own_.sums.by_key, theirs_.sums.by_key, factor) > tolerance)
       return std::nullopt;
     const bool fits =
-        parameter_.same_order && std::abs(theirs_.held.front().piece->count - own_.count) < 0.5
+        parameter_.same_order && std::abs(theirs_.first().count - own_.count) < 0.5
             ? distance(own_.sums.by_position, theirs_.sums.by_position, factor) <= tolerance
             : replicas_differ_ || has_partial_sums(theirs_) ||
                   std::abs((std::abs(factor) * std::sqrt(own_.sums.totals.squares)) -
@@ -180,7 +177,7 @@ EndComparison describe_end(const SharedParameter& parameter, const std::array<Wh
     const double norm = std::max(std::sqrt(pair[0].sums.totals.squares), tolerance);
     comparison.errors[side] = norm > 0 ? std::sqrt(totals.error_squares) / norm : 0;
     comparison.overflowed[side] = totals.overflowed;
-    comparison.dtypes[side] = pair[side].held.front().piece->dtype;
+    comparison.dtypes[side] = pair[side].first().dtype;
   }
   if (pair[0].sums.totals.non_finite > 0) comparison.result.verdict = Verdict::inconclusive;
   return comparison;
@@ -226,7 +223,7 @@ std::optional<EndJudge::Pair> EndJudge::wholes(const SharedParameter& parameter,
     const Whole& start = side == 0 ? parameter.reference : parameter.candidate;
     pair[side] =
         add_up(matcher_.side(side), start, pieces_[side]->later(start, kind, step), unclipped);
-    const bool is_unread = unread_.contains({start.held.front().piece->names.front(), step});
+    const bool is_unread = unread_.contains({start.first().names.front(), step});
     if (is_unread && (kind == ShardSummary::Kind::gradient || pair[side].count < start.count - 0.5))
       return std::nullopt;
   }
@@ -237,10 +234,7 @@ std::optional<EndJudge::Pair> EndJudge::wholes(const SharedParameter& parameter,
   for (auto& whole : pair) {
     if (whole.held.empty()) whole.held.push_back({&kAbsent, {}, 1, 0});
   }
-  const auto has_none = [](const Whole& whole) {
-    return std::ranges::all_of(whole.held, [](const auto& each) { return each.piece->absent; });
-  };
-  return has_none(pair[0]) && has_none(pair[1]) ? std::nullopt : std::optional(std::move(pair));
+  return pair[0].is_absent() && pair[1].is_absent() ? std::nullopt : std::optional(std::move(pair));
 }
 
 Noise EndJudge::noise_before(const Pair& pair) const {
@@ -254,7 +248,7 @@ Noise EndJudge::noise_before(const Pair& pair) const {
   return noise;
 }
 
-std::vector<EndComparison> EndJudge::gradients(Index step) {
+Ends EndJudge::gradients(Index step) {
   std::vector<std::optional<Pair>> pairs;
   double largest_rms = 0;
   std::map<std::string, double> largest_in_module;
@@ -274,7 +268,7 @@ std::vector<EndComparison> EndJudge::gradients(Index step) {
   }
   const bool clips_are_known = !is_clipped || (has_known_clip(matcher_.reference, step) &&
                                                has_known_clip(matcher_.candidate, step));
-  std::vector<EndComparison> comparisons;
+  Ends comparisons;
   for (std::size_t i = 0; i < pairs.size(); ++i) {
     gradient_gaps_[i] = 0;
     const auto& pair = pairs[i];
@@ -286,7 +280,7 @@ std::vector<EndComparison> EndJudge::gradients(Index step) {
     // A gradient whose terms cancel, as a key bias's do, has the noise of those terms. Its
     // module's weight has much the same terms.
     const double root = std::sqrt(own.count);
-    const bool is_vector = own.held.front().piece->shape.size() <= 1;
+    const bool is_vector = own.first().shape.size() <= 1;
     const double terms =
         std::max(own.size(), noise.size > kTwinLimit && is_vector
                                  ? largest_in_module[owner_of(parameter.name)] * root
@@ -317,7 +311,7 @@ std::vector<EndComparison> EndJudge::gradients(Index step) {
 }
 
 // One wrong gradient changes the norm, and so gives all others one factor. Those are not at fault.
-void EndJudge::look_past_clip(std::vector<EndComparison>& gradients, Index step) const {
+void EndJudge::look_past_clip(Ends& gradients, Index step) const {
   std::vector<double> factors;
   for (const auto& each : gradients) {
     if (const auto factor = each.mismatch ? each.mismatch->fault.factor : std::nullopt)
@@ -326,7 +320,7 @@ void EndJudge::look_past_clip(std::vector<EndComparison>& gradients, Index step)
   if (factors.empty()) return;
   std::ranges::sort(factors);
   const double usual = factors[factors.size() / 2];
-  std::vector<EndComparison> revised = gradients;
+  Ends revised = gradients;
   Index right = 0;
   Index wrong = 0;
   for (auto& each : revised) {
@@ -347,14 +341,14 @@ void EndJudge::look_past_clip(std::vector<EndComparison>& gradients, Index step)
   if (wrong > 0 && right > wrong && !some_passed) gradients = std::move(revised);
 }
 
-std::vector<EndComparison> EndJudge::updates(Index step) {
+Ends EndJudge::updates(Index step) {
   OptimizerStep most{step, 0, 0};
   for (const auto& each : matcher_.reference.optimizer_steps) {
     if (each.step == step)
       most = {step, std::max(most.rate, each.rate), std::max(most.gain, each.gain)};
   }
   if (most.rate == 0) most = {step, 1, 1};  // an update with no optimizer
-  std::vector<EndComparison> comparisons;
+  Ends comparisons;
   double gaps = 0;
   double sizes = 0;
   for (std::size_t i = 0; i < parameters_.size(); ++i) {
@@ -362,8 +356,8 @@ std::vector<EndComparison> EndJudge::updates(Index step) {
     const auto pair = wholes(parameter, ShardSummary::Kind::update, step);
     if (!pair || !parameter.adds_up) continue;
     const Whole& own = (*pair)[0];
-    Noise noise = matcher_.noise(kReference).in_update(step, own.held.front().piece->dtype);
-    noise.include(matcher_.noise(kCandidate).in_update(step, (*pair)[1].held.front().piece->dtype));
+    Noise noise = matcher_.noise(kReference).in_update(step, own.first().dtype);
+    noise.include(matcher_.noise(kCandidate).in_update(step, (*pair)[1].first().dtype));
     // Adam divides by the gradient's size, so it magnifies the noise in one that is nearly zero.
     // But it moves no element by much more than its rate.
     const double coherence = own.size() / std::max(std::sqrt(own.sums.totals.squares), 1e-300);
@@ -382,7 +376,7 @@ std::vector<EndComparison> EndJudge::updates(Index step) {
     if (test.passes()) {
       gaps += square(test.gap());
       sizes += square(own.size());
-      if (own.size() > 0 && own.held.front().piece->shape.size() > 1)
+      if (own.size() > 0 && own.first().shape.size() > 1)
         parameter_noise_.include({test.gap() / own.size()});
       continue;
     }

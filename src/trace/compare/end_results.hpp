@@ -12,8 +12,8 @@ class EndJudge {
            const std::vector<SharedParameter>& parameters);
 
   // Those that either side has, and that could be read on both.
-  [[nodiscard]] std::vector<EndComparison> gradients(Index step);
-  [[nodiscard]] std::vector<EndComparison> updates(Index step);
+  [[nodiscard]] Ends gradients(Index step);
+  [[nodiscard]] Ends updates(Index step);
   // How far apart the updates so far have left the parameters.
   [[nodiscard]] const Noise& parameter_noise() const { return parameter_noise_; }
 
@@ -23,7 +23,7 @@ class EndJudge {
                                            ShardSummary::Kind kind, Index step,
                                            bool unclipped = false) const;
   [[nodiscard]] Noise noise_before(const Pair& pair) const;
-  void look_past_clip(std::vector<EndComparison>& gradients, Index step) const;
+  void look_past_clip(Ends& gradients, Index step) const;
 
   const Matcher& matcher_;
   std::array<const ShardIndex*, 2> pieces_;

@@ -1,7 +1,6 @@
-#include "layers.hpp"
-
 #include <algorithm>
 
+#include "compare.hpp"
 #include "shardiff/capture/capture.hpp"
 #include "shardiff/ops/clip/formula.hpp"
 #include "shardiff/trace/limits.hpp"
@@ -12,7 +11,7 @@ namespace {
 // For each module and side, how far its real values and gradients are from their twins at most.
 using RealErrors = std::map<std::string, std::array<double, 2>>;
 
-RealErrors real_errors_of(const Matcher& matcher, const std::vector<EndComparison>& ends) {
+RealErrors real_errors_of(const Matcher& matcher, const Ends& ends) {
   RealErrors errors;
   const auto note = [&](const std::string& module, double reference, double candidate) {
     auto& most = errors[shown_name(module)];
@@ -60,9 +59,7 @@ bool is_reduced_later(const StepGraph& graph, const Finding& cause) {
     const bool is_around =
         value.role == partial->role && is_inside(graph.module_of(*partial), graph.module_of(value));
     if (!is_over[value.rank] && !is_around) continue;
-    Totals totals;
-    for (const auto& row : value.rows) totals.add(row.totals);
-    if (++ranks_with_bits[{tensor_name(graph, value), totals.bits}] == graph.rank_count())
+    if (++ranks_with_bits[{tensor_name(graph, value), value.totals().bits}] == graph.rank_count())
       return true;
   }
   return false;
@@ -86,8 +83,7 @@ Place place_of_layer(const Judgement& layers, const std::string& layer) {
   return in_module(module_of(layer));
 }
 
-Strings clear_right_layers(const Matcher& matcher, const std::vector<EndComparison>& ends,
-                           Judgement& layers) {
+Strings clear_right_layers(const Matcher& matcher, const Ends& ends, Judgement& layers) {
   std::set<std::string> others;
   const bool are_ends_right = std::ranges::none_of(ends, &EndComparison::is_wrong);
   if (matcher.has_twins() && are_ends_right) {

@@ -1,9 +1,8 @@
-#include "outputs.hpp"
-
 #include <algorithm>
 
 #include "../align/batches.hpp"
-#include "../locate/place.hpp"
+#include "../locate/locate.hpp"
+#include "compare.hpp"
 #include "shardiff/trace/limits.hpp"
 
 namespace shardiff {
@@ -58,22 +57,21 @@ EndComparison describe_output(const Matcher& matcher, Index value) {
 }
 
 // Where no parameter has a gradient, that of the model's input is what the backward pass is for.
-EndComparison compare_input_gradient(const Matcher& matcher, const MatchStatuses& statuses,
-                                     Index value) {
-  EndComparison comparison = describe_output(matcher, value);
-  if (statuses.of(value) == MatchStatus::agrees && matcher.match_of(value).has_factor(1))
+EndComparison compare_input_gradient(const MatchStatuses& statuses, Index value) {
+  EndComparison comparison = describe_output(statuses.matcher(), value);
+  if (statuses.of(value) == MatchStatus::agrees && statuses.matcher().match_of(value).has_factor(1))
     return comparison;
-  comparison.mismatch = {fault_at(matcher, statuses, value), value};
+  comparison.mismatch = {fault_at(statuses, value), value};
   comparison.result.verdict = Verdict::defect;
   return comparison;
 }
 
 }  // namespace
 
-std::vector<EndComparison> compare_outputs(const Matcher& matcher, const MatchStatuses& statuses,
-                                           Index step, std::vector<gap::Any>& gaps) {
+Ends compare_outputs(const MatchStatuses& statuses, Index step, std::vector<gap::Any>& gaps) {
+  const Matcher& matcher = statuses.matcher();
   const StepGraph& graph = matcher.reference;
-  std::vector<EndComparison> comparisons;
+  Ends comparisons;
   Strings unmatched;
   Strings losses;
   for (Index number = 0; number < std::ssize(graph.values); ++number) {
@@ -83,7 +81,7 @@ std::vector<EndComparison> compare_outputs(const Matcher& matcher, const MatchSt
       if (statuses.of(number) == MatchStatus::unknown) {
         unmatched.push_back(tensor_name(graph, outer));
       } else {
-        comparisons.push_back(compare_input_gradient(matcher, statuses, number));
+        comparisons.push_back(compare_input_gradient(statuses, number));
       }
     }
     if (outer.role != StepValue::Role::output) continue;
@@ -93,10 +91,8 @@ std::vector<EndComparison> compare_outputs(const Matcher& matcher, const MatchSt
     const bool is_wrong =
         match.comparable &&
         (statuses.has_wrong_copy(value) || (match.found > 0 && !match.has_factor(1)) ||
-         (lacks_rows
-              ? std::ranges::any_of(matcher.unmatched_rows_of(value),
-                                    [](const UnmatchedRows& each) { return !each.rows.empty(); })
-              : match.missing.empty() && has_moved_rows(matcher, value)));
+         (lacks_rows ? matcher.has_unmatched_rows(value)
+                     : match.missing.empty() && has_moved_rows(matcher, value)));
     // Each rank's loss is that of its own share.
     const bool is_own_loss =
         outer.is_scalar() && std::ranges::none_of(matcher.counterparts(value), [&](Index other) {
@@ -109,7 +105,7 @@ std::vector<EndComparison> compare_outputs(const Matcher& matcher, const MatchSt
     }
     EndComparison& comparison = comparisons.emplace_back(describe_output(matcher, value));
     if (!is_wrong || is_own_loss) continue;
-    comparison.mismatch = {fault_at(matcher, statuses, value), value};
+    comparison.mismatch = {fault_at(statuses, value), value};
     comparison.mismatch->is_reordered =
         !lacks_rows && match.has_factor(1) && !statuses.has_wrong_copy(value);
     comparison.result.verdict = Verdict::defect;

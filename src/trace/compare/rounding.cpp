@@ -1,10 +1,9 @@
-#include "rounding.hpp"
-
 #include <algorithm>
 #include <cmath>
 
 #include "../align/batches.hpp"
-#include "../locate/place.hpp"
+#include "../locate/locate.hpp"
+#include "compare.hpp"
 #include "shardiff/numeric/sums.hpp"
 #include "shardiff/trace/limits.hpp"
 
@@ -15,11 +14,10 @@ constexpr std::size_t kListedSources = 3;
 
 class RoundingAccountant {
  public:
-  RoundingAccountant(const Matcher& matcher, const MatchStatuses& statuses,
-                     const std::vector<EndComparison>& ends)
-      : matcher_(matcher), graph_(matcher.reference), statuses_(statuses), ends_(ends) {
+  RoundingAccountant(const MatchStatuses& statuses, const Ends& ends)
+      : matcher_(statuses.matcher()), graph_(matcher_.reference), statuses_(statuses), ends_(ends) {
     for (Index value = 0; value < std::ssize(graph_.values); ++value) {
-      if (graph_.values[value].step == 0 && matcher.match_of(value).found > 0 &&
+      if (graph_.values[value].step == 0 && matcher_.match_of(value).found > 0 &&
           statuses.of(value) == MatchStatus::agrees)
         values_.push_back(value);
     }
@@ -85,7 +83,7 @@ class RoundingAccountant {
       const bool is_known = std::ranges::binary_search(values_, value);
       errors[value] = is_known ? square(matcher_.match_of(value).errors[1].relative()) : before;
       if (errors[value] <= before) continue;
-      std::string kind = without_numbers(shown_name(maker_of(matcher_, statuses_, value)));
+      std::string kind = without_numbers(shown_name(maker_of(statuses_, value)));
       std::ranges::replace(kind, '#', '*');
       added[{kind, own.is_backward()}] += errors[value] - before;
       total += errors[value] - before;
@@ -178,7 +176,7 @@ class RoundingAccountant {
       if (own.role == output) outputs[{own.call, own.slot}] = value;
       const auto result = outputs.find({own.call, own.slot});
       if (own.role != grad_output || result == outputs.end() ||
-          maker_of(matcher_, statuses_, value).kind != Place::Kind::loss)
+          maker_of(statuses_, value).kind != Place::Kind::loss)
         continue;
       const auto rows = graph_.values[result->second].rows;
       double variance = 0;
@@ -196,16 +194,15 @@ class RoundingAccountant {
   const Matcher& matcher_;
   const StepGraph& graph_;
   const MatchStatuses& statuses_;
-  const std::vector<EndComparison>& ends_;
+  const Ends& ends_;
   std::vector<Index> values_;  // of the first step, that both sides have
   RoundingAccount account_;
 };
 
 }  // namespace
 
-RoundingAccount account_for_rounding(const Matcher& matcher, const MatchStatuses& statuses,
-                                     const std::vector<EndComparison>& ends) {
-  return RoundingAccountant(matcher, statuses, ends).run();
+RoundingAccount account_for_rounding(const MatchStatuses& statuses, const Ends& ends) {
+  return RoundingAccountant(statuses, ends).run();
 }
 
 }  // namespace shardiff

@@ -52,11 +52,9 @@ std::vector<Index> MatchStatuses::missing_rows(Index value) const {
 
 bool MatchStatuses::has_wrong_copy(Index value) const {
   const StepGraph& graph = matcher_.candidate;
+  // Padding has no gradient, so in the backward pass every unmatched row counts.
+  if (matcher_.reference.values[value].is_backward()) return matcher_.has_unmatched_rows(value);
   const auto unmatched = matcher_.unmatched_rows_of(value);
-  // Padding has no gradient, so in the backward pass every other_row row counts.
-  if (matcher_.reference.values[value].is_backward())
-    return std::ranges::any_of(unmatched,
-                               [](const UnmatchedRows& each) { return !each.rows.empty(); });
   const auto fewest = std::ranges::min_element(
       unmatched, {}, [](const UnmatchedRows& each) { return each.rows.size(); });
   return std::ranges::any_of(unmatched, [&](const UnmatchedRows& each) {
@@ -111,13 +109,12 @@ MatchStatus MatchStatuses::work_out(Index value) const {
     return MatchStatus::absent;
   if (!match.comparable) return MatchStatus::unknown;
   // Such as attention weights that one side returns, and that are as wide as its other output.
-  const auto has_unmatched = [](const UnmatchedRows& each) { return !each.rows.empty(); };
   const auto is_own_slot = [&](Index other) {
     return matcher_.candidate.values[other].slot == own.slot;
   };
   if (match.found < std::ssize(match.missing) &&
       std::ranges::none_of(matcher_.counterparts(value), is_own_slot) &&
-      std::ranges::none_of(matcher_.unmatched_rows_of(value), has_unmatched))
+      !matcher_.has_unmatched_rows(value))
     return MatchStatus::unknown;
   if (!missing_rows(value).empty() || has_wrong_copy(value)) return MatchStatus::differs;
   return is_rescaled(value) ? MatchStatus::rescaled : MatchStatus::agrees;

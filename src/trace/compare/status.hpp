@@ -17,6 +17,7 @@ class MatchStatuses {
  public:
   explicit MatchStatuses(const Matcher& matcher);
 
+  [[nodiscard]] const Matcher& matcher() const { return matcher_; }
   [[nodiscard]] MatchStatus of(Index value) const;
   // The missing rows that something depends on: not padding, nor tokens without a gradient.
   [[nodiscard]] std::vector<Index> missing_rows(Index value) const;

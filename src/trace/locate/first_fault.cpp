@@ -1,8 +1,6 @@
-#include "first_fault.hpp"
-
 #include <algorithm>
 
-#include "place.hpp"
+#include "locate.hpp"
 #include "shardiff/numeric/progress.hpp"
 #include "shardiff/trace/limits.hpp"
 
@@ -20,9 +18,11 @@ Culprit::Stage stage_of(const StepValue& value) {
 
 class FaultSearch {
  public:
-  FaultSearch(const Matcher& matcher, const MatchStatuses& statuses,
-              const std::vector<EndComparison>& ends, Index step)
-      : matcher_(matcher), values_(matcher.reference.values), statuses_(statuses), step_(step) {
+  FaultSearch(const MatchStatuses& statuses, const Ends& ends, Index step)
+      : matcher_(statuses.matcher()),
+        values_(matcher_.reference.values),
+        statuses_(statuses),
+        step_(step) {
     std::vector<Index> right;
     for (const auto& end : ends) {
       const bool is_wrong = end.is_wrong() && !end.is_right_unclipped;
@@ -36,8 +36,8 @@ class FaultSearch {
       is_coarse_ = is_coarse_ || (!end.is_zero && end.result.limit > kCoarseNoise);
     }
     // Without twins there is no graph, only the order of execution.
-    if (matcher.reference.has_twins)
-      feeds_right_ = ancestors_of(matcher.reference, right, [](Index) { return true; });
+    if (matcher_.reference.has_twins)
+      feeds_right_ = ancestors_of(matcher_.reference, right, [](Index) { return true; });
     for (Index value = 0; value < std::ssize(values_); ++value) {
       if (values_[value].step != step) continue;
       in_step_.insert(value);
@@ -45,7 +45,7 @@ class FaultSearch {
         if (values_[source].is_backward() == values_[value].is_backward())
           successors_[source].push_back(value);
       }
-      if (matcher.match_of(value).has_all_rows()) matched_kinds_.insert(kind_of(value));
+      if (matcher_.match_of(value).has_all_rows()) matched_kinds_.insert(kind_of(value));
     }
   }
 
@@ -55,11 +55,15 @@ class FaultSearch {
         is_noisy_ ? in_step_ : ancestors_of(matcher_.reference, wrong_sources_, [&](Index v) {
           return values_[v].is_backward() || statuses_.of(v) != MatchStatus::agrees;
         });
-    const auto first = first_guilty(suspects);
-    if (first == suspects.end()) return blame_end_result();
+    auto first = first_guilty(suspects, false);
+    if (!first) return blame_end_result();
+    // A gradient that is right but for extra rows may lie beside a later call's wrong ones.
+    if (values_[*first].is_backward() && matcher_.match_of(*first).missing.empty() &&
+        statuses_.of(*first) == MatchStatus::differs)
+      first = first_guilty(suspects, true).value_or(*first);
     const StepValue& own = values_[*first];
     Culprit culprit{.stage = stage_of(own),
-                    .fault = fault_at(matcher_, statuses_, *first),
+                    .fault = fault_at(statuses_, *first),
                     .value = *first,
                     .doubt = doubt_about(*first)};
     if (!own.is_backward()) culprit.call = own.call;
@@ -77,14 +81,14 @@ class FaultSearch {
             values_[value].slot};
   }
 
-  [[nodiscard]] std::set<Index>::const_iterator first_guilty(
-      const std::set<Index>& suspects) const {
+  [[nodiscard]] std::optional<Index> first_guilty(const std::set<Index>& suspects,
+                                                  bool only_forward) const {
     const Progress progress;
-    Index done = 0;
-    return std::ranges::find_if(suspects, [&](Index value) {
+    for (Index done = 0; const Index value : suspects) {
       progress.update("looking for the first fault: tensor", done++, std::ssize(suspects));
-      return is_guilty(value);
-    });
+      if (!(only_forward && values_[value].is_backward()) && is_guilty(value)) return value;
+    }
+    return std::nullopt;
   }
 
   // A value may only seem wrong, because the ranks hold it in a way that cannot be put together.
@@ -153,9 +157,9 @@ class FaultSearch {
     if (origins.empty()) return;
     culprit.partial_sum = origins.front();
     culprit.used_for = fault.tensor;
-    fault = place_of(matcher_, statuses_, origins.front());
+    fault = place_of(statuses_, origins.front());
     for (const Index origin : origins) {
-      const Place other = maker_of(matcher_, statuses_, origin);
+      const Place other = maker_of(statuses_, origin);
       if (other != fault.place)
         fault.place = in_module(common_module(fault.place.module, other.module));
     }
@@ -194,11 +198,9 @@ class FaultSearch {
   // Noise leaves none of these.
   [[nodiscard]] bool has_pattern(const Culprit& culprit) const {
     if (culprit.partial_sum || culprit.fault.factor) return true;
-    if (culprit.end != nullptr && culprit.end->mismatch) {
-      const Mismatch& end = *culprit.end->mismatch;
-      if (end.is_absent || end.is_non_finite || end.is_reordered || end.replicas_differ)
-        return true;
-    }
+    const Mismatch* end = culprit.mismatch();
+    if (end && (end->is_absent || end->is_non_finite || end->is_reordered || end->replicas_differ))
+      return true;
     const MatchStatus status = culprit.value ? statuses_.of(*culprit.value) : MatchStatus::unknown;
     return status == MatchStatus::absent ||
            (status == MatchStatus::rescaled && culprit.fault.place.kind == Place::Kind::loss);
@@ -280,22 +282,8 @@ class FaultSearch {
 
 }  // namespace
 
-std::set<Index> ancestors_of(const StepGraph& graph, std::vector<Index> sources,
-                             const std::function<bool(Index)>& passes) {
-  std::set<Index> found;
-  while (!sources.empty()) {
-    const Index value = sources.back();
-    sources.pop_back();
-    if (!found.insert(value).second || !passes(value)) continue;
-    const auto& earlier = graph.values[value].from.values;
-    sources.insert(sources.end(), earlier.begin(), earlier.end());
-  }
-  return found;
-}
-
-Culprit find_first_fault(const Matcher& matcher, const MatchStatuses& statuses,
-                         const std::vector<EndComparison>& ends, Index step) {
-  return FaultSearch(matcher, statuses, ends, step).run();
+Culprit find_first_fault(const MatchStatuses& statuses, const Ends& ends, Index step) {
+  return FaultSearch(statuses, ends, step).run();
 }
 
 }  // namespace shardiff

@@ -1,9 +1,8 @@
-#include "place.hpp"
-
 #include <algorithm>
 
 #include "../align/batches.hpp"
 #include "fault_map.hpp"
+#include "locate.hpp"
 #include "shardiff/numeric/sums.hpp"
 #include "shardiff/trace/limits.hpp"
 
@@ -207,9 +206,9 @@ std::optional<double> size_of_fault(const Matcher& matcher, Index value,
   return least;
 }
 
-Place maker_of(const Matcher& matcher, const MatchStatuses& statuses, Index value) {
+Place maker_of(const MatchStatuses& statuses, Index value) {
   using enum StepValue::Role;
-  const StepGraph& graph = matcher.reference;
+  const StepGraph& graph = statuses.matcher().reference;
   const StepValue* own = &graph.values[value];
   if (own->role == grad_input) return in_module(graph.module_of(*own));
   if (own->role == output)
@@ -232,16 +231,17 @@ Place maker_of(const Matcher& matcher, const MatchStatuses& statuses, Index valu
                                                     : in_module(owner_of(module));
 }
 
-StepFault place_of(const Matcher& matcher, const MatchStatuses& statuses, Index value) {
-  const StepValue& own = matcher.reference.values[value];
-  return {maker_of(matcher, statuses, value), tensor_name(matcher.reference, own),
+StepFault place_of(const MatchStatuses& statuses, Index value) {
+  const StepValue& own = statuses.matcher().reference.values[value];
+  return {maker_of(statuses, value), tensor_name(statuses.matcher().reference, own),
           own.is_backward() ? StepPass::backward : StepPass::forward, own.step + 1};
 }
 
-StepFault fault_at(const Matcher& matcher, const MatchStatuses& statuses, Index value) {
+StepFault fault_at(const MatchStatuses& statuses, Index value) {
+  const Matcher& matcher = statuses.matcher();
   const StepValue& own = matcher.reference.values[value];
   const Match& match = matcher.match_of(value);
-  StepFault fault = place_of(matcher, statuses, value);
+  StepFault fault = place_of(statuses, value);
   if (statuses.of(value) == MatchStatus::absent) {
     // With no graph, all that is known is which module the gradient does not reach.
     if (!matcher.reference.has_twins) fault.place = in_module(matcher.reference.module_of(own));

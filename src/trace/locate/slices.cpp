@@ -47,7 +47,7 @@ std::vector<double> sums_of(const ShardSummary& piece, const Whole* before, std:
 
 // How a rank's slices lie in the whole: in its cut dimension, or if it has all, in the outer ones.
 std::vector<SliceMap> maps_of(const SharedParameter& parameter, const ShardSummary& start) {
-  const ShardSummary& whole = *parameter.reference.held.front().piece;
+  const ShardSummary& whole = parameter.reference.first();
   if (start.shape != whole.shape) {
     auto map = placed_shard(whole.shape, start);
     if (!map) map = locate_shard(whole.margins(), start.margins());
@@ -146,8 +146,8 @@ std::optional<double> narrow_down(const DiagnosisContext& context, const EndResu
   const auto pair = context.wholes(parameter, kind, context.step);
   const auto before = is_update ? context.wholes(parameter, kind, context.step - 1) : pair;
   if (pair[0].held.size() != 1 || parameter.reference.held.size() != 1) return std::nullopt;
-  const ShardSummary& whole = *pair[0].held.front().piece;
-  if (whole.shape != parameter.reference.held.front().piece->shape) return std::nullopt;
+  const ShardSummary& whole = pair[0].first();
+  if (whole.shape != parameter.reference.first().shape) return std::nullopt;
   const double tolerance = result.limit * pair[0].size();
 
   std::map<std::size_t, WrongSlices> by_dim;

@@ -1,5 +1,4 @@
-#include "source.hpp"
-
+#include "locate.hpp"
 #include "shardiff/trace/limits.hpp"
 #include "slices.hpp"
 #include "wrong_operator.hpp"
@@ -71,7 +70,7 @@ std::vector<double> usual_factors(const DiagnosisContext& context, const Culprit
 bool has_interleaved_shards(const DiagnosisContext& context, const std::string& module) {
   return std::ranges::any_of(context.parameters, [&](const SharedParameter& parameter) {
     if (owner_of(parameter.name) != module || parameter.reference.held.size() != 1) return false;
-    const Margins whole = parameter.reference.held.front().piece->margins();
+    const Margins whole = parameter.reference.first().margins();
     Index next = 0;
     return std::ranges::any_of(parameter.candidate.held, [&](const WeightedShard& each) {
       const auto map = locate_shard(whole, each.piece->margins());
@@ -158,7 +157,7 @@ std::optional<WrongOperator> operator_for(const DiagnosisContext& context, const
     return as(culprit.inaccuracy->cast->node, FaultSource::Kind::last);
   if (culprit.inaccuracy || culprit.fault.side == kReference)
     return as(last_writer(graph, nodes), FaultSource::Kind::last);
-  if (culprit.end != nullptr && culprit.end->mismatch && culprit.end->mismatch->partial_terms > 0) {
+  if (culprit.mismatch() != nullptr && culprit.mismatch()->partial_terms > 0) {
     if (const auto use = first_use_of(graph, nodes)) return as(use, FaultSource::Kind::first_use);
   }
   const auto found = search_operators(context, culprit);

@@ -35,6 +35,10 @@ class OperatorSearch {
       if (const auto kind = disagreement_of(node); kind != Disagreement::unknown)
         wrong[node] = kind;
     }
+    const auto cleared = feeding_right_results(wrong);
+    std::erase_if(wrong, [&](const auto& entry) {
+      return entry.second == Disagreement::same_size && cleared.contains(entry.first);
+    });
     for (const Index node : fed_by(wrong)) wrong.erase(node);
     if (wrong.empty()) {
       const auto last = std::ranges::max_element(makers, {}, [&](Index node) {
@@ -94,6 +98,22 @@ class OperatorSearch {
       if (!joined_.insert(peers.front()).second) continue;
       for (const Index peer : peers) reach(peer, peer, only_order);
     }
+  }
+
+  // Where the reference has one kernel, none of the ranks' steps towards it has an equal. But a
+  // step is right if its call makes a right result of it.
+  [[nodiscard]] std::set<Index> feeding_right_results(
+      const std::map<Index, Disagreement>& wrong) const {
+    std::set<std::pair<Index, StepNode::Phase>> calls;
+    for (const auto& [node, kind] : wrong) calls.emplace(at(node).call, at(node).phase);
+    std::set<Index> feeding;
+    for (Index node = std::ssize(candidate_.nodes) - 1; node >= 0; --node) {
+      const StepNode& own = at(node);
+      if (own.call < 0 || !calls.contains({own.call, own.phase}) || !own.is_operator()) continue;
+      const bool is_right = own.sums && own.sums->is_float && agreement(node) == Agreement::equal;
+      if (is_right || feeding.contains(node)) feeding.insert(own.inputs.begin(), own.inputs.end());
+    }
+    return feeding;
   }
 
   // The nodes of the region that come after any of these, on any rank.

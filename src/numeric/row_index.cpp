@@ -1,4 +1,4 @@
-#include "row_index.hpp"
+#include "shardiff/numeric/row_index.hpp"
 
 #include <algorithm>
 #include <cmath>
@@ -38,24 +38,6 @@ RowKey key_times(RowKey key, double factor) {
 RowKey unit_key(const RowKey& key) { return key_times(key, 1 / std::sqrt(key_dot(key, key))); }
 
 }  // namespace
-
-RowKey key_of(const RowSums& row, ColumnOrder order, Index width) {
-  RowKey key{};
-  if (order == ColumnOrder::any_order) {
-    key[0] = std::accumulate(row.by_column.begin(), row.by_column.end(), 0.0);
-    key[1] = row.totals.magnitudes / std::sqrt(static_cast<double>(width));
-    key[2] = std::sqrt(row.totals.squares);
-    return key;
-  }
-  std::ranges::copy(row.by_column, key.begin());
-  if (order == ColumnOrder::same_columns) key.back() = row.scattered;
-  return key;
-}
-
-double size_of(const RowSums& row) {
-  const RowKey key = key_of(row, ColumnOrder::same_columns, 1);
-  return std::sqrt(std::max(key_dot(key, key), row.totals.squares));
-}
 
 RowIndex::RowIndex(std::vector<RowKey> keys) : keys_(std::move(keys)) {
   for (Index row = 0; const auto& key : keys_) by_value_.emplace_back(along_axis(key), row++);

@@ -2,22 +2,12 @@
 
 #include <optional>
 
-#include "shardiff/capture/graph.hpp"
 #include "shardiff/numeric/point_tree.hpp"
 
 // Finds a row among others by its sums.
 namespace shardiff {
 
-// How much two rows' sums have in common.
-enum class ColumnOrder : std::uint8_t {
-  same_columns,
-  joined_in_order,  // feature shards side by side: the scattered sum does not add up
-  any_order,        // interleaved shards: only what ignores the columns' order does
-};
-
-using RowKey = std::array<double, kColumnClasses + 1>;
-[[nodiscard]] RowKey key_of(const RowSums& row, ColumnOrder order, Index width);
-[[nodiscard]] double size_of(const RowSums& row);
+using RowKey = PointTree::Point;
 
 struct RowHit {
   Index row = 0;

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <functional>
+
+#include "shardiff/capture/graph.hpp"
+
+// Questions that one graph answers by itself.
+namespace shardiff {
+
+// The values that any of `sources` came from, those included. `passes` says which to go beyond.
+[[nodiscard]] std::set<Index> ancestors_of(const StepGraph& graph, std::vector<Index> sources,
+                                           const std::function<bool(Index)>& passes);
+
+// The operators that feed a node, directly or as a module's input or output.
+[[nodiscard]] std::vector<Index> operators_before(const StepGraph& graph, Index node);
+
+[[nodiscard]] Index outermost_call(const StepGraph& graph, Index call);
+
+// Whether the integers that a module was given mostly count up, as positions do.
+[[nodiscard]] bool takes_positions(const ModuleCall& call);
+
+// The extents in which an index may be a token's id, and so must stay out of a report.
+[[nodiscard]] std::set<Index> vocabulary_sizes(const StepGraph& graph);
+
+}  // namespace shardiff
