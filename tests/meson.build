@@ -12,6 +12,7 @@ endif
 unit_sources = files(
   'backend/cublas_log_test.cpp',
   'backend/kernels_test.cpp',
+  'backend/least_squares_test.cpp',
   'backend/openblas_test.cpp',
   'backend/tensor_core_test.cpp',
   'collective/local_group_test.cpp',
@@ -29,6 +30,8 @@ unit_sources = files(
   'numeric/tensor_test.cpp',
   'ops/reference_test.cpp',
   'study/properties_test.cpp',
+  'trace/judge_test.cpp',
+  'trace/verdict_test.cpp',
 )
 environment = environment({'SHARDIFF_TEST_DATA': meson.current_source_dir() / 'data'})
 programs = [shardiff]
@@ -114,6 +117,8 @@ foreach name, is_quick : {
   'python/test_raw_writes.py': true,
   'python/test_saved_folders.py': true,
   'python/test_small_tensors.py': false,
+  'python/test_graph.py': true,
+  'torch/test_mutations.py': false,
   'device': false,
 }
   test(

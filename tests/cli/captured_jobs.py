@@ -4,9 +4,14 @@ import json
 import re
 from fnmatch import fnmatchcase
 
-from harness import VALIDATOR, Case, faults
+from harness import MANIFEST, ROOT, VALIDATOR, Case, faults, manifest_of
 
 SCREEN_LINES = 32
+
+
+def first_line(report):
+    frame = report["source"][0]
+    return (ROOT / "tests" / "torch" / frame["file"]).read_text().splitlines()[frame["line"] - 1]
 
 
 class CapturedJobs(Case):
@@ -38,6 +43,8 @@ class CapturedJobs(Case):
                 # The layers' entries are slow to validate, and other tests do.
                 VALIDATOR.validate(report | {"tensors": report["tensors"][:3]})
                 self.assert_answer(report, want)
+                if name.endswith("-ok-float32"):
+                    MANIFEST.validate(manifest_of(self.sides(name)[1] / "rank0.safetensors"))
                 self.assertLessEqual(len(text.splitlines()), SCREEN_LINES, text)
                 if "says" in want:
                     tensor = re.escape(report["step"]["fault"]["tensor"].removesuffix(".grad"))
@@ -57,6 +64,8 @@ class CapturedJobs(Case):
             self.assertIn(want["says"], report["causes"][0]["evidence"])
         for key in want.keys() & {"rows", "ranks"}:
             self.assertEqual(fault[key], want[key])
+        if "line" in want:
+            self.assertIn(want["line"], first_line(report), report["source"])
         if "missing" in want:
             self.assertIn(want["missing"], report["missing"][0]["what"])
         if "sensitivity" in want:

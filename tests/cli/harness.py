@@ -18,6 +18,9 @@ FILES = ROOT / "tests" / "data" / "files"
 SANITIZED = "SHARDIFF_SANITIZED" in os.environ
 SCHEMA = json.loads((ROOT / "docs" / "report.schema.json").read_text())
 VALIDATOR = jsonschema.Draft202012Validator(SCHEMA | {"additionalProperties": False})
+MANIFEST = jsonschema.Draft202012Validator(
+    json.loads((ROOT / "docs" / "capture.schema.json").read_text())
+)
 HAS_AVX2 = " avx2 " in Path("/proc/cpuinfo").read_text()
 TORCH_PYTHON = os.environ.get("SHARDIFF_TORCH_PYTHON", "python3")
 # Meson has malloc fill every block, which slows PyTorch down and tests nothing of ours.
@@ -75,6 +78,12 @@ def save(path, tensors, metadata=None):
     text = json.dumps(header).encode()
     Path(path).write_bytes(struct.pack("<Q", len(text)) + text + data)
     return Path(path)
+
+
+def manifest_of(path):
+    raw = path.read_bytes()
+    header = json.loads(raw[8 : 8 + struct.unpack("<Q", raw[:8])[0]])
+    return json.loads(header["__metadata__"]["shardiff"])
 
 
 def trace(rows, algo):

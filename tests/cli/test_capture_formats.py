@@ -3,11 +3,12 @@
 import json
 import os
 import random
+import shutil
 import struct
 
-from harness import ROOT, Case, faults, main
+from harness import MANIFEST, ROOT, Case, faults, main, manifest_of
 
-OLD, NEW = (ROOT / "tests" / "data" / f"capture-{number}" for number in (1, 2))
+OLD, NEW, GRAPH = (ROOT / "tests" / "data" / f"capture-{number}" for number in (1, 2, 3))
 
 
 def leaves(value):
@@ -30,21 +31,44 @@ class Formats(Case):
                     report = self.report("check", first / "full", second / "faulty", status=1)
                     self.assertEqual(report["first_faulty"], "3")
 
-    def test_format_1_still_shows_a_gradient_on_one_side_only(self):
-        folder = OLD / "with-account"
-        report = self.report("check", folder / "full", folder / "detached", status=1)
-        self.assertEqual(set(faults(report)), {"inputs-differ"})
+    def test_format_3_has_its_schema_and_gives_a_line(self):
+        MANIFEST.validate(manifest_of(GRAPH / "faulty" / "rank1.safetensors"))
+        self.assertEqual(
+            self.report("check", GRAPH / "full", GRAPH / "sharded")["verdict"], "rounding"
+        )
+        report = self.report("check", GRAPH / "full", GRAPH / "faulty", status=1)
+        self.assertEqual((report["first_faulty"], faults(report)), ("1", ["wrong-scale"]))
+        self.assertEqual(report["step"]["fault"]["class"], "Gate")
+        self.assertEqual(report["source"][0]["function"], "Gate.forward")
+
+    def test_the_line_is_in_every_format(self):
+        sides = GRAPH / "full", GRAPH / "faulty"
+        first = self.report("check", *sides, status=1)["source"][0]
+        for name in ("text", "markdown", "html", "csv"):
+            text = self.shardiff("check", *sides, "--format", name, status=1).stdout
+            self.assertIn(
+                f"{first['file']}:{first['line']} in Gate.forward", text.replace("\\", "")
+            )
 
     def test_a_damaged_step_is_refused_or_judged_and_never_crashes(self):
-        raw = (NEW / "faulty" / "rank0.safetensors").read_bytes()
+        self.damage(NEW)
+        self.damage(GRAPH)
+
+    def damage(self, captures):
+        shutil.rmtree(self.dir / "damaged", ignore_errors=True)
+        shutil.copytree(captures / "faulty", self.dir / "damaged")
+        raw = (captures / "faulty" / "rank0.safetensors").read_bytes()
         end = 8 + struct.unpack("<Q", raw[:8])[0]
         dice, statuses = random.Random(0), set()
-        (self.dir / "damaged").mkdir()
         for _ in range(int(os.environ.get("SHARDIFF_DAMAGE_ROUNDS", "150"))):
             header, data = json.loads(raw[8:end]), bytearray(raw[end:])
             manifest = json.loads(header["__metadata__"]["shardiff"])
             container, key = dice.choice(list(leaves(manifest["step"])))
-            if dice.random() < 0.8:
+            if captures == GRAPH and dice.random() < 0.4:
+                table = header[dice.choice(["/nodes", "/edges", "/shapes"])]
+                at = dice.randrange(*table["data_offsets"], 8)
+                data[at : at + 8] = struct.pack("<q", dice.choice([0, 1, 2, 3, 9, -1, 2**62]))
+            elif dice.random() < 0.8:
                 container[key] = dice.choice(
                     [0, 1, 2, 5, -1, -7, 2**62, "", "update", [], [3], None]
                 )
@@ -58,7 +82,7 @@ class Formats(Case):
             (self.dir / "damaged" / "rank0.safetensors").write_bytes(
                 struct.pack("<Q", len(text)) + text + data
             )
-            sides = dice.sample([NEW / "full", self.dir / "damaged"], 2)
+            sides = dice.sample([captures / "full", self.dir / "damaged"], 2)
             done = self.shardiff("check", *sides, status=None)
             self.assertIn(done.returncode, (1, 2, 4), (key, container, done.stderr))
             statuses.add(done.returncode)

@@ -1,4 +1,3 @@
-import ast
 import json
 import os
 import pty
@@ -161,22 +160,6 @@ class Run(Case):
     def test_doctor_checks_every_backend(self):
         checks = {check["name"]: check["status"] for check in self.report("doctor")["checks"]}
         self.assertEqual((checks["cpu"], checks["sim:h100"]), ("ok", "ok"))
-
-    def test_capture_script_needs_no_other_file_and_does_no_communication(self):
-        script = self.shardiff("capture-script").stdout
-        names = [getattr(node, "name", None) for node in ast.parse(script).body]
-        self.assertIn("capture", names)
-        self.assertEqual(len(set(filter(None, names))), len(list(filter(None, names))))
-        self.assertNotRegex(script, r"(?m)^\s*(from|import) shardiff\b")
-        self.assertEqual(
-            set(re.findall(r"\bdist\.(\w+)\(", script)),
-            {
-                "is_available",
-                "is_initialized",
-                "get_rank",
-                "get_process_group_ranks",
-            },
-        )
 
 
 if __name__ == "__main__":

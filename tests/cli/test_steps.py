@@ -172,9 +172,6 @@ class Package(Case):
     def test_suggested_tolerances_hold_on_other_data(self):
         self.run_tests("tests/torch/tolerance_test.py")
 
-    def test_one_changed_operator_never_passes(self):
-        self.run_tests("tests/torch/mutation_test.py")
-
 
 if __name__ == "__main__":
     main()

@@ -61,9 +61,9 @@ def pair(folder, model, change=lambda model: None, loss_scale=1, **options):
     model.zero_grad()
     other = copy.deepcopy(model)
     change(other)
-    with capture(model, folder / "full"):
+    with capture(model, folder / "full", shadow=False):
         step(model, loss_scale)
-    with suppress(ZeroDivisionError), capture(other, folder / "sharded", **options):
+    with suppress(ZeroDivisionError), capture(other, folder / "sharded", shadow=False, **options):
         step(other, loss_scale)
 
 

@@ -39,7 +39,9 @@ class Code(Enum):
 
 def kind_of(frame: FrameType) -> Code:
     code, package = frame.f_code, str(frame.f_globals.get("__name__")).partition(".")[0]
-    if package in NOT_THE_USERS or frame.f_globals.get("__package__") == "shardiff":
+    if package == "__main__":  # which has its package only if it was run with -m
+        package = str(frame.f_globals.get("__package__")).partition(".")[0]
+    if package in NOT_THE_USERS:
         if code.co_name == "apply" and frame.f_globals["__name__"] == "torch.autograd.function":
             return Code.APPLY
         return Code.ENGINE if code.co_name == ENGINE_FUNCTION else Code.HIDDEN

@@ -99,13 +99,13 @@ const OperatorTotal& OperatorSites::total(Index site, const std::vector<Index>& 
   return total;
 }
 
-std::vector<const OperatorTotal*> OperatorSites::totals_of(Index node) const {
+std::vector<const OperatorTotal*> OperatorSites::totals_of(Index node, bool with_other_uses) const {
   const auto [site, use, earlier] = places_[node];
   if (site < 0 || !graph_.nodes[node].sums) return {};
   const Index rank = graph_.nodes[node].rank;
   std::vector<const OperatorTotal*> totals;
   for (const Index which : {use, kEvery}) {
-    if (which == kEvery && sites_[site].at(rank).size() == 1) break;
+    if (which == kEvery && (!with_other_uses || sites_[site].at(rank).size() == 1)) break;
     totals.push_back(&total(site, {rank}, which));
     for (const auto& group : groups_) {
       if (std::ranges::count(group, rank) > 0) totals.push_back(&total(site, group, which));
@@ -225,10 +225,10 @@ Agreement OperatorMatcher::compare(const OperatorTotal& total, const OperatorTot
                           : best;
 }
 
-Agreement OperatorMatcher::search(Index node) const {
+Agreement OperatorMatcher::search(Index node, bool with_other_uses) const {
   const bool is_gradient = is_gradient_[node];
   Agreement best = Agreement::none;
-  for (const OperatorTotal* total : sites_[1].totals_of(node)) {
+  for (const OperatorTotal* total : sites_[1].totals_of(node, with_other_uses)) {
     if (!is_informative(*total)) continue;
     const auto look = [&](const auto& index, double centre, double reach) {
       for (auto each = index.lower_bound(centre - reach);
@@ -263,7 +263,7 @@ std::optional<Agreement> OperatorMatcher::agreement_of_copy(Index node, Index co
 
 Agreement OperatorMatcher::agreement_of(Index node, Index copies) const {
   if (const auto known = known_.find(node); known != known_.end()) return known->second;
-  Agreement agreement = search(node);
+  Agreement agreement = search(node, true);
   if (agreement == Agreement::none && copies < kLongestChainOfCopies)
     agreement = agreement_of_copy(node, copies).value_or(agreement);
   return known_[node] = agreement;

@@ -22,7 +22,10 @@ class OperatorSites {
   OperatorSites(const StepGraph& graph, Index step);
 
   // Those that the node is a part of, and first the node alone. None if it has no sums.
-  [[nodiscard]] std::vector<const OperatorTotal*> totals_of(Index node) const;
+  [[nodiscard]] std::vector<const OperatorTotal*> totals_of(Index node,
+                                                            bool with_other_uses = true) const;
+  // How often its rank had come to the same operator of the code before.
+  [[nodiscard]] Index earlier_uses(Index node) const { return places_[node].use; }
   // The same operator in the same call on every rank, with this one.
   [[nodiscard]] std::vector<Index> peers_of(Index node) const;
   // The same operator of the nearest earlier layer on that rank, or -1.
@@ -65,6 +68,9 @@ class OperatorMatcher {
   // With any operator of the reference, whatever it is called and wherever it is. `copies`
   // is how many were followed back to get here.
   [[nodiscard]] Agreement agreement_of(Index node, Index copies = 0) const;
+  // By its own sums, and not as a copy. `with_other_uses` also tries those of all its uses
+  // together.
+  [[nodiscard]] Agreement search(Index node, bool with_other_uses) const;
   [[nodiscard]] bool agrees_with(Index node, Index reference_node) const;
   // The factor between the two, if nothing else differs.
   [[nodiscard]] std::optional<double> factor_between(Index node, Index reference_node) const;
@@ -83,7 +89,6 @@ class OperatorMatcher {
   [[nodiscard]] Agreement compare(const OperatorTotal& total, const OperatorTotal& wanted) const;
   [[nodiscard]] Agreement order_of(const OperatorTotal& total, const OperatorSums& wanted,
                                    double factor, double tolerance) const;
-  [[nodiscard]] Agreement search(Index node) const;
   [[nodiscard]] std::optional<Agreement> agreement_of_copy(Index node, Index copies) const;
   using PairTest = std::function<bool(const OperatorTotal&, const OperatorTotal&)>;
   [[nodiscard]] bool any_pair(Index node, Index reference_node, const PairTest& holds) const;

@@ -35,6 +35,9 @@ class FaultSearch {
       is_noisy_ = is_noisy_ || (!end.is_zero && end.result.limit > kLargestTwinNoise);
       is_coarse_ = is_coarse_ || (!end.is_zero && end.result.limit > kCoarseNoise);
     }
+    // A bias's gradient can be right although the weight's beside it is not, since errors cancel.
+    const std::set<Index> doubtful(wrong_sources_.begin(), wrong_sources_.end());
+    std::erase_if(right, [&](Index value) { return doubtful.contains(value); });
     // Without twins there is no graph, only the order of execution.
     if (matcher_.reference.has_twins)
       feeds_right_ = ancestors_of(matcher_.reference, right, [](Index) { return true; });

@@ -127,6 +127,7 @@ std::optional<WrongOperator> search_operators(const DiagnosisContext& context,
       wrong_nodes(context, culprit, kCandidate), {}, {}, [&](const std::string& module) {
         return has_interleaved_shards(context, module);
       }};
+  question.factor = culprit.fault.factor.value_or(1);
   for (Index value = 0; value < std::ssize(matcher.reference.values); ++value) {
     const StepValue& own = matcher.reference.values[value];
     if (own.step != context.step || (culprit.value && value >= *culprit.value) ||

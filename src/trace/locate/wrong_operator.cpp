@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "shardiff/trace/limits.hpp"
+
 namespace shardiff {
 namespace {
 
@@ -41,13 +43,17 @@ class OperatorSearch {
     });
     for (const Index node : fed_by(wrong)) wrong.erase(node);
     if (wrong.empty()) {
+      if (const auto node = bringer_of(question_.factor))
+        return WrongOperator{*node, FaultSource::Kind::last};
       const auto last = std::ranges::max_element(makers, {}, [&](Index node) {
         return std::tuple(agreement(node) != Agreement::equal, -at(node).rank, node);
       });
-      return WrongOperator{*last, FaultSource::Kind::last};
+      return WrongOperator{maker_of_values(*last), FaultSource::Kind::last};
     }
     const auto& [node, kind] = *std::ranges::min_element(
         wrong, {}, [](const auto& entry) { return std::pair(entry.second, entry.first); });
+    if (kind == Disagreement::same_size && maker_of_values(node) != node)
+      return WrongOperator{maker_of_values(node), FaultSource::Kind::last};
     return describe(node, kind);
   }
 
@@ -98,6 +104,55 @@ class OperatorSearch {
       if (!joined_.insert(peers.front()).second) continue;
       for (const Index peer : peers) reach(peer, peer, only_order);
     }
+  }
+
+  [[nodiscard]] bool is_open(Index node) const {
+    const auto& sums = at(node).sums;
+    return suspects_.contains(node) && agreement(node) == Agreement::none && sums &&
+           sums->is_float && element_count(sums->shape) > 1;
+  }
+
+  // The one input that may be wrong, back to where only the ranks run its code. That is far
+  // likelier to be at fault than code which both sides run.
+  [[nodiscard]] std::optional<Index> input_from_own_code(Index node) const {
+    auto inputs = operators_before(candidate_, node);
+    std::erase_if(inputs, [&](Index input) { return !is_open(input); });
+    if (inputs.size() != 1) return std::nullopt;
+    return matcher_.on_same_line(inputs.front()).empty() ? maker_of_values(inputs.front())
+                                                         : input_from_own_code(inputs.front());
+  }
+
+  // The first whose result is an input times the factor by which the wrong tensor is off.
+  [[nodiscard]] std::optional<Index> bringer_of(double factor) const {
+    for (const Index node : suspects_) {
+      for (const Index input :
+           is_open(node) ? operators_before(candidate_, node) : std::vector<Index>{}) {
+        const auto& [own, other] = std::tie(at(node).sums, at(input).sums);
+        if (own && other && own->shape == other->shape &&
+            std::abs(factor - 1) > kLargestTwinNoise &&
+            std::abs(std::sqrt(own->squares / other->squares) - factor) <= kTwinLimit * factor)
+          return node;
+      }
+    }
+    return std::nullopt;
+  }
+
+  // Goes back past the collectives, and the copies, which only hand on
+  // what was not right before.
+  [[nodiscard]] Index maker_of_values(Index node) const {
+    for (const Index input : operators_before(candidate_, node)) {
+      const auto& [own, other] = std::tie(at(node).sums, at(input).sums);
+      const bool is_collective = at(node).kind == StepNode::Kind::collective;
+      // It is right as one of several terms, but the others were overwritten.
+      const OperatorSites& sites = matcher_.candidate_sites();
+      if (is_collective && other && sites.earlier_uses(input) > sites.earlier_uses(node) &&
+          matcher_.search(input, false) == Agreement::none)
+        return input;
+      if (!own || !other || !is_open(input)) continue;
+      const bool is_copy = std::abs(own->squares - other->squares) <= kTwinLimit * own->squares;
+      if (is_collective || is_copy) return maker_of_values(input);
+    }
+    return node;
   }
 
   // Where the reference has one kernel, none of the ranks' steps towards it has an equal. But a
@@ -247,7 +302,7 @@ class OperatorSearch {
           std::ranges::any_of(operators_before(reference_, others.front()), has_its_size))
         return input;
     }
-    return std::nullopt;
+    return input_from_own_code(node);
   }
 
   [[nodiscard]] WrongOperator describe(Index node, Disagreement kind) const {

@@ -143,7 +143,7 @@ class Mixture(nn.Module):
         return x + weight[:, None] * self.exchange(y, received, sent)[back]
 
 
-@job(2, ok=CORRECT, not_unsorted=defect("1"), experts_averaged=defect("1.experts.*", "wrong-scale"))
+@job(2, ok=CORRECT, not_unsorted=defect("1"), experts_averaged=defect("gradients", "wrong-scale"))
 def experts(run):
     model = nn.Sequential(nn.Linear(8, 16), Mixture(run), nn.Linear(16, 4)).to(run.dtype)
     x = run.randn(61, 8) * 3
