@@ -1,9 +1,9 @@
 """What capturing and checking a training step cost.
 
-    steps.py SHARDIFF (model RELEASE_BINARY | growth)
+    steps.py SHARDIFF (model | growth)
 
 `model` is SmolLM2-135M in bf16 at 128 tokens, in one process and on 3 tensor-parallel ranks. It
-needs transformers, and the binary of a release whose capture-script writes format 1.
+needs transformers.
 """
 
 import json
@@ -25,9 +25,8 @@ PACKAGE = Path(__file__).resolve().parents[1] / "python"
 def capture_for(mode: str, model: Any, folder: str) -> AbstractContextManager[object]:
     if mode == "plain":
         return nullcontext()
-    options = {"compact": True} if mode == "compact" else {}
-    module = import_module("released_capture" if mode == "release" else "shardiff")
-    manager: AbstractContextManager[object] = module.capture(model, folder, **options)
+    capture = import_module("shardiff").capture
+    manager: AbstractContextManager[object] = capture(model, folder, compact=mode == "compact")
     return manager
 
 
@@ -91,7 +90,7 @@ def rank_main(mode: str, folder: str, *sizes: str) -> None:
 
 def run(mode: str, world: int, folder: str, *sizes: int) -> tuple[float, float, float]:
     """The slowest rank's seconds, and the megabytes of all ranks' memory and files."""
-    env = os.environ | {"WORLD_SIZE": str(world), "PYTHONPATH": f"{PACKAGE}:."}
+    env = os.environ | {"WORLD_SIZE": str(world), "PYTHONPATH": str(PACKAGE)}
     env |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "TRANSFORMERS_VERBOSITY": "error"}
     command = [sys.executable, SCRIPT, "rank", mode, os.path.abspath(folder), *map(str, sizes)]
     ranks = [
@@ -118,15 +117,12 @@ def check_seconds(binary: str, name: str) -> float:
     return min(times)
 
 
-def whole_model(binary: str, release: str) -> None:
-    Path("released_capture.py").write_bytes(subprocess.check_output([release, "capture-script"]))
+def whole_model(binary: str) -> None:
     costs = {
         mode: [run(mode, 1, f"{mode}-full"), run(mode, 3, f"{mode}-sharded")]
-        for mode in ("plain", "release", "shadow", "compact")
+        for mode in ("plain", "shadow", "compact")
     }
-    old_size, old_time = sum(c[2] for c in costs["release"]), check_seconds(release, "release")
     print(f"a plain step in 1 process: {costs['plain'][0][0]:.2f} s")
-    print(f"release: {old_size:.0f} MB, checked in {old_time:.1f} s")
     for mode in ("shadow", "compact"):
         for name, own, plain in zip(
             ("1 process", "3 ranks"), costs[mode], costs["plain"], strict=True
@@ -136,11 +132,7 @@ def whole_model(binary: str, release: str) -> None:
                 f"{own[0] / plain[0]:.1f} in time and {own[1] / plain[1]:.1f} in memory"
             )
         size, seconds = sum(c[2] for c in costs[mode]), check_seconds(binary, mode)
-        print(
-            f"{mode}: {size:.0f} MB, {size / old_size:.2f} of the release's; checked in "
-            f"{seconds:.1f} s, {seconds / old_time:.2f} of the release's",
-            flush=True,
-        )
+        print(f"{mode}: {size:.0f} MB, checked in {seconds:.1f} s", flush=True)
 
 
 def growth(binary: str) -> None:
@@ -168,7 +160,7 @@ if __name__ == "__main__":
     if sys.argv[1] == "rank":
         rank_main(*sys.argv[2:])
         sys.exit()
-    binaries = [os.path.abspath(word) for word in (sys.argv[1], *sys.argv[3:])]
+    shardiff = os.path.abspath(sys.argv[1])
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
-        whole_model(*binaries) if sys.argv[2] == "model" else growth(*binaries)
+        whole_model(shardiff) if sys.argv[2] == "model" else growth(shardiff)

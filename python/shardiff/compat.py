@@ -165,6 +165,11 @@ def process_groups() -> list[dist.ProcessGroup]:
     return list(dist.distributed_c10d._world.pg_map)
 
 
+def reduction_of(boxed: Any) -> str | None:
+    """Such as SUM, of the ReduceOp that an operator is given. PyTorch 2.6 does not tell."""
+    return dist.ReduceOp.RedOpType(boxed.op()).name if hasattr(boxed, "op") else None
+
+
 def source_rank(work: dist.Work) -> int:
     """In its group, of a receive from anyone."""
     return work._source_rank()

@@ -22,7 +22,7 @@ Totals StepValue::totals() const {
 }
 
 std::span<const double> Margins::along(std::size_t dim) const {
-  if (sums.empty()) return {};
+  if (sums.empty() || dim >= shape.size()) return {};
   const auto before = std::span(shape).first(dim);
   return sums.subspan(std::reduce(before.begin(), before.end()), shape[dim]);
 }

@@ -3,6 +3,7 @@
 
 #include "shardiff/capture/capture.hpp"
 #include "shardiff/capture/sums.hpp"
+#include "shardiff/capture/walks.hpp"
 
 namespace shardiff {
 namespace {
@@ -93,6 +94,10 @@ class LayerChain {
 StepGraph graph_of_layers(const Capture& capture) {
   StepGraph graph{.has_twins = false};
   for (const TensorMap& tensors : capture.ranks) LayerChain(tensors, graph).add(capture.layers);
+  // The first gradient to enter is that of the logits, which is largest at each target's id.
+  const auto first = std::ranges::find_if(graph.values, &StepValue::is_backward);
+  if (capture.graph) graph.vocabulary = vocabulary_sizes(*capture.graph);
+  if (first != graph.values.end()) graph.vocabulary.insert(first->width());
   link_graph(graph);
   return graph;
 }

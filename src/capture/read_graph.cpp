@@ -198,6 +198,7 @@ class RankReader {
       if (!entry.at("waited").is_null())
         own.waited =
             nodes_ + within(entry["waited"], std::ssize(graph_.nodes) - nodes_ + 1, "node");
+      own.takes_extreme = entry.at("reduction") == "MAX" || entry["reduction"] == "MIN";
       graph_.groups.insert(own.ranks);
       graph_.collectives.push_back(std::move(own));
     }
@@ -313,8 +314,10 @@ class RankReader {
         if (whole->size() != piece.count && whole->size() != 2 * piece.count)
           throw InputError("an end result does not fit the shape {}", shape_text(piece.shape));
       }
-      if (const Shape shape = entry.value("margins", Shape{}); !shape.empty())
-        piece.stored_margins = {shape, take_margins(shape, margins)};
+      const Shape summed = entry.value("margins", Shape{});
+      if (!summed.empty() && summed != piece.shape && piece.shape.size() != 1)
+        throw InputError("margins do not fit the shape {}", shape_text(piece.shape));
+      piece.stored_margins = {summed, take_margins(summed, margins)};
       graph_.ends.push_back(std::move(piece));
       const ShardSummary& start = graph_.ends[graph_.ends.back().start];
       if (!start.is_start() || start.names.empty() ||

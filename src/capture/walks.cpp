@@ -51,7 +51,7 @@ std::set<Index> vocabulary_sizes(const StepGraph& graph) {
     const bool has_ids = call.indices && (call.indices->size() == 1 || !takes_positions(call));
     if (call.tokens || has_ids) embeddings.insert(call.module);
   }
-  std::set<Index> sizes;
+  std::set<Index> sizes = graph.vocabulary;
   if (embeddings.empty()) return sizes;
   for (const auto& piece : graph.ends) {
     if (piece.kind == ShardSummary::Kind::parameter && piece.shape.size() == 2 &&

@@ -80,10 +80,11 @@ constexpr std::array kCauses{
     CauseRow{Cause::wrong_positions, "wrong-positions", Verdict::defect,
              "Give each rank its tokens' positions in the whole sequence, for queries and keys "
              "alike. In decoding, a new token's position is the number of tokens before it."},
-    CauseRow{Cause::wrong_mask, "wrong-mask", Verdict::defect,
-             "Build the mask from the tokens' positions in the whole sequence, and hide padding "
-             "and other documents. With fewer queries than keys, is_causal=True lines up the first "
-             "ones, not the last."},
+    CauseRow{
+        Cause::wrong_mask, "wrong-mask", Verdict::defect,
+        "Build the mask from the tokens' positions in the whole sequence, and hide padding "
+        "and other documents. If a kernel gets fewer queries than keys, is_causal=True lines up "
+        "the first ones, not the last."},
     CauseRow{Cause::head_mapping, "head-mapping", Verdict::defect,
              "Give query head h the keys and values of head h // (query heads per key head): use "
              "repeat_interleave, not repeat, and shard all three by the same groups."},

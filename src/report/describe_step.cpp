@@ -40,9 +40,11 @@ std::string line_text(const LineEntry& line, const std::vector<SourceEntry>& sou
   std::string text = frame_text(first);
   if (line.kind == differs) text += fmt::format(": {}.", name);
   if (line.kind == region)
-    text += fmt::format(": {}, or what follows it. Results agree up to there.", name);
-  if (line.kind == last) text += fmt::format(": {} made it.", name);
-  if (line.kind == first_use) text += fmt::format(": {} uses it as it is.", name);
+    text +=
+        fmt::format(": {}, or the code around it, which the reference computes otherwise.", name);
+  if (line.kind == last) text += fmt::format(": {} made the wrong values.", name);
+  if (line.kind == first_use)
+    text += fmt::format(": {} uses it as it is.", name.empty() ? "the optimizer" : name);
   if (line.kind == loss) text += " gives the loss its scale.";
   if (line.kind == update) text += " updates the parameters.";
   if (line.kind == call) text += " calls the module that has this tensor.";
@@ -185,15 +187,14 @@ void describe_step(const Report& report, const StepEntry& step, Document& docume
     document.tables.push_back(source_table(*source));
   }
   const auto is_named = [](const CauseEntry& cause) { return is_bad(cause.verdict); };
-  if (step.fault && step.fault->observation.empty() &&
+  if (step.fault && (step.fault->observation.empty() || step.fault->line) &&
       std::ranges::none_of(report.causes, is_named))
     document.statements.push_back(
-        {"Why",
-         fmt::format(
-             "No known cause fits{}. Start from {}: nothing before it was found to be wrong.",
-             step.fault->factor ? "" : ", and no single factor",
-             step.fault->line ? "that line"
-                              : "the code that computes this tensor, with its collectives")});
+        {"Why", fmt::format("No known cause fits{}. Start from {}.",
+                            step.fault->factor ? "" : ", and no single factor",
+                            step.fault->line
+                                ? "that line, and what it is given"
+                                : "the code that computes this tensor, with its collectives")});
   Table results{
       "End results", {"name", "kind", "step", "differs by", "limit", "verdict"}, {}, true};
   for (const auto& result : step.results) {

@@ -201,7 +201,7 @@ CauseWords words_for(const why::OtherRotation& found, Cause /*cause*/) {
             "embedding."};
   return {fmt::format("the {} match the reference's, rotated {}{}",
                       found.of_queries ? "queries" : "keys", offset_text(*found.offset),
-                      found.of_queries ? ", and not all keys are" : ""),
+                      found.of_queries ? ", while some keys are not shifted with them" : ""),
           "",
           {{"offset", *found.offset}}};
 }

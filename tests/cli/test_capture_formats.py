@@ -31,6 +31,11 @@ class Formats(Case):
                     report = self.report("check", first / "full", second / "faulty", status=1)
                     self.assertEqual(report["first_faulty"], "3")
 
+    def test_format_1_does_not_pass_a_gradient_on_one_side_only(self):
+        folder = OLD / "with-account"
+        report = self.report("check", folder / "full", folder / "detached", status=4)
+        self.assertIn("Only one capture has 0/grad_output", report["missing"][0]["what"])
+
     def test_format_3_has_its_schema_and_gives_a_line(self):
         MANIFEST.validate(manifest_of(GRAPH / "faulty" / "rank1.safetensors"))
         self.assertEqual(
@@ -70,7 +75,7 @@ class Formats(Case):
                 data[at : at + 8] = struct.pack("<q", dice.choice([0, 1, 2, 3, 9, -1, 2**62]))
             elif dice.random() < 0.8:
                 container[key] = dice.choice(
-                    [0, 1, 2, 5, -1, -7, 2**62, "", "update", [], [3], None]
+                    [0, 1, 2, 5, -1, -7, 2**62, "", "update", [], [3], [10, 1], None]
                 )
             else:
                 at = dice.randrange(len(data) // 8) * 8

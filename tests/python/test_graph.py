@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import jsonschema
@@ -104,11 +105,88 @@ def test_collectives_have_their_group_their_peer_and_their_wait():
     (step, nodes), (other, _) = (step_of(f"ranks/rank{rank}.safetensors") for rank in (0, 2))
     (reduced, sent), (_, received) = step["collectives"], other["collectives"]
     assert (reduced["group"], reduced["peer"]) == ([0, 1, 2], None)
+    assert reduced["reduction"] == "SUM"
     in_flight = [step["operators"][node[NODE_NAME]] for node in nodes[: reduced["waited"]]]
     assert "aten::cos" in in_flight
     assert "aten::sin" not in in_flight
     assert (sent["group"], sent["peer"], sent["sends"]) == ([0, 2], 2, True)
     assert (received["peer"], received["sends"], received["key"]) == (0, False, sent["key"])
+
+
+def test_a_collective_that_is_waited_for_through_its_future_is_not_kept():
+    def main(_rank):
+        model, sent = Model(), []
+        with shardiff.capture(model, "ranks"):
+            for _ in range(6):
+                y = model(torch.randn(7, 6)).detach().clone()
+                dist.all_reduce(y, async_op=True).get_future().wait()
+                sent.append(weakref.ref(y.untyped_storage()))
+            assert sum(each() is not None for each in sent) <= 2
+
+    on_ranks(main)
+
+
+def test_a_tensor_that_cannot_be_widened_has_no_sums():
+    model = Model()
+    with shardiff.capture(model, "full"):
+        model(torch.randn(7, 6)).sum().backward()
+        assert torch.zeros(4, dtype=torch.uint4).shape == (4,)
+    assert report("check", "full", "full")["verdict"] == "identical"
+
+
+def test_an_incomplete_capture_shows_no_token_id():
+    for side, scale in (("full", 1.0), ("faulty", 2.0)):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Embedding(900, 300), nn.Linear(300, 900))
+        with pytest.raises(ZeroDivisionError), shardiff.capture(model, side):
+            logits = model(torch.tensor([5, 6, 7]))
+            (logits.square().sum() + scale * logits[:, 777].sum()).backward()
+            _ = 1 / 0
+    fault = report("check", "full", "faulty")["step"]["fault"]
+    assert "columns" not in fault
+    assert 900 not in [each["extent"] for each in fault["maps"]]
+
+
+class NarrowSums(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, weight):
+        context.x = x
+        return x @ weight.T
+
+    @staticmethod
+    def backward(context, gradient):
+        return None, sum(
+            g.T @ x for g, x in zip(gradient.split(4), context.x.split(4), strict=True)
+        )
+
+
+class Reduce(torch.autograd.Function):
+    @staticmethod
+    def forward(_, x):
+        x = x.clone()
+        dist.all_reduce(x)
+        return x
+
+    @staticmethod
+    def backward(_, gradient):
+        return gradient
+
+
+def test_a_layer_that_is_reduced_later_is_still_held_to_its_formula():
+    def step(folder, rank=None):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(128, 32, False), nn.Identity(), nn.Linear(32, 8)).bfloat16()
+        x = torch.randn(512, 128).bfloat16()
+        if rank is not None:
+            x = x.chunk(2, 1)[rank]
+            model[0].weight = nn.Parameter(model[0].weight.detach().chunk(2, 1)[rank].clone())
+            model[0].forward = lambda x: NarrowSums.apply(x, model[0].weight)
+            model[1].forward = Reduce.apply
+        capture_step(model, folder, x, shadow=False)
+
+    step("full")
+    on_ranks(lambda rank: step("ranks", rank))
+    assert report("check", "full", "ranks")["verdict"] == "precision-loss"
 
 
 def test_the_printed_package_works_alone_and_has_twins():

@@ -1,4 +1,4 @@
-"""Captures correct and faulty models on 2 and 4 Gloo ranks, a folder each, under the one given."""
+"""Captures correct and faulty models on 2 and 4 Gloo ranks, without twins, a folder each."""
 
 import copy
 import json
@@ -45,7 +45,7 @@ def results_of(model, logits):
 
 def captured_step(model, folder, autocast=False, clip=False, **options):
     plain = results_of(model, step(model, autocast))
-    with capture(model, folder, **options) as recorder:
+    with capture(model, folder, shadow=False, **options) as recorder:
         logits = step(model, autocast)
         if clip:
             watched = [logits.detach().clone()] + [
@@ -131,7 +131,7 @@ def main():
     hook = odd.conv.weight.register_hook(lambda grad: 2 * grad)
     captured_step(odd, root / "odd-layers" / "hooked", clip=True)
     hook.remove()
-    with capture(odd, root / "odd-layers" / "freed"):
+    with capture(odd, root / "odd-layers" / "freed", shadow=False):
         step(odd)
         odd.offloaded.weight.grad.untyped_storage().resize_(0)
         odd.conv.weight.grad = odd.conv.weight.grad.to_sparse()

@@ -101,6 +101,7 @@ struct StepCollective {
   bool sends = true;
   bool receives = true;
   std::optional<Index> waited{};  // the first node after the program's wait
+  bool takes_extreme = false;     // the largest or the smallest
 };
 
 // Where the framework says that a rank's part of a tensor lies.
@@ -292,6 +293,7 @@ struct StepGraph {
   std::vector<AttentionCall> attentions;
   std::vector<GradientTerm> terms;
   std::vector<StepLoss> losses;
+  std::set<Index> vocabulary;     // sizes that are known to be one, where the calls do not show it
   std::set<std::string> outside;  // classes of modules that ran beside a model that was guessed
   bool has_errors = true;         // whether RowSums::errors were kept, or are truly zero
   std::set<std::vector<Index>> groups;                       // of global ranks that communicated

@@ -8,6 +8,7 @@ FREQUENCIES. It changes when elements move, and a shard's offset only turns it b
 from __future__ import annotations
 
 import math
+import re
 from functools import lru_cache
 
 import torch
@@ -17,7 +18,9 @@ from shardiff.format.summaries import run_length
 
 PERIOD = 65521
 FREQUENCIES = (25027, 27139, 17557, 9277, 14653, 21911)  # from the last dimension on, in a cycle
-WIDEST_ROW = 1 << 18  # the weights of a flat buffer would take more room than it does
+LONGEST_SIDE = 1 << 18  # the weights of a flat buffer would take more room than it does
+# PyTorch cannot widen these, such as bits8, uint4 and float4_e2m1fn_x2.
+PACKED = re.compile(r"torch\.(bits.*|u?int[1-7]|float4.*)")
 HIDDEN = -5e3  # masks add -1e4 or less, which would drown every other element
 
 
@@ -34,24 +37,27 @@ def weights_for(shape: tuple[int, ...], last: int, device: torch.device) -> Tens
 
 def start_sums(values: Tensor, may_be_masked: bool) -> tuple[Tensor, Tensor]:
     """The products with both sets of weights, and the squares. They stay on the device."""
-    values = values.double()
     shape, device = tuple(values.shape) or (1,), values.device
-    if shape[-1] > WIDEST_ROW:
-        products = values.new_full((3, 3), math.nan)
-        products[0, 0] = values.sum()
-        return products, torch.linalg.vector_norm(values).square()
     matrix = values.reshape(-1, shape[-1])
-    rows, columns = weights_for(shape[:-1], 1, device), weights_for(shape[-1:], 0, device)
+    has_weights = max(matrix.shape) <= LONGEST_SIDE
+    matrix = matrix if has_weights else matrix.reshape(-1, 1)
 
-    def of_run(run: Tensor, own_rows: Tensor) -> tuple[Tensor, Tensor]:
+    def of_run(first: int) -> tuple[Tensor, Tensor]:
+        run = matrix[first : first + step].double() if step < len(matrix) else matrix.double()
         run = torch.threshold(run, HIDDEN, 0) if may_be_masked else run
         flat = run.reshape(-1)
-        return own_rows.T.mm(run.mm(columns)), flat.dot(flat)
+        if not has_weights:
+            products = run.new_full((3, 3), math.nan)
+            products[0, 0] = flat.sum()
+            return products, flat.dot(flat)
+        rows = weights_for(shape[:-1], 1, device)
+        rows = rows[first : first + step] if step < len(matrix) else rows
+        return rows.T.mm(run.mm(weights_for(shape[-1:], 0, device))), flat.dot(flat)
 
-    step = max(1, run_length(values) // shape[-1])
-    if len(matrix) <= step:
-        return of_run(matrix, rows)
-    parts = list(map(of_run, torch.split(matrix, step), torch.split(rows, step)))
+    step = max(1, run_length(values) // matrix.shape[1])
+    parts = list(map(of_run, range(0, len(matrix), step)))
+    if len(parts) == 1:
+        return parts[0]
     return torch.stack([p for p, _ in parts]).sum(0), torch.stack([s for _, s in parts]).sum()
 
 

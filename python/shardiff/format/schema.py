@@ -57,4 +57,5 @@ class CollectiveEntry(TypedDict):
     group: list[int]  # global ranks
     peer: int | None  # of a send or a receive
     sends: bool
+    reduction: str | None  # such as SUM
     waited: int | None  # how many nodes there were when the program waited for it

@@ -1,7 +1,7 @@
 """Sums that stand for a tensor, whatever part of it a rank holds.
 
 Twins are too large to store. Each of these sums adds up over shards, so the binary can compare a
-whole with its pieces. docs/capture-format.md lists them, and trace/step.hpp reads them.
+whole with its pieces. docs/capture-format.md lists them, and capture/graph.hpp reads them.
 """
 
 from __future__ import annotations

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from shardiff.compat import in_backward
-from shardiff.format.operator_sums import finish_sums, start_sums
+from shardiff.format.operator_sums import PACKED, finish_sums, start_sums, weights_for
 from shardiff.format.schema import NO_CALL, CollectiveEntry, Kind, Node, Phase
 from shardiff.record.source_lines import SourceLines, Stack
 from shardiff.tensors import as_real, is_float
@@ -74,7 +74,7 @@ class Graph:
 
     def summarise(self, node: int, values: Tensor) -> None:
         """Call with the modes off. Of two calls for one node, the later counts."""
-        if not values.numel():
+        if not values.numel() or PACKED.fullmatch(str(values.dtype)):
             return
         is_forward = self.nodes[node * COLUMNS + Node._fields.index("phase")] == Phase.FORWARD
         values = as_real(values)
@@ -98,6 +98,7 @@ class Graph:
     def contents(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         with self.lock:
             self.finish_sums()
+            weights_for.cache_clear()
             summed = [node for nodes, _ in self.finished for node in nodes]
             sums = [each.cpu() for _, each in self.finished]
             tensors = {

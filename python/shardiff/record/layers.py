@@ -179,7 +179,7 @@ class LayerRecorder(TorchFunctionMode):
             function = getattr(func, "__name__", "")
             if (jump := rule_for(f"python::{function}").jump) is not None:
                 self.observer.event("choice" if jump is Jump.CHOICE else "kink", function)
-            if func is nn.functional.scaled_dot_product_attention:
+            if function == "scaled_dot_product_attention":  # context parallelism replaces it
                 self.observer.event("fused-attention", function)
                 result = func(*args, **kwargs)  # which refuses bad arguments in its own words
                 self.observer.note_attention(lambda: sdpa_arguments(*args, **kwargs))

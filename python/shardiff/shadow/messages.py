@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections import Counter
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 from torch import Tensor
 
-from shardiff.compat import storage_key
+from shardiff.compat import reduction_of, storage_key
 from shardiff.format.schema import CollectiveEntry, Kind, Sources
 from shardiff.record.graph import Graph
 from shardiff.shadow.operators import Operator
@@ -19,9 +20,11 @@ class MessageLog:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.counts: Counter[str] = Counter()
-        # Each with the storages that it writes.
-        self.unawaited: dict[dist.Work, list[tuple[CollectiveEntry, set[int]]]] = {}
-        self.coalesced: list[tuple[CollectiveEntry, set[int]]] | None = None
+        # A Work holds its tensors, and C++ may wait for it unseen, as DDP does.
+        self.by_work: WeakKeyDictionary[dist.Work, list[CollectiveEntry]] = WeakKeyDictionary()
+        self.latest: dist.Work | None = None  # kept, so that the program is given this very object
+        self.by_storage: dict[int, CollectiveEntry] = {}  # the latest that writes each
+        self.coalesced: list[CollectiveEntry] | None = None
 
     def add(
         self, operator: Operator, named: dict[str, Any], inputs: Sources, has_twins: bool
@@ -43,6 +46,7 @@ class MessageLog:
             group=ranks,
             peer=peer,
             sends=operator.rule.only_sends or not operator.rule.is_point_to_point,
+            reduction=reduction_of(named.get("reduce_op")),
             waited=None,
         )
         self.graph.collectives.append(entry)
@@ -51,34 +55,35 @@ class MessageLog:
     def note_start(
         self, entry: CollectiveEntry, work: dist.Work | None, received: list[Tensor]
     ) -> None:
-        pending = (entry, {storage_key(tensor) for tensor in received if has_values(tensor)})
-        if work is not None:
-            self.unawaited[work] = [pending]
-        elif self.coalesced is not None:
-            self.coalesced.append(pending)
+        self.by_storage |= {storage_key(tensor): entry for tensor in received if has_values(tensor)}
+        if work is None and self.coalesced is not None:
+            self.coalesced.append(entry)
         else:
-            entry["waited"] = len(self.graph)
+            self.hand_to(work, [entry])
 
     def begin_group(self) -> None:
         self.coalesced = []
 
     def end_group(self, work: dist.Work | None) -> None:
         group, self.coalesced = self.coalesced or [], None
-        if work is not None:
-            self.unawaited[work] = group
-        for entry, _ in group if work is None else ():
-            entry["waited"] = len(self.graph)
+        self.hand_to(work, group)
+
+    def hand_to(self, work: dist.Work | None, entries: list[CollectiveEntry]) -> None:
+        """With no Work, they have ended already."""
+        if work is None:
+            self.end(entries)
+        else:
+            self.by_work[work], self.latest = entries, work
 
     def note_wait(self, work: dist.Work) -> None:
-        for entry, _ in self.unawaited.pop(work, ()):
-            entry["waited"] = len(self.graph)
+        self.end(self.by_work.pop(work, []))
 
     def note_tensor_wait(self, tensor: Tensor) -> None:
         """A functional collective is waited for through its result."""
-        for work, pending in list(self.unawaited.items()):
-            if any(storage_key(tensor) in storages for _, storages in pending):
-                self.note_wait(work)
+        if (entry := self.by_storage.pop(storage_key(tensor), None)) is not None:
+            self.end([entry])
 
-    def forget_works(self) -> None:
-        """A Work holds its tensors, and C++ may have waited for it unseen, as DDP does."""
-        self.unawaited.clear()
+    def end(self, entries: list[CollectiveEntry]) -> None:
+        for entry in entries:
+            if entry["waited"] is None:
+                entry["waited"] = len(self.graph)

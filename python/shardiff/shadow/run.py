@@ -77,7 +77,7 @@ class ShadowRun(Observer):
         self.twins.memories.clear()
         self.twins.baselines.clear()
         self.mode.collectives.in_flight.collectives.clear()
-        self.mode.collectives.messages.forget_works()
+        self.mode.collectives.messages.latest = None
         self.mode.collectives.presence.leave()
 
     def twin(self, local: Tensor) -> Tensor | None:
@@ -122,7 +122,6 @@ class ShadowRun(Observer):
     def begin_step(self) -> None:
         """What the last step left is compared as its end results, so its history can go."""
         super().begin_step()
-        self.mode.collectives.messages.forget_works()
         for memory in list(self.twins.memories.values()):
             memory.sources, memory.marked_slice = NOTHING, None
 

@@ -15,10 +15,12 @@ Index line_of(const StepGraph& graph, const StepNode& node) {
   return stack.empty() ? -1 : stack.front();
 }
 
-// Zeros and single numbers agree with too much by chance.
+bool is_single(const OperatorTotal& total) { return total.count == std::ssize(total.nodes); }
+
+// Zeros agree with too much by chance, and so does a single number that is as round as a constant.
 bool is_informative(const OperatorTotal& total) {
   return total.squares > 0 && std::isfinite(total.squares + total.sum) &&
-         total.count > std::ssize(total.nodes);
+         (!is_single(total) || static_cast<float>(total.sum) != total.sum);
 }
 
 double ratio_of(const OperatorTotal& total) {
@@ -73,10 +75,10 @@ OperatorSites::OperatorSites(const StepGraph& graph, Index step)
     Index& earlier =
         in_any_layer.try_emplace({node.rank, without_numbers(module), code, repeat}, -1)
             .first->second;
-    places_[number] = {site, std::ssize(uses), uses.empty() ? earlier : -1};
+    places_[number] = {site, std::ssize(uses), uses.empty() ? earlier : -1, repeat};
     if (uses.empty()) earlier = number;
     uses.push_back(number);
-    by_code_[{node.rank, code}].push_back(number);
+    by_code_[{node.rank, code, repeat}].push_back(number);
   }
 }
 
@@ -99,13 +101,13 @@ const OperatorTotal& OperatorSites::total(Index site, const std::vector<Index>& 
   return total;
 }
 
-std::vector<const OperatorTotal*> OperatorSites::totals_of(Index node, bool with_other_uses) const {
-  const auto [site, use, earlier] = places_[node];
+std::vector<const OperatorTotal*> OperatorSites::totals_of(Index node) const {
+  const auto [site, use, earlier, repeat] = places_[node];
   if (site < 0 || !graph_.nodes[node].sums) return {};
   const Index rank = graph_.nodes[node].rank;
   std::vector<const OperatorTotal*> totals;
   for (const Index which : {use, kEvery}) {
-    if (which == kEvery && (!with_other_uses || sites_[site].at(rank).size() == 1)) break;
+    if (which == kEvery && sites_[site].at(rank).size() == 1) break;
     totals.push_back(&total(site, {rank}, which));
     for (const auto& group : groups_) {
       if (std::ranges::count(group, rank) > 0) totals.push_back(&total(site, group, which));
@@ -115,7 +117,7 @@ std::vector<const OperatorTotal*> OperatorSites::totals_of(Index node, bool with
 }
 
 std::vector<Index> OperatorSites::peers_of(Index node) const {
-  const auto [site, use, earlier] = places_[node];
+  const auto [site, use, earlier, repeat] = places_[node];
   // One line may receive activations on one rank, and gradients on another.
   if (site < 0 || graph_.nodes[node].kind == StepNode::Kind::collective) return {node};
   std::vector<Index> peers;
@@ -128,7 +130,8 @@ std::vector<Index> OperatorSites::peers_of(Index node) const {
 std::vector<Index> OperatorSites::with_same_code(Index node) const {
   constexpr Index kOnEachSide = 4;
   const StepNode& own = graph_.nodes[node];
-  const auto found = by_code_.find({own.rank, {own.name, line_of(graph_, own), own.phase}});
+  const auto found =
+      by_code_.find({own.rank, {own.name, line_of(graph_, own), own.phase}, places_[node].repeat});
   if (found == by_code_.end()) return {};
   const auto& all = found->second;
   const Index place = std::ranges::lower_bound(all, node) - all.begin();
@@ -201,6 +204,10 @@ Agreement OperatorMatcher::compare(const OperatorTotal& total, const OperatorTot
   // The squares of partial sums do not add up, but their other sums do.
   if (is_one && (total.nodes.size() == 1 || total.count <= wanted.count)) return Agreement::none;
   if (total.count > wanted.count * std::ssize(total.nodes)) return Agreement::none;
+  // Equal parts in a forward pass are copies of a mean.
+  const double as_copies = std::sqrt(total.squares * static_cast<double>(total.nodes.size()));
+  if (is_one && !first.makes_gradient() && std::abs(as_copies - norm) <= kTwinLimit * norm)
+    return Agreement::none;
   const auto is_whole = [&](Index node) {
     return candidate_.nodes[node].sums->shape == first.sums->shape;
   };
@@ -218,6 +225,11 @@ Agreement OperatorMatcher::compare(const OperatorTotal& total, const OperatorTot
   if (candidate_.nodes[total.nodes.front()].phase == StepNode::Phase::forward &&
       reference_.nodes[wanted.nodes.front()].makes_gradient())
     return Agreement::none;
+  // With noise, or with any factor, one number fits too many others.
+  const bool has_free_factor = is_gradient_[total.nodes.front()] && factors_.empty();
+  if ((is_single(total) || is_single(wanted)) &&
+      (limit_ > kLargestTwinNoise || has_free_factor || is_single(total) != is_single(wanted)))
+    return Agreement::none;
   if (!is_gradient_[total.nodes.front()]) return compare(total, wanted, 1);
   Agreement best = Agreement::none;
   for (const double factor : factors_) best = std::max(best, compare(total, wanted, factor));
@@ -225,10 +237,10 @@ Agreement OperatorMatcher::compare(const OperatorTotal& total, const OperatorTot
                           : best;
 }
 
-Agreement OperatorMatcher::search(Index node, bool with_other_uses) const {
+Agreement OperatorMatcher::search(Index node) const {
   const bool is_gradient = is_gradient_[node];
   Agreement best = Agreement::none;
-  for (const OperatorTotal* total : sites_[1].totals_of(node, with_other_uses)) {
+  for (const OperatorTotal* total : sites_[1].totals_of(node)) {
     if (!is_informative(*total)) continue;
     const auto look = [&](const auto& index, double centre, double reach) {
       for (auto each = index.lower_bound(centre - reach);
@@ -263,7 +275,7 @@ std::optional<Agreement> OperatorMatcher::agreement_of_copy(Index node, Index co
 
 Agreement OperatorMatcher::agreement_of(Index node, Index copies) const {
   if (const auto known = known_.find(node); known != known_.end()) return known->second;
-  Agreement agreement = search(node, true);
+  Agreement agreement = search(node);
   if (agreement == Agreement::none && copies < kLongestChainOfCopies)
     agreement = agreement_of_copy(node, copies).value_or(agreement);
   return known_[node] = agreement;

@@ -22,16 +22,13 @@ class OperatorSites {
   OperatorSites(const StepGraph& graph, Index step);
 
   // Those that the node is a part of, and first the node alone. None if it has no sums.
-  [[nodiscard]] std::vector<const OperatorTotal*> totals_of(Index node,
-                                                            bool with_other_uses = true) const;
-  // How often its rank had come to the same operator of the code before.
-  [[nodiscard]] Index earlier_uses(Index node) const { return places_[node].use; }
+  [[nodiscard]] std::vector<const OperatorTotal*> totals_of(Index node) const;
   // The same operator in the same call on every rank, with this one.
   [[nodiscard]] std::vector<Index> peers_of(Index node) const;
   // The same operator of the nearest earlier layer on that rank, or -1.
   [[nodiscard]] Index in_earlier_layer(Index node) const { return places_[node].earlier; }
 
-  // A few others on that rank that the same line and operator made, in any module.
+  // A few others on that rank that the same line and operator made, in other calls.
   [[nodiscard]] std::vector<Index> with_same_code(Index node) const;
 
  private:
@@ -41,6 +38,7 @@ class OperatorSites {
     Index site = -1;
     Index use = 0;  // how often its rank had come there before
     Index earlier = -1;
+    Index repeat = 0;  // of that code within its call, as in a loop
   };
   static constexpr Index kEvery = -1;
   [[nodiscard]] const OperatorTotal& total(Index site, const std::vector<Index>& ranks,
@@ -49,8 +47,8 @@ class OperatorSites {
   const StepGraph& graph_;
   RankGroups groups_;
   std::vector<SitePlace> places_;
-  std::map<std::pair<Index, Code>, std::vector<Index>> by_code_;  // on each rank
-  std::vector<std::map<Index, std::vector<Index>>> sites_;        // the nodes of each, by rank
+  std::map<std::tuple<Index, Code, Index>, std::vector<Index>> by_code_;  // with rank and repeat
+  std::vector<std::map<Index, std::vector<Index>>> sites_;  // the nodes of each, by rank
   mutable std::map<std::tuple<Index, std::vector<Index>, Index>, OperatorTotal> totals_;
 };
 
@@ -68,9 +66,6 @@ class OperatorMatcher {
   // With any operator of the reference, whatever it is called and wherever it is. `copies`
   // is how many were followed back to get here.
   [[nodiscard]] Agreement agreement_of(Index node, Index copies = 0) const;
-  // By its own sums, and not as a copy. `with_other_uses` also tries those of all its uses
-  // together.
-  [[nodiscard]] Agreement search(Index node, bool with_other_uses) const;
   [[nodiscard]] bool agrees_with(Index node, Index reference_node) const;
   // The factor between the two, if nothing else differs.
   [[nodiscard]] std::optional<double> factor_between(Index node, Index reference_node) const;
@@ -89,6 +84,7 @@ class OperatorMatcher {
   [[nodiscard]] Agreement compare(const OperatorTotal& total, const OperatorTotal& wanted) const;
   [[nodiscard]] Agreement order_of(const OperatorTotal& total, const OperatorSums& wanted,
                                    double factor, double tolerance) const;
+  [[nodiscard]] Agreement search(Index node) const;
   [[nodiscard]] std::optional<Agreement> agreement_of_copy(Index node, Index copies) const;
   using PairTest = std::function<bool(const OperatorTotal&, const OperatorTotal&)>;
   [[nodiscard]] bool any_pair(Index node, Index reference_node, const PairTest& holds) const;

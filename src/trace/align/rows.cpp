@@ -107,7 +107,8 @@ class RowSearch {
     const Index first = match_.missing.front();
     const auto factors = assembly.index.multiples_of(key(first, assembly), free_tolerance(first));
     if (factors.empty() ||
-        factors.front() - factors.back() <= match_.factor_slack() * std::abs(factors.front()))
+        (has_direction(value_) &&
+         factors.front() - factors.back() <= match_.factor_slack() * std::abs(factors.front())))
       return std::nullopt;
     const auto voters = std::span(match_.missing).first(std::min(kVoters, match_.missing.size()));
     std::optional<double> best;

@@ -230,7 +230,9 @@ std::optional<StepCause> attention_cause(const DiagnosisContext& context, Culpri
   }
   if (after == nullptr) return std::nullopt;
   // The scores show early if the softmax is a module, and so does a wrong table of rotations.
-  const bool is_under_way = graph.calls[own.call].parent == after->call;
+  const auto is_own = [&](const auto& each) { return owner_of(each.name) == graph.module_of(own); };
+  const bool is_under_way = graph.calls[own.call].parent == after->call &&
+                            std::ranges::none_of(context.parameters, is_own);
   auto finding = test_attention(context, value, *after);
   return finding && (is_under_way || finding->cause == Cause::wrong_positions) ? finding
                                                                                : std::nullopt;

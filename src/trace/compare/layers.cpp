@@ -65,13 +65,29 @@ bool is_reduced_later(const StepGraph& graph, const Finding& cause) {
   return false;
 }
 
-void take_out(const std::set<std::string>& names, Judgement& layers) {
-  const auto is_named = [&](const std::string& layer) { return names.contains(module_of(layer)); };
-  if (layers.jump && is_named(layers.jump->before)) layers.jump.reset();
-  std::erase_if(layers.tensors, [&](const auto& each) { return is_named(each.layer); });
-  std::erase_if(layers.layers, [&](const auto& each) { return is_named(each.name); });
-  std::erase_if(layers.causes,
-                [&](const Finding& each) { return each.is_fault() && is_named(each.layer); });
+void take_out(const std::function<bool(const TensorJudgement&)>& is_cleared, Judgement& layers) {
+  std::erase_if(layers.tensors, is_cleared);
+  const auto worst_in = [&](const std::optional<std::string>& layer) {
+    std::optional<Verdict> worst;
+    for (const auto& tensor : layers.tensors) {
+      if (tensor.layer == layer.value_or(tensor.layer)) worst = std::max(worst, {tensor.verdict});
+    }
+    return worst;
+  };
+  const auto is_left = [&](const std::string& name) {
+    return std::ranges::count(layers.tensors, name, &TensorJudgement::name) > 0;
+  };
+  if (layers.jump && !is_left(layers.jump->tensor)) layers.jump.reset();
+  std::erase_if(layers.causes, [&](const Finding& each) {
+    return each.is_fault() && std::ranges::none_of(each.tensors, is_left);
+  });
+  std::erase_if(layers.layers, [&](const auto& each) { return !worst_in(each.name); });
+  for (auto& layer : layers.layers) layer.verdict = worst_in(layer.name).value_or(layer.verdict);
+  layers.verdict = worst_in(std::nullopt).value_or(Verdict::identical);
+  const auto first = std::ranges::find_if(
+      layers.tensors, [](const auto& each) { return each.verdict != Verdict::identical; });
+  layers.first_different =
+      first == layers.tensors.end() ? std::nullopt : std::optional(module_of(first->layer));
 }
 
 }  // namespace
@@ -94,14 +110,19 @@ Strings clear_right_layers(const Matcher& matcher, const Ends& ends, Judgement& 
         others.insert(module_of(tensor.layer));
     }
   }
-  std::set<std::string> right = others;
+  std::set<std::string> right;
   for (const Finding& cause : layers.causes) {
     // Columns may be read in the order that they have, as those of a fused projection are.
     if ((cause.cause == Cause::shard_order && are_ends_right) ||
         (cause.cause == Cause::missing_reduction && is_reduced_later(matcher.candidate, cause)))
-      right.insert(module_of(cause.layer));
+      right.insert(cause.tensors.begin(), cause.tensors.end());
   }
-  take_out(right, layers);
+  if (!others.empty() || !right.empty())
+    take_out(
+        [&](const auto& each) {
+          return right.contains(each.name) || others.contains(module_of(each.layer));
+        },
+        layers);
   return {others.begin(), others.end()};
 }
 
@@ -110,7 +131,8 @@ void clear_operand_faults(Judgement& layers) {
   for (const auto& tensor : layers.tensors) {
     if (!tensor.is_result && is_fault(tensor.verdict)) names.insert(module_of(tensor.layer));
   }
-  take_out(names, layers);
+  if (!names.empty())
+    take_out([&](const auto& each) { return names.contains(module_of(each.layer)); }, layers);
 }
 
 std::optional<StepFault> fault_in_layers(const Judgement& layers) {

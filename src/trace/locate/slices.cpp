@@ -51,7 +51,8 @@ std::vector<SliceMap> maps_of(const SharedParameter& parameter, const ShardSumma
   if (start.shape != whole.shape) {
     auto map = placed_shard(whole.shape, start);
     if (!map) map = locate_shard(whole.margins(), start.margins());
-    return map ? std::vector{*map} : std::vector<SliceMap>{};
+    return map && whole.margins().shape == whole.shape ? std::vector{*map}
+                                                       : std::vector<SliceMap>{};
   }
   std::vector<SliceMap> maps;
   for (std::size_t dim = 0; parameter.same_order && dim < whole.shape.size(); ++dim) {
@@ -161,7 +162,8 @@ std::optional<double> narrow_down(const DiagnosisContext& context, const EndResu
     for (const auto& [dim, indices] : maps) {
       const auto own = sums_of(whole, is_update ? &before.front() : nullptr, dim);
       const auto theirs = sums_of(piece, is_update ? &before.back() : nullptr, dim);
-      for (std::size_t i = 0; i < theirs.size() && !own.empty(); ++i) {
+      if (std::ssize(own) != whole.shape[dim] || theirs.size() != indices.size()) continue;
+      for (std::size_t i = 0; i < theirs.size(); ++i) {
         if (indices[i] < 0) continue;
         const bool is_wrong = std::abs(own[indices[i]] - theirs[i]) > tolerance;
         by_dim[dim].by_rank[piece.rank][indices[i]] = is_wrong;

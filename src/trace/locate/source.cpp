@@ -127,6 +127,9 @@ std::optional<WrongOperator> search_operators(const DiagnosisContext& context,
       wrong_nodes(context, culprit, kCandidate), {}, {}, [&](const std::string& module) {
         return has_interleaved_shards(context, module);
       }};
+  question.counts_scalars = culprit.fault.place.kind == Place::Kind::clip &&
+                            context.matcher.has_twins() && culprit.end != nullptr &&
+                            culprit.end->result.limit <= kLargestTwinNoise;
   question.factor = culprit.fault.factor.value_or(1);
   for (Index value = 0; value < std::ssize(matcher.reference.values); ++value) {
     const StepValue& own = matcher.reference.values[value];
@@ -162,6 +165,12 @@ std::optional<WrongOperator> operator_for(const DiagnosisContext& context, const
     if (const auto use = first_use_of(graph, nodes)) return as(use, FaultSource::Kind::first_use);
   }
   const auto found = search_operators(context, culprit);
+  // A collective that leaves a partial sum has the wrong group, or takes a mean.
+  for (const Index input :
+       found&& culprit.partial_sum ? operators_before(graph, found->node) : std::vector<Index>{}) {
+    if (graph.nodes[input].kind == StepNode::Kind::collective)
+      return as(input, FaultSource::Kind::last);
+  }
   // The loss has a factor that no averaging over the ranks or micro-batches would give it.
   const auto is_whole = [](double factor) {
     return std::abs(factor - std::round(factor)) < kSameWeight * factor;
@@ -174,10 +183,30 @@ std::optional<WrongOperator> operator_for(const DiagnosisContext& context, const
   return found;
 }
 
+// The last operator on a gradient in the code that follows each micro-batch's backward pass.
+std::optional<Index> last_between_passes(const StepGraph& graph, Index step) {
+  std::optional<Index> latest;
+  std::optional<Index> found;
+  for (Index number = 0; const StepNode& node : graph.nodes) {
+    const Index own = number++;
+    if (node.rank != 0 || node.step != step || !node.sums) continue;
+    if (node.phase == StepNode::Phase::backward) found = latest;
+    if (node.phase == StepNode::Phase::after_backward && node.sums->is_float &&
+        element_count(node.sums->shape) > 1 && !node.inputs.empty())
+      latest = own;
+  }
+  return found;
+}
+
 // Some causes know their code better than the sums do.
 std::optional<WrongOperator> operator_for_cause(const DiagnosisContext& context,
                                                 const Culprit& culprit) {
   const auto& cause = culprit.fault.cause;
+  const auto* terms = cause ? std::get_if<why::WrongTerms>(&cause->evidence) : nullptr;
+  if (terms != nullptr && !terms->odd.passes.empty()) {
+    if (const auto node = last_between_passes(context.matcher.candidate, context.step))
+      return WrongOperator{*node, FaultSource::Kind::last};
+  }
   const bool weighs_tokens = cause && cause->cause == Cause::token_weights;
   const bool is_optimizers =
       culprit.stage == Stage::update &&
@@ -226,8 +255,12 @@ void add_source(const DiagnosisContext& context, Culprit& culprit) {
   FaultSource source;
   if (const auto& found = culprit.wrong_operator) {
     const StepNode& node = graph.nodes[found->node];
-    source = {culprit.partial_sum ? FaultSource::Kind::first_use : found->kind,
-              found->kind < FaultSource::Kind::loss ? graph.operators[node.name] : ""};
+    const bool is_use = culprit.partial_sum && node.kind != StepNode::Kind::collective;
+    source = {is_use ? FaultSource::Kind::first_use : found->kind,
+              found->kind < FaultSource::Kind::loss && (node.phase != StepNode::Phase::update ||
+                                                        found->kind != FaultSource::Kind::first_use)
+                  ? graph.operators[node.name]
+                  : ""};
     source.frames[fault.side] = frames_of(graph, node.stack);
     const StepGraph& reference = context.matcher.reference;
     if (found->counterpart)

@@ -37,9 +37,9 @@ class OperatorSearch {
       if (const auto kind = disagreement_of(node); kind != Disagreement::unknown)
         wrong[node] = kind;
     }
-    const auto cleared = feeding_right_results(wrong);
+    cleared_ = feeding_right_results(wrong);
     std::erase_if(wrong, [&](const auto& entry) {
-      return entry.second == Disagreement::same_size && cleared.contains(entry.first);
+      return cleared_.contains(entry.first) && counterparts_of(entry.first).empty();
     });
     for (const Index node : fed_by(wrong)) wrong.erase(node);
     if (wrong.empty()) {
@@ -109,14 +109,17 @@ class OperatorSearch {
   [[nodiscard]] bool is_open(Index node) const {
     const auto& sums = at(node).sums;
     return suspects_.contains(node) && agreement(node) == Agreement::none && sums &&
-           sums->is_float && element_count(sums->shape) > 1;
+           sums->squares > 0 && (question_.counts_scalars || element_count(sums->shape) > 1);
   }
 
   // The one input that may be wrong, back to where only the ranks run its code. That is far
   // likelier to be at fault than code which both sides run.
   [[nodiscard]] std::optional<Index> input_from_own_code(Index node) const {
     auto inputs = operators_before(candidate_, node);
-    std::erase_if(inputs, [&](Index input) { return !is_open(input); });
+    std::erase_if(inputs, [&](Index input) {
+      const bool has_moved = suspects_.contains(input) && agreement(input) == Agreement::reordered;
+      return !(is_open(input) || has_moved) || cleared_.contains(input);
+    });
     if (inputs.size() != 1) return std::nullopt;
     return matcher_.on_same_line(inputs.front()).empty() ? maker_of_values(inputs.front())
                                                          : input_from_own_code(inputs.front());
@@ -137,19 +140,15 @@ class OperatorSearch {
     return std::nullopt;
   }
 
-  // Goes back past the collectives, and the copies, which only hand on
-  // what was not right before.
+  // Goes back past collectives and copies, which only hand on what was not right before.
   [[nodiscard]] Index maker_of_values(Index node) const {
-    for (const Index input : operators_before(candidate_, node)) {
+    const auto inputs = operators_before(candidate_, node);
+    for (const Index input : inputs) {
       const auto& [own, other] = std::tie(at(node).sums, at(input).sums);
       const bool is_collective = at(node).kind == StepNode::Kind::collective;
-      // It is right as one of several terms, but the others were overwritten.
-      const OperatorSites& sites = matcher_.candidate_sites();
-      if (is_collective && other && sites.earlier_uses(input) > sites.earlier_uses(node) &&
-          matcher_.search(input, false) == Agreement::none)
-        return input;
-      if (!own || !other || !is_open(input)) continue;
-      const bool is_copy = std::abs(own->squares - other->squares) <= kTwinLimit * own->squares;
+      if (!own || !other || !is_open(input) || element_count(own->shape) == 1) continue;
+      const bool is_copy = inputs.size() == 1 &&
+                           std::abs(own->squares - other->squares) <= kTwinLimit * own->squares;
       if (is_collective || is_copy) return maker_of_values(input);
     }
     return node;
@@ -164,7 +163,7 @@ class OperatorSearch {
     std::set<Index> feeding;
     for (Index node = std::ssize(candidate_.nodes) - 1; node >= 0; --node) {
       const StepNode& own = at(node);
-      if (own.call < 0 || !calls.contains({own.call, own.phase}) || !own.is_operator()) continue;
+      if (!calls.contains({own.call, own.phase}) || !own.is_operator()) continue;
       const bool is_right = own.sums && own.sums->is_float && agreement(node) == Agreement::equal;
       if (is_right || feeding.contains(node)) feeding.insert(own.inputs.begin(), own.inputs.end());
     }
@@ -204,8 +203,14 @@ class OperatorSearch {
 
   [[nodiscard]] Disagreement disagreement_of(Index node) const {
     const auto& sums = at(node).sums;
+    if (question_.counts_scalars && is_open(node) && element_count(sums->shape) == 1)
+      return only_adds(node) ? Disagreement::unknown : Disagreement::same_size;
     if (!at(node).is_operator() || !sums || element_count(sums->shape) == 1 || sums->squares == 0)
       return zeroed(node) ? Disagreement::same_code : Disagreement::unknown;
+    // Gradients are only ever added.
+    if (at(node).kind == StepNode::Kind::collective && at(node).makes_gradient() &&
+        at(node).record >= 0 && candidate_.collectives[at(node).record].takes_extreme)
+      return Disagreement::same_code;
     // An earlier layer was right all the same.
     const Index earlier = matcher_.candidate_sites().in_earlier_layer(node);
     if (earlier >= 0 && !suspects_.contains(earlier) && agreement(earlier) <= agreement(node))
@@ -223,6 +228,15 @@ class OperatorSearch {
     });
     const bool is_comparable = keeps_shape || (reads_values && has_size_of_some_result(node));
     return sums->is_float && is_comparable ? Disagreement::same_size : Disagreement::unknown;
+  }
+
+  // The reference may add the same terms in another order, and then has none of the running sums.
+  [[nodiscard]] bool only_adds(Index node) const {
+    double rest = 0;
+    for (const Index input : operators_before(candidate_, node))
+      rest += at(input).sums.value_or(OperatorSums{}).sum;
+    const double own = at(node).sums.value_or(OperatorSums{}).sum;
+    return rest == 0 || std::abs(rest - own) <= kTwinLimit * std::abs(own);
   }
 
   // Whether it is all zeros, where the reference's never is.
@@ -330,6 +344,7 @@ class OperatorSearch {
   std::map<Index, std::vector<Index>> region_;  // each node, with those in the region that it feeds
   std::set<Index> suspects_;                    // the rest only lead to a result in another order
   std::set<Index> joined_;
+  std::set<Index> cleared_;
   mutable std::map<Index, bool> uncomparable_;  // filled in the order of the nodes
 };
 

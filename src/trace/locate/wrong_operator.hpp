@@ -15,7 +15,8 @@ struct OperatorQuestion {
   std::set<Index> complete;
   // Whether a module's shards of its parameters lie in another order than that of the ranks.
   std::function<bool(const std::string&)> has_interleaved_shards;
-  double factor = 1;  // if that is all that is wrong with the tensor
+  bool counts_scalars = false;  // as in clipping, where one number is all that is wrong
+  double factor = 1;            // if that is all that is wrong with the tensor
 };
 
 // Nothing if no operator made the tensor.

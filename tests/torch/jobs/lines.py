@@ -122,7 +122,12 @@ def head_size(run):
         model(x).float().square().sum().backward()
 
 
-@job(2, ok=CORRECT, overwritten=defect("gradients", "dropped-terms", line="flat.copy_(part)"))
+@job(
+    2,
+    ok=CORRECT,
+    overwritten=defect("gradients", "dropped-terms", line="flat.copy_(part)"),
+    largest=defect("gradients", line="ReduceOp.MAX"),
+)
 def flat_gradient(run):
     """Each micro-batch's gradients go into one buffer in fp32."""
     model = nn.Sequential(nn.Linear(12, 20), nn.Tanh(), nn.Linear(20, 8)).to(run.dtype)
@@ -139,6 +144,42 @@ def flat_gradient(run):
             else:
                 flat.add_(part)
         if run.sharded:
-            dist.all_reduce(flat)
+            dist.all_reduce(flat, dist.ReduceOp.MAX if run.has("largest") else dist.ReduceOp.SUM)
         for parameter, gradient in zip(parameters, flat.split(sizes), strict=True):
             parameter.grad.copy_(gradient.view_as(parameter))
+
+
+@job(2, ok=CORRECT, own_norm=defect("clip", "missing-reduction", line="squares.sqrt()"))
+def own_clip(run):
+    """Each rank has some of a layer's outputs."""
+    model, x = nn.Linear(12, 20, False).to(run.dtype), run.randn(16, 12)
+    model.weight = nn.Parameter(run.share(model.weight.detach()).clone())
+    with run.capture(model):
+        model(x).float().square().sum().backward()
+        squares = model.weight.grad.float().square().sum()
+        if run.sharded and not run.has("own_norm"):
+            dist.all_reduce(squares)
+        norm = squares.sqrt()
+        factor = (0.1 / norm).clamp(max=1)
+        model.weight.grad.mul_(factor)
+
+
+class Positioned(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(12, 20), nn.Linear(20, 8)
+
+    def forward(self, x, positions):
+        angles = positions.float()[:, None] / torch.arange(1, 21)
+        return self.last(self.first(x) * angles.cos().to(x.dtype))
+
+
+@job(2, ok=CORRECT, one_short=defect("model", line="positions = positions - run.rank"))
+def own_positions(run):
+    model, x = Positioned().to(run.dtype), run.randn(16, 12)
+    with run.capture(model):
+        positions = run.share(torch.arange(16))
+        if run.has("one_short"):
+            positions = positions - run.rank
+        model(run.share(x), positions).float().square().sum().backward()
+        sum_gradients(run, model.parameters())
