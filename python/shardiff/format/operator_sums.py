@@ -24,6 +24,10 @@ PACKED = re.compile(r"torch\.(bits.*|u?int[1-7]|float4.*)")
 HIDDEN = -5e3  # masks add -1e4 or less, which would drown every other element
 
 
+def has_weights(shape: tuple[int, ...]) -> bool:
+    return max(math.prod(shape[:-1]), shape[-1]) <= LONGEST_SIDE
+
+
 @lru_cache(maxsize=64)
 def weights_for(shape: tuple[int, ...], last: int, device: torch.device) -> Tensor:
     """Rows of 1, cosine and sine. The last of these dimensions has FREQUENCIES[last]."""
@@ -35,33 +39,33 @@ def weights_for(shape: tuple[int, ...], last: int, device: torch.device) -> Tens
     return torch.stack([torch.ones_like(angles), angles.cos(), angles.sin()], 1)
 
 
-def start_sums(values: Tensor, may_be_masked: bool) -> tuple[Tensor, Tensor]:
-    """The products with both sets of weights, and the squares. They stay on the device."""
-    shape, device = tuple(values.shape) or (1,), values.device
-    matrix = values.reshape(-1, shape[-1])
-    has_weights = max(matrix.shape) <= LONGEST_SIDE
-    matrix = matrix if has_weights else matrix.reshape(-1, 1)
-
-    def of_run(first: int) -> tuple[Tensor, Tensor]:
-        run = matrix[first : first + step].double() if step < len(matrix) else matrix.double()
-        run = torch.threshold(run, HIDDEN, 0) if may_be_masked else run
-        flat = run.reshape(-1)
-        if not has_weights:
-            products = run.new_full((3, 3), math.nan)
-            products[0, 0] = flat.sum()
-            return products, flat.dot(flat)
-        rows = weights_for(shape[:-1], 1, device)
-        rows = rows[first : first + step] if step < len(matrix) else rows
-        return rows.T.mm(run.mm(weights_for(shape[-1:], 0, device))), flat.dot(flat)
-
-    step = max(1, run_length(values) // matrix.shape[1])
-    parts = list(map(of_run, range(0, len(matrix), step)))
-    if len(parts) == 1:
-        return parts[0]
-    return torch.stack([p for p, _ in parts]).sum(0), torch.stack([s for _, s in parts]).sum()
-
-
-def finish_sums(started: list[tuple[Tensor, Tensor]]) -> Tensor:
-    """A row for each. They must be on one device."""
-    p, squares = (torch.stack(each) for each in zip(*started, strict=True))
+def sums_of_rows(rows: Tensor, shape: tuple[int, ...], first: int, may_be_masked: bool) -> Tensor:
+    """`rows` is [tensors, rows, columns] in fp64. They begin at row `first` of that shape."""
+    rows = torch.threshold(rows, HIDDEN, 0) if may_be_masked else rows
+    flat = rows.flatten(1)
+    squares = flat[0].dot(flat[0])[None] if len(flat) == 1 else flat.square().sum(1)
+    if not has_weights(shape):
+        unknown = torch.full_like(squares, math.nan)
+        return torch.stack([rows.sum((1, 2)), squares, unknown, unknown], 1)
+    left = weights_for(shape[:-1], 1, rows.device)[first : first + rows.shape[1]]
+    p = left.T.expand(len(rows), -1, -1).bmm(rows) @ weights_for(shape[-1:], 0, rows.device)
     return torch.stack([p[:, 0, 0], squares, p[:, 1, 1] - p[:, 2, 2], p[:, 1, 2] + p[:, 2, 1]], 1)
+
+
+def sums_of_large(values: Tensor, may_be_masked: bool) -> Tensor:
+    """A row of four. It is widened one run at a time."""
+    shape = tuple(values.shape)
+    matrix = values.reshape(1, -1, shape[-1] if has_weights(shape) else 1)
+    step = max(1, run_length(values) // matrix.shape[2])
+    parts = [
+        sums_of_rows(run.double(), shape, number * step, may_be_masked)
+        for number, run in enumerate(torch.split(matrix, step, 1))
+    ]
+    return torch.cat(parts).sum(0, keepdim=True)
+
+
+def sums_of_small(alike: list[Tensor], may_be_masked: bool) -> Tensor:
+    """A row of four for each of some fp64 tensors of one shape."""
+    shape = tuple(alike[0].shape) or (1,)
+    rows = torch.stack(alike).reshape(len(alike), -1, shape[-1])
+    return sums_of_rows(rows, shape, 0, may_be_masked)

@@ -6,18 +6,22 @@ import threading
 from array import array
 from collections import defaultdict
 from collections.abc import Collection
+from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardiff.compat import in_backward
-from shardiff.format.operator_sums import PACKED, finish_sums, start_sums, weights_for
+from shardiff.format.operator_sums import PACKED, sums_of_large, sums_of_small, weights_for
 from shardiff.format.schema import NO_CALL, CollectiveEntry, Kind, Node, Phase
 from shardiff.record.source_lines import SourceLines, Stack
 from shardiff.tensors import as_real, is_float
 
-SUMS_AT_ONCE = 1024  # then they become one tensor, since each costs more than its numbers do
+# Launching the kernels costs more than summing so few elements, so such results are copied, and
+# summed many at a time.
+SMALL_RESULT = 1 << 14
+RESULTS_AT_ONCE = 256
 COLUMNS = len(Node._fields)
 
 Position = tuple[int, int, Phase]  # a stack's number, a module call and a phase
@@ -38,9 +42,10 @@ class Graph:
         self.nodes, self.edges = array("q"), array("q")
         self.names: dict[str, int] = {}
         self.stacks: dict[Stack, int] = {}
-        self.shapes: dict[int, tuple[int, ...]] = {}  # each summed node's entry in /shapes
-        self.started: dict[torch.device, dict[int, tuple[Tensor, Tensor]]] = defaultdict(dict)
-        self.finished: list[tuple[list[int], Tensor]] = []
+        self.shapes: list[int] = []
+        self.sums: list[Tensor] = []
+        # By node: a small result, whether it had floats, and whether it is of a forward pass.
+        self.waiting: dict[int, tuple[Tensor, bool, bool]] = {}
         self.lock = threading.Lock()  # a future's callbacks run in the backend's threads
 
     def __len__(self) -> int:
@@ -78,17 +83,28 @@ class Graph:
             return
         is_forward = self.nodes[node * COLUMNS + Node._fields.index("phase")] == Phase.FORWARD
         values = as_real(values)
-        sums = start_sums(values, may_be_masked=is_forward)
         with self.lock:
-            self.shapes[node] = (node, int(is_float(values)), values.dim(), *values.shape)
-            self.started[values.device][node] = sums
-            if len(self.started[values.device]) >= SUMS_AT_ONCE:
-                self.finish_sums()
+            self.waiting.pop(node, None)
+            if values.numel() > SMALL_RESULT:
+                self.add_shape(node, values, is_float(values))
+                self.sums.append(sums_of_large(values, may_be_masked=is_forward))
+                return
+            self.waiting[node] = values.to(torch.float64, copy=True), is_float(values), is_forward
+            if len(self.waiting) >= RESULTS_AT_ONCE:
+                self.sum_waiting()
 
-    def finish_sums(self) -> None:
-        for started in self.started.values():
-            self.finished.append((list(started), finish_sums(list(started.values()))))
-        self.started.clear()
+    def add_shape(self, node: int, values: Tensor, has_floats: bool) -> None:
+        self.shapes += (node, int(has_floats), values.dim(), *values.shape)
+
+    def sum_waiting(self) -> None:
+        groups: dict[tuple[torch.device, torch.Size, bool], list[int]] = defaultdict(list)
+        for node, (values, _, is_forward) in self.waiting.items():
+            groups[values.device, values.shape, is_forward].append(node)
+        for (_, _, is_forward), nodes in groups.items():
+            for node in nodes:
+                self.add_shape(node, *self.waiting[node][:2])
+            self.sums.append(sums_of_small([self.waiting[n][0] for n in nodes], is_forward))
+        self.waiting.clear()
 
     def forget_calls(self) -> None:
         """For a capture that is dropped. Its operators stay, since their results may be used."""
@@ -97,14 +113,15 @@ class Graph:
 
     def contents(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         with self.lock:
-            self.finish_sums()
+            self.sum_waiting()
             weights_for.cache_clear()
-            summed = [node for nodes, _ in self.finished for node in nodes]
-            sums = [each.cpu() for _, each in self.finished]
+            # Each copy to the host waits for the device, so there is one for each run of them.
+            runs = groupby(self.sums, lambda each: each.device)
+            sums = [torch.cat(list(run)).cpu() for _, run in runs]
             tensors = {
                 "/nodes": integers(self.nodes).view(-1, COLUMNS),
                 "/edges": integers(self.edges),
-                "/shapes": integers([n for node in summed for n in self.shapes[node]]),
+                "/shapes": integers(self.shapes),
             } | ({"/sums": torch.cat(sums)} if sums else {})
             manifest = {
                 "operators": list(self.names),

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import gc
 from contextlib import ExitStack
+from itertools import compress
 from typing import Any
 
 from torch import Tensor
@@ -28,12 +29,15 @@ def has_own_memory(tensor: Tensor) -> bool:
     return is_aligned and (not tensor.is_cpu or storage.resizable())
 
 
+def with_subclasses(kind: type) -> set[type]:
+    return {kind}.union(*map(with_subclasses, type.__subclasses__(kind)))
+
+
 def live_tensors() -> list[Tensor]:
     """Those that Python knows of, and whose own memory can be read."""
-    objects = gc.get_objects()
     # isinstance() would wake lazy modules and proxies.
-    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, Tensor)}
-    return [each for each in objects if type(each) in kinds and has_own_memory(each)]
+    objects, is_tensor = gc.get_objects(), with_subclasses(Tensor).__contains__
+    return list(filter(has_own_memory, compress(objects, map(is_tensor, map(type, objects)))))
 
 
 def watch_earlier_tensors(twins: Twins, cleanup: ExitStack) -> None:
