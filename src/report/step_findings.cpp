@@ -61,7 +61,7 @@ std::vector<SourceEntry> source_entries(const StepFault& fault) {
 
 std::optional<Finding> cause_of(const std::optional<StepFault>& fault) {
   if (!fault || !fault->cause) return std::nullopt;
-  const Finding finding = finding_for(*fault->cause);
+  Finding finding = finding_for(*fault->cause);
   if (!finding.tensors.empty()) return finding;  // a layer's, which is placed already
   return finding.found_in(kSideNames[fault->side], fault->tensor, shown_name(fault->place));
 }

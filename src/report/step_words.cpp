@@ -7,7 +7,7 @@ namespace shardiff {
 namespace {
 
 template <class... Cases>
-struct Overloaded : Cases... {
+struct Overloaded : Cases... {  // NOLINT(misc-multiple-inheritance): each is a lambda
   using Cases::operator()...;
 };
 template <class... Cases>

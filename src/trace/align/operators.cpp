@@ -52,6 +52,29 @@ std::vector<bool> gradients_in(const StepGraph& graph) {
   return is_gradient;
 }
 
+// Shards lie side by side in the order of their ranks. With any other cut, the order is not known.
+Agreement order_of(const OperatorTotal& total, const OperatorSums& wanted, double factor,
+                   double tolerance) {
+  const Shape& whole = wanted.shape;
+  std::set<std::size_t> cuts;
+  for (const OperatorSums* part : total.parts) {
+    const Shape& shape = part->shape;
+    if (shape.size() != whole.size()) return Agreement::unordered;
+    for (std::size_t dim = 0; dim < whole.size(); ++dim) {
+      if (shape[dim] != whole[dim]) cuts.insert(dim);
+    }
+  }
+  if (cuts.size() > 1 || (!cuts.empty() && total.count != element_count(whole)))
+    return Agreement::unordered;
+  std::complex<double> wave;
+  for (Index offset = 0; const OperatorSums* part : total.parts) {
+    wave += cuts.empty() ? part->wave
+                         : part->wave * wave_turn(whole.size() - 1 - *cuts.begin(), offset);
+    offset += cuts.empty() ? 0 : part->shape[*cuts.begin()];
+  }
+  return are_near(wave / factor, wanted.wave, tolerance) ? Agreement::equal : Agreement::reordered;
+}
+
 }  // namespace
 
 OperatorSites::OperatorSites(const StepGraph& graph, Index step)
@@ -93,6 +116,7 @@ const OperatorTotal& OperatorSites::total(Index site, const std::vector<Index>& 
       const auto& sums = graph_.nodes[node].sums;
       if (!sums) continue;
       total.nodes.push_back(node);
+      total.parts.push_back(&*sums);
       total.sum += sums->sum;
       total.squares += sums->squares;
       total.count += element_count(sums->shape);
@@ -161,30 +185,6 @@ OperatorMatcher::OperatorMatcher(const StepGraph& reference, const StepGraph& ca
   }
 }
 
-// Shards lie side by side in the order of their ranks. With any other cut, the order is not known.
-Agreement OperatorMatcher::order_of(const OperatorTotal& total, const OperatorSums& wanted,
-                                    double factor, double tolerance) const {
-  const Shape& whole = wanted.shape;
-  std::set<std::size_t> cuts;
-  for (const Index node : total.nodes) {
-    const Shape& shape = candidate_.nodes[node].sums->shape;
-    if (shape.size() != whole.size()) return Agreement::unordered;
-    for (std::size_t dim = 0; dim < whole.size(); ++dim) {
-      if (shape[dim] != whole[dim]) cuts.insert(dim);
-    }
-  }
-  if (cuts.size() > 1 || (!cuts.empty() && total.count != element_count(whole)))
-    return Agreement::unordered;
-  std::complex<double> wave;
-  for (Index offset = 0; const Index node : total.nodes) {
-    const OperatorSums& part = *candidate_.nodes[node].sums;
-    wave +=
-        cuts.empty() ? part.wave : part.wave * wave_turn(whole.size() - 1 - *cuts.begin(), offset);
-    offset += cuts.empty() ? 0 : part.shape[*cuts.begin()];
-  }
-  return are_near(wave / factor, wanted.wave, tolerance) ? Agreement::equal : Agreement::reordered;
-}
-
 Agreement OperatorMatcher::compare(const OperatorTotal& total, const OperatorTotal& wanted,
                                    double factor) const {
   const double tolerance = limit_ * std::max(scale_of(wanted), scale_of(total) / std::abs(factor));
@@ -200,7 +200,8 @@ Agreement OperatorMatcher::compare(const OperatorTotal& total, const OperatorTot
   const bool is_one = wanted.nodes.size() == 1;
   const double norm = std::sqrt(wanted.squares);
   if (std::abs((std::sqrt(total.squares) / std::abs(factor)) - norm) <= limit_ * norm)
-    return is_one ? order_of(total, *first.sums, factor, tolerance) : Agreement::unordered;
+    return is_one ? order_of(total, *wanted.parts.front(), factor, tolerance)
+                  : Agreement::unordered;
   // The squares of partial sums do not add up, but their other sums do.
   if (is_one && (total.nodes.size() == 1 || total.count <= wanted.count)) return Agreement::none;
   if (total.count > wanted.count * std::ssize(total.nodes)) return Agreement::none;
@@ -208,11 +209,11 @@ Agreement OperatorMatcher::compare(const OperatorTotal& total, const OperatorTot
   const double as_copies = std::sqrt(total.squares * static_cast<double>(total.nodes.size()));
   if (is_one && !first.makes_gradient() && std::abs(as_copies - norm) <= kTwinLimit * norm)
     return Agreement::none;
-  const auto is_whole = [&](Index node) {
-    return candidate_.nodes[node].sums->shape == first.sums->shape;
+  const auto is_whole = [&](const auto* part) {
+    return part->shape == wanted.parts.front()->shape;
   };
-  const Agreement order = is_one && std::ranges::all_of(total.nodes, is_whole)
-                              ? order_of(total, *first.sums, factor, tolerance)
+  const Agreement order = is_one && std::ranges::all_of(total.parts, is_whole)
+                              ? order_of(total, *wanted.parts.front(), factor, tolerance)
                               : Agreement::unordered;
   // Without the wave, one number is all the evidence.
   const bool is_enough =

@@ -11,6 +11,7 @@ namespace shardiff {
 // ranks or calls.
 struct OperatorTotal {
   std::vector<Index> nodes;
+  std::vector<const OperatorSums*> parts;  // of each of those
   double sum = 0;
   double squares = 0;
   Index count = 0;
@@ -82,8 +83,6 @@ class OperatorMatcher {
   [[nodiscard]] Agreement compare(const OperatorTotal& total, const OperatorTotal& wanted,
                                   double factor) const;
   [[nodiscard]] Agreement compare(const OperatorTotal& total, const OperatorTotal& wanted) const;
-  [[nodiscard]] Agreement order_of(const OperatorTotal& total, const OperatorSums& wanted,
-                                   double factor, double tolerance) const;
   [[nodiscard]] Agreement search(Index node) const;
   [[nodiscard]] std::optional<Agreement> agreement_of_copy(Index node, Index copies) const;
   using PairTest = std::function<bool(const OperatorTotal&, const OperatorTotal&)>;

@@ -63,7 +63,7 @@ class FaultSearch {
     // A gradient that is right but for extra rows may lie beside a later call's wrong ones.
     if (values_[*first].is_backward() && matcher_.match_of(*first).missing.empty() &&
         statuses_.of(*first) == MatchStatus::differs)
-      first = first_guilty(suspects, true).value_or(*first);
+      first.emplace(first_guilty(suspects, true).value_or(*first));
     const StepValue& own = values_[*first];
     Culprit culprit{.stage = stage_of(own),
                     .fault = fault_at(statuses_, *first),

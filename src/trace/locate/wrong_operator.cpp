@@ -203,7 +203,7 @@ class OperatorSearch {
 
   [[nodiscard]] Disagreement disagreement_of(Index node) const {
     const auto& sums = at(node).sums;
-    if (question_.counts_scalars && is_open(node) && element_count(sums->shape) == 1)
+    if (question_.counts_scalars && is_open(node) && sums && element_count(sums->shape) == 1)
       return only_adds(node) ? Disagreement::unknown : Disagreement::same_size;
     if (!at(node).is_operator() || !sums || element_count(sums->shape) == 1 || sums->squares == 0)
       return zeroed(node) ? Disagreement::same_code : Disagreement::unknown;
