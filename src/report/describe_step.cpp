@@ -42,7 +42,7 @@ std::string line_text(const LineEntry& line, const std::vector<SourceEntry>& sou
   if (line.kind == region)
     text +=
         fmt::format(": {}, or the code around it, which the reference computes otherwise.", name);
-  if (line.kind == last) text += fmt::format(": {} made the wrong values.", name);
+  if (line.kind == last) text += fmt::format(": {}, or code that feeds it.", name);
   if (line.kind == first_use)
     text += fmt::format(": {} uses it as it is.", name.empty() ? "the optimizer" : name);
   if (line.kind == loss) text += " gives the loss its scale.";

@@ -20,6 +20,15 @@ bool widths_add_up(const StepGraph& graph, const std::vector<Index>& values, Ind
   return widest < width && total >= width && total - width < widest;
 }
 
+// Equal activations that add up to the whole are copies of a mean, and no partial sums.
+bool are_copies(const StepGraph& graph, const std::vector<Index>& values) {
+  const StepValue& first = graph.values[values.front()];
+  return !first.is_backward() && std::ranges::all_of(values, [&](Index other) {
+    return std::ranges::equal(first.rows, graph.values[other].rows, {}, &RowSums::scattered,
+                              &RowSums::scattered);
+  });
+}
+
 }  // namespace
 
 RowKey key_of(const RowSums& row, ColumnOrder order, Index width) {
@@ -126,12 +135,14 @@ void Assemblies::add_next() {
         if (const auto found = held.find(rank); found != held.end())
           members.push_back(found->second);
       }
-      if (members.size() > 1 && (!joins || widths_add_up(graph_, members, width_)))
+      if (members.size() > 1 &&
+          (joins ? widths_add_up(graph_, members, width_) : !are_copies(graph_, members)))
         sets.insert(members);
     }
   }
   for (const auto& [shape, members] : by_shape) {
-    if (way == Way::summed_over_calls && members.size() > 1) sets.insert(members);
+    if (way == Way::summed_over_calls && members.size() > 1 && !are_copies(graph_, members))
+      sets.insert(members);
   }
   for (const auto& members : sets) add_block(members, assembly);
   if (assembly.rows.empty()) return;

@@ -106,6 +106,8 @@ std::optional<StepCause> terms_cause(const DiagnosisContext& context, Culprit& c
     const auto own = joined_margin(pair[0], shape, dim);
     const auto theirs = joined_margin(pair[1], shape, dim);
     if (own.empty() || theirs.empty() || distance(own, theirs) <= tolerance) continue;
+    // Such as the sums over a vocabulary, which cancel: any weights near zero would fit them.
+    if (distance(own, own, 0) <= 8 * tolerance) continue;
     if (context.step > 0) {
       const auto earlier =
           context.wholes(parameter, ShardSummary::Kind::gradient, context.step - 1);

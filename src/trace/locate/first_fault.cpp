@@ -58,20 +58,21 @@ class FaultSearch {
         is_noisy_ ? in_step_ : ancestors_of(matcher_.reference, wrong_sources_, [&](Index v) {
           return values_[v].is_backward() || statuses_.of(v) != MatchStatus::agrees;
         });
-    auto first = first_guilty(suspects, false);
-    if (!first) return blame_end_result();
+    const auto guilty = first_guilty(suspects, false);
+    if (!guilty) return blame_end_result();
+    Index first = *guilty;
     // A gradient that is right but for extra rows may lie beside a later call's wrong ones.
-    if (values_[*first].is_backward() && matcher_.match_of(*first).missing.empty() &&
-        statuses_.of(*first) == MatchStatus::differs)
-      first.emplace(first_guilty(suspects, true).value_or(*first));
-    const StepValue& own = values_[*first];
+    if (values_[first].is_backward() && matcher_.match_of(first).missing.empty() &&
+        statuses_.of(first) == MatchStatus::differs)
+      first = first_guilty(suspects, true).value_or(first);
+    const StepValue& own = values_[first];
     Culprit culprit{.stage = stage_of(own),
-                    .fault = fault_at(statuses_, *first),
-                    .value = *first,
-                    .doubt = doubt_about(*first)};
+                    .fault = fault_at(statuses_, first),
+                    .value = first,
+                    .doubt = doubt_about(first)};
     if (!own.is_backward()) culprit.call = own.call;
-    if (!matcher_.follows_collective(*first, kCandidate) &&
-        statuses_.of(*first) == MatchStatus::differs)
+    if (!matcher_.follows_collective(first, kCandidate) &&
+        statuses_.of(first) == MatchStatus::differs)
       blame_partial_sums(own.from.values, own.is_backward(), culprit);
     if (!culprit.doubt) culprit.doubt = attention_doubt(culprit);
     return culprit;

@@ -292,6 +292,10 @@ StepFault fault_at(const MatchStatuses& statuses, Index value) {
     return fault;
   }
   fault.difference = (match.greatest_factor - match.least_factor) / std::abs(match.greatest_factor);
+  // Only the loss may give a factor of its own to all rows.
+  if (!own.is_backward() || !sources.empty())
+    fault.difference = std::max(std::abs((match.least_factor / before) - 1),
+                                std::abs((match.greatest_factor / before) - 1));
   fault.observation = factors_of(match);
   return fault;
 }

@@ -96,6 +96,7 @@ def ring(run):
     ok=CORRECT,
     local_width=defect("0.attention", "wrong-scale", line="scores = scores / size"),
     largest=defect("0.attention", line="dist.all_reduce(y, dist.ReduceOp.MAX)"),
+    mean=defect("0.attention", "wrong-scale", line="SumForward.apply(y) / run.world"),
 )
 def head_size(run):
     def attend(q, k, v):
@@ -105,6 +106,8 @@ def head_size(run):
         return (scores.sigmoid() / 10) @ v
 
     def reduce(_module, _args, y):
+        if run.has("mean"):
+            return SumForward.apply(y) / run.world
         if not run.has("largest"):
             return SumForward.apply(y)
         dist.all_reduce(y, dist.ReduceOp.MAX)
