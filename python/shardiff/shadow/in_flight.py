@@ -7,6 +7,7 @@ or a raw kernel, such as Megatron's clipping, could change the result unnoticed.
 from __future__ import annotations
 
 import threading
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import ref
@@ -31,6 +32,20 @@ class Collective:
     # In a group, NCCL keeps no reference to what it is given, and starts only at the group's end.
     twin_operands: Any
     thread: int = field(default_factory=threading.get_ident)  # that started it
+
+    def has_result(self) -> bool:
+        """Gloo wakes whoever waits for the future, as DDP does, just before it marks its Work.
+
+        On a device, a future is done as soon as the collective is queued.
+        """
+        if self.work is None:
+            return False
+        storages = [own() for own, _, _ in self.written]
+        if storages and all(s is not None and s.device.type == "cpu" for s in storages):
+            with suppress(RuntimeError):  # a receive has no future
+                if self.work.get_future().done():
+                    return True
+        return self.work.is_completed()
 
 
 class InFlight:
@@ -81,7 +96,7 @@ class InFlight:
                 own() is storage and (transfer.first, transfer.end) == span
                 for own, _, transfer in each.written
             )
-            return is_awaited or each.work.is_completed()
+            return is_awaited or each.has_result()
 
         self.settle(list(filter(has_ended, self.collectives)))
 
