@@ -5,9 +5,12 @@ frameworks/ has those of FSDP and DTensor. CI runs this with the oldest and the 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import sys
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -106,6 +109,11 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() >= 0
 
 
+def in_foreign_thread() -> bool:
+    """One that C++ started, as Gloo does for its own copies. Autograd's does not count."""
+    return isinstance(threading.current_thread(), threading._DummyThread) and not in_backward()
+
+
 # ---- Tensors
 
 negated_view = torch._neg_view
@@ -116,6 +124,10 @@ is_functorch_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
 
 def storage_key(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
+
+
+def write_count(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def base_of(view: Tensor) -> Tensor | None:
@@ -150,6 +162,28 @@ def is_initialised(module: nn.Module) -> bool:
 
 def is_compiled(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
+@contextmanager
+def on_eager_call(see: Callable[[], object]) -> Iterator[None]:
+    """Of compiled code that the stance makes run eagerly.
+
+    flex_attention and torch.cond use Dynamo themselves, only to trace, which does not count.
+    """
+    from torch._dynamo import config, eval_frame
+
+    original = eval_frame._callback_from_stance
+
+    def callback_from_stance(callback: Any) -> Any:
+        caller = str(sys._getframe(2).f_globals.get("__name__"))
+        only_traces = caller.startswith(("torch.nn.attention", "torch._higher_order_ops"))
+        used = original(callback)
+        if used is None and callback not in (None, False) and not (config.disable or only_traces):
+            see()
+        return used
+
+    with patch.object(eval_frame, "_callback_from_stance", callback_from_stance):
+        yield
 
 
 # ---- Process groups

@@ -59,6 +59,17 @@ NodeLists StepGraph::users() const {
   return all;
 }
 
+std::vector<SourceFrame> StepGraph::frames_of(Index stack) const {
+  std::vector<SourceFrame> found;
+  for (const Index frame : stacks[stack]) found.push_back(frames[frame]);
+  return found;
+}
+
+bool StepGraph::has_event(StepEvent::Kind kind, Index step) const {
+  return std::ranges::any_of(
+      events, [&](const StepEvent& event) { return event.kind == kind && event.step == step; });
+}
+
 const StepEvent* StepGraph::event_in(const Ancestry& from, StepEvent::Kind kind) const {
   const Index number = from.events[static_cast<std::size_t>(kind)];
   return number == 0 ? nullptr : &events[number - 1];

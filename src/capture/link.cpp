@@ -105,6 +105,7 @@ void link_graph(StepGraph& graph) {
   AncestryFinder finder(graph);
   for (StepValue& value : graph.values) value.from = finder.before(graph.nodes[value.node].inputs);
   for (ShardSummary& end : graph.ends) {
+    if (end.kind == ShardSummary::Kind::state) end.from = finder.before(end.inputs);
     if (end.kind != ShardSummary::Kind::gradient) continue;
     end.from = finder.before(end.arrived);
     finder.add_events(end.inputs, end.from);

@@ -110,8 +110,9 @@ class RankReader {
     read_terms();
     read_updates();
     for (const auto& entry : step_.at("losses"))
-      graph_.losses.push_back(
-          {step_of(entry), entry.at("real"), entry.at("twin"), entry.at("dtype")});
+      graph_.losses.push_back({step_of(entry), entry.at("real"), entry.at("twin"),
+                               entry.at("dtype"), rank_, nodes_in(entry, "inputs"),
+                               entry.value("complete", false)});
     for (const auto& entry : step_.at("axes"))
       graph_.axes[entry.at("ranks")].insert(entry.at("name").get<std::string>());
   }
@@ -199,6 +200,11 @@ class RankReader {
         own.waited =
             nodes_ + within(entry["waited"], std::ssize(graph_.nodes) - nodes_ + 1, "node");
       own.takes_extreme = entry.at("reduction") == "MAX" || entry["reduction"] == "MIN";
+      const std::string& name = graph_.operators[graph_.nodes[own.node].name];
+      // PyTorch 2.6 does not tell the reduction.
+      own.adds = entry["reduction"] == "SUM" ||
+                 (entry["reduction"].is_null() && name.find("reduce") != std::string::npos);
+      own.is_broadcast = name == "c10d::broadcast_";
       graph_.groups.insert(own.ranks);
       graph_.collectives.push_back(std::move(own));
     }
@@ -211,13 +217,17 @@ class RankReader {
           {rank_,
            position_in<StepEvent::Kind>(
                {"lost", "imported", "exported", "constant", "random", "choice", "near-tie", "kink",
-                "flipped", "fused-attention", "cast"},
+                "flipped", "fused-attention", "cast", "earlier", "early-read", "early-write",
+                "rounded-integer", "overflow-check", "compiled"},
                entry.at("kind")),
            entry.at("what"),
            module.is_null() ? std::nullopt : std::optional(module.get<std::string>()),
            step_of(entry), entry.at("backward"), entry.at("dtype"), entry.at("count"),
            entry.value("value", 0.0),
-           claim_node(entry, StepNode::Kind::event, std::ssize(graph_.events))});
+           claim_node(entry, StepNode::Kind::event, std::ssize(graph_.events)),
+           entry.value("squares", 0.0)});
+      if (const Json after = entry.value("after", Json()); !after.is_null())
+        graph_.events.back().after = node_at(after);
     }
   }
 
@@ -270,12 +280,20 @@ class RankReader {
     for (const auto& entry : step_.at("values")) {
       const auto& own = sums[within(entry.at("sums"), std::ssize(sums), "summary")];
       const StepValue& value = graph_.values.emplace_back(
-          StepValue{rank_, calls_ + within(entry.at("call"), std::ssize(step_["calls"]), "call"),
+          StepValue{rank_,
+                    calls_ + within(entry.at("call"), std::ssize(step_["calls"]), "call"),
                     position_in<StepValue::Role>({"input", "output", "grad_output", "grad_input"},
                                                  entry.at("role")),
-                    entry.at("slot"), step_of(entry), entry.at("shape"), entry.at("dtype"),
-                    claim_node(entry, StepNode::Kind::value, std::ssize(graph_.values)), own.first,
-                    own.second});
+                    entry.at("slot"),
+                    step_of(entry),
+                    entry.at("shape"),
+                    entry.at("dtype"),
+                    claim_node(entry, StepNode::Kind::value, std::ssize(graph_.values)),
+                    own.first,
+                    own.second,
+                    {},
+                    entry.value("partial", false),
+                    entry.value("placement", Json::object()).value("whole", Shape{})});
       if (element_count(value.shape) != std::ssize(value.rows) * value.width())
         throw InputError("a summary does not fit the shape {}", shape_text(value.shape));
     }
@@ -287,8 +305,8 @@ class RankReader {
     for (Index number = 0; const auto& entry : step_.at("ends")) {
       ShardSummary piece{
           .rank = rank_,
-          .kind = position_in<ShardSummary::Kind>({"parameter", "buffer", "gradient", "update"},
-                                                  entry.at("kind")),
+          .kind = position_in<ShardSummary::Kind>(
+              {"parameter", "buffer", "gradient", "update", "state"}, entry.at("kind")),
           .start = ends_ + within(entry.at("start"), number + 1, "parameter"),
           .step = step_of(entry),
           .first = entry.at("first"),
@@ -299,13 +317,20 @@ class RankReader {
           .inputs = nodes_in(entry, "inputs"),
           .names = entry.value("names", Strings{}),
           .holds = entry.value("holds", ""),
+          .writes = entry.value("writes", Index{0}),
+          .broadcast_in = nodes_in(entry, "broadcast_in"),
+          .role = position_in<ShardSummary::Role>({"buffer", "average", "carried", "input"},
+                                                  entry.value("role", "buffer")),
+          .input_squares = entry.value("input_squares", 0.0),
           .seen_by_optimizer = entry.value("seen_by_optimizer", false),
           .absent = entry.value("absent", false),
           .partial = entry.value("partial", std::vector<Index>{}),
           .factor = entry.value("factor", 1.0),
           .clip = entry.value("clip", 1.0),
           .arrived = nodes_in(entry, "arrived"),
-          .unclipped = nodes_in(entry, entry.contains("unclipped") ? "unclipped" : "inputs")};
+          .unclipped = nodes_in(entry, entry.contains("unclipped") ? "unclipped" : "inputs"),
+          .stepped_in = entry.value("stepped_in", ""),
+          .clipped_in_python = entry.value("clipped_in_python", false)};
       if (const auto found = entry.find("placement"); found != entry.end())
         piece.placement = placement_from(*found, piece.shape);
       if (const auto whole = tensor_named(fmt::format("/end/{}", number++))) {
@@ -320,8 +345,9 @@ class RankReader {
       piece.stored_margins = {summed, take_margins(summed, margins)};
       graph_.ends.push_back(std::move(piece));
       const ShardSummary& start = graph_.ends[graph_.ends.back().start];
-      if (!start.is_start() || start.names.empty() ||
-          (graph_.ends.back().is_start() && &start != &graph_.ends.back()))
+      const ShardSummary& own = graph_.ends.back();
+      const bool is_own_start = own.is_start() || own.kind == ShardSummary::Kind::state;
+      if (start.names.empty() || (is_own_start ? &start != &own : !start.is_start()))
         throw InputError("an end result belongs to no parameter");
     }
   }
@@ -416,6 +442,11 @@ void add_rank(StepGraph& graph, const Json& manifest, std::vector<StepNode> node
   const Json& step = manifest.at("step");
   RankReader(graph, step, tensors).read(std::move(nodes), manifest.at("global_rank"));
   graph.has_twins = graph.has_twins && step.at("twins").get<bool>();
+  graph.idle.merge(step.value("idle", std::set<std::string>{}));
+  graph.is_whole_model = manifest.value("only", Strings{}).empty();
+  graph.has_states = step.contains("idle");
+  graph.is_open_ended = step.value("open_ended", false);
+  if (graph.global_ranks.empty()) graph.seed = step.value("seed", "");
   graph.outside.merge(manifest.value("outside", std::set<std::string>{}));
   graph.global_ranks.push_back(manifest.at("global_rank"));
 }

@@ -32,6 +32,66 @@ std::vector<Index> operators_before(const StepGraph& graph, Index node) {
   return found;
 }
 
+bool was_reduced(const StepGraph& graph, const ShardSummary& gradient, bool since_arrival) {
+  // The program may add up what it gathers or receives.
+  const auto can_add_up = [](const StepCollective& each) {
+    return each.ranks.size() > 1 && !each.takes_extreme && !each.is_broadcast;
+  };
+  std::set<Index> seen;
+  if (since_arrival) seen.insert(gradient.arrived.begin(), gradient.arrived.end());
+  for (std::vector<Index> pending = gradient.unclipped; !pending.empty();) {
+    const StepNode& node = graph.nodes[pending.back()];
+    const bool is_new = seen.insert(pending.back()).second;
+    pending.pop_back();
+    if (!is_new) continue;
+    const bool is_number = node.sums && element_count(node.sums->shape) == 1 && gradient.count > 1;
+    const bool is_forward = graph.has_operators() && node.phase == StepNode::Phase::forward;
+    if (is_number || is_forward) continue;
+    if (node.kind == StepNode::Kind::collective &&
+        (node.record < 0 || can_add_up(graph.collectives[node.record])))
+      return true;
+    if (node.is_operator()) pending.insert(pending.end(), node.inputs.begin(), node.inputs.end());
+  }
+  return !gradient.partial.empty();
+}
+
+bool next_collective(const StepGraph& graph, const NodeLists& users, Index node, Index least,
+                     Index operators) {
+  const bool is_backward = graph.nodes[node].phase == StepNode::Phase::backward;
+  std::set<Index> seen;
+  for (std::vector<std::pair<Index, Index>> pending{{node, 0}}; !pending.empty();) {
+    const auto [from, depth] = pending.back();
+    pending.pop_back();
+    for (const Index user : users[from]) {
+      const StepNode& each = graph.nodes[user];
+      if (!is_backward && each.phase == StepNode::Phase::backward) continue;
+      if (each.kind == StepNode::Kind::collective) return true;
+      const bool is_smaller = each.sums && element_count(each.sums->shape) < least;
+      if (each.kind != StepNode::Kind::exchange && !is_smaller && depth < operators &&
+          seen.insert(user).second)
+        pending.emplace_back(user, depth + 1);
+    }
+  }
+  return false;
+}
+
+const StepCollective* sum_of_copy(const StepGraph& graph, Index node) {
+  constexpr Index kFurthest = 64;  // nodes
+  const auto& sums = graph.nodes[node].sums;
+  std::set<Index> copies{node};
+  for (Index next = node + 1; sums && next < std::min(node + kFurthest, std::ssize(graph.nodes));
+       ++next) {
+    const StepNode& each = graph.nodes[next];
+    if (std::ranges::none_of(each.inputs, [&](Index input) { return copies.contains(input); }))
+      continue;
+    if (each.kind == StepNode::Kind::collective && each.record >= 0)
+      return graph.collectives[each.record].adds ? &graph.collectives[each.record] : nullptr;
+    if (!each.sums || std::abs(each.sums->squares - sums->squares) <= 1e-12 * sums->squares)
+      copies.insert(next);
+  }
+  return nullptr;
+}
+
 Index outermost_call(const StepGraph& graph, Index call) {
   while (graph.calls[call].parent >= 0) call = graph.calls[call].parent;
   return call;

@@ -1,6 +1,7 @@
 #include "shardiff/study/check.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <filesystem>
 
 #include "command.hpp"
@@ -38,6 +39,15 @@ bool names_captures(const Strings& words) {
          (!names_operator || std::filesystem::is_directory(words.back()));
 }
 
+double sensitivity_from(const std::string& text) {
+  const bool is_percent = text.ends_with('%');
+  double number = 0;
+  parse_value(text.substr(0, text.size() - (is_percent ? 1 : 0)), number);
+  if (!(number > 0) || !std::isfinite(number))
+    throw InputError("--sensitivity takes a share above zero, such as 0.05 or 5%, not '{}'", text);
+  return is_percent ? number / 100 : number;
+}
+
 int check(const Arguments& arguments) {
   Output output(arguments);
   Json config = config_from(arguments, {"name", "layout"});
@@ -49,6 +59,10 @@ int check(const Arguments& arguments) {
     if (words.size() != 3)
       throw InputError("usage: shardiff check clip --norms EXPECTED ACTUAL --ranks P --dtype D");
     return output.finish(check_norms(words[1], words[2], config));
+  }
+  if (arguments.has("sensitivity")) {
+    if (!captures || words.size() != 2) throw InputError("--sensitivity goes with two captures");
+    config["sensitivity"] = sensitivity_from(arguments.value("sensitivity"));
   }
   if (captures && config.contains("dtype"))
     throw InputError("a capture says its own dtypes: leave out --dtype");
@@ -95,6 +109,8 @@ Command check_command() {
                    "post-norm"},
       .flags = with_report_flags(
           {{"name", "ROLE=NAME", "The files call this tensor NAME", true},
+           {"sensitivity", "X",
+            "Pass a step whose results were tested to this share of their size [0.1%]"},
            layout_flag(),
            mesh_flag(),
            {"norms", "", "Judge two logged gradient norms, given --ranks and --dtype"}}),

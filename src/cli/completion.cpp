@@ -31,7 +31,8 @@ Strings words_for(const Flag& flag) {
     std::erase_if(words, [](const std::string& name) {
       return verdict_of(parse_word<Cause>(name)) == Verdict::rounding;
     });
-    if (flag.name == "allow") words.push_back(value_json(kAllowTf32));
+    if (flag.name == "allow")
+      words.insert(words.end(), {value_json(kAllowTf32), value_json(kAllowEager)});
   }
   return words;
 }

@@ -90,6 +90,9 @@ constexpr std::array kCauses{
              "repeat_interleave, not repeat, and shard all three by the same groups."},
     CauseRow{Cause::padding, "padding", Verdict::defect,
              "Cut the padding off when converting, or give both sides the same vocabulary size."},
+    CauseRow{Cause::missing_wait, "missing-wait", Verdict::defect,
+             "Call wait() on the collective's handle before that line, or give each collective a "
+             "buffer of its own."},
 };
 
 constexpr bool rows_follow_the_enumeration() {

@@ -13,11 +13,11 @@ const Option<std::optional<double>> kRtol{
     {0}};
 const Option<std::optional<double>> kAtol{
     "atol", Topic::judgement, {}, "With --rtol: the absolute tolerance", {0}};
-const Option<std::vector<Allowance>> kAllow{
-    "allow",
-    Topic::judgement,
-    {},
-    "Pass these causes as intended, such as tf32 or low-precision-reduction"};
+const Option<std::vector<Allowance>> kAllow{"allow",
+                                            Topic::judgement,
+                                            {},
+                                            "Pass these causes as intended, such as tf32 or "
+                                            "low-precision-reduction, or eager for compiled code"};
 const Option<Index> kSample{"sample",
                             Topic::judgement,
                             0,
@@ -27,10 +27,13 @@ const Option<Index> kSample{"sample",
 }  // namespace
 
 void parse_value(const std::string& text, Allowance& out) {
-  out = lower_case(text) == "tf32" ? kAllowTf32 : Allowance{parse_word<Cause>(text)};
+  const std::map<std::string, Allowance> named{{"tf32", kAllowTf32}, {"eager", kAllowEager}};
+  const auto found = named.find(lower_case(text));
+  out = found != named.end() ? found->second : Allowance{parse_word<Cause>(text)};
 }
 
 Json value_json(const Allowance& value) {
+  if (value.is_eager) return "eager";
   return value.fewest_bits > 0 ? "tf32" : word_for(value.cause);
 }
 

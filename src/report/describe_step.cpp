@@ -47,6 +47,7 @@ std::string line_text(const LineEntry& line, const std::vector<SourceEntry>& sou
     text += fmt::format(": {} uses it as it is.", name.empty() ? "the optimizer" : name);
   if (line.kind == loss) text += " gives the loss its scale.";
   if (line.kind == update) text += " updates the parameters.";
+  if (line.kind == use) text += '.';
   if (line.kind == call) text += " calls the module that has this tensor.";
   const auto other =
       std::ranges::find_if(source, [&](const auto& each) { return each.side != first.side; });
@@ -66,17 +67,23 @@ Table source_table(const std::vector<SourceEntry>& source) {
 }
 
 std::string step_summary(const Report& report, const StepEntry& step) {
+  const bool is_weak =
+      report.as<JudgedBody>()->coverage.value_or(CoverageEntry{}).sensitivity > kWantedSensitivity;
   if (report.verdict == Outcome::identical)
     return "Every end result has the same bits on both sides.";
   if (report.verdict == Outcome::rounding) {
-    return step.twins ? "The two runs compute the same function, and differ only by rounding."
-                      : "The two runs agree as far as rounding lets them be compared.";
+    return step.twins && !is_weak
+               ? "The two runs compute the same function, and differ only by rounding."
+               : "The two runs agree as far as rounding lets them be compared.";
   }
-  const bool ends_agree = std::ranges::all_of(step.results, is_pass, &EndResult::verdict);
+  const bool ends_agree =
+      !is_weak && std::ranges::all_of(step.results, is_pass, &EndResult::verdict);
   if (report.verdict == Outcome::precision_loss && step.twins && ends_agree &&
       report.missing.empty())
     return "The two runs compute the same function, but one loses more precision than its dtypes "
            "suggest.";
+  if (report.as<JudgedBody>()->one_side == true)
+    return "This run is wrong by itself, whatever the reference computes.";
   const bool ends_differ =
       std::ranges::count(step.results, Verdict::defect, &EndResult::verdict) > 0;
   return report.verdict == Outcome::defect && ends_differ

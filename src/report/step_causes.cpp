@@ -32,6 +32,11 @@ CauseWords words_for(const why::OnlySomeStartRight& found, Cause /*cause*/) {
       fmt::format("only on {} does it start from the reference's values", ranks_text(found.ranks))};
 }
 
+CauseWords words_for(const why::UnequalStarts& /*found*/, Cause /*cause*/) {
+  return {"each rank holds all of it, and they start from different values",
+          "Seed every rank alike, or broadcast the weights before training."};
+}
+
 CauseWords words_for(const why::DuplicateShard& /*found*/, Cause /*cause*/) {
   return {"some ranks hold the same shard, and none holds the rest"};
 }
@@ -97,6 +102,48 @@ CauseWords words_for(const why::Unreduced& found, Cause /*cause*/) {
   return {found.axes.empty() ? text : text + ", the mesh axis " + joined(found.axes, " or ")};
 }
 
+CauseWords words_for(const why::NeverSent& /*found*/, Cause /*cause*/) {
+  return {
+      "ranks that hold the same weights have different gradients, which went through no "
+      "collective"};
+}
+
+CauseWords words_for(const why::Race& found, Cause /*cause*/) {
+  const std::string line =
+      found.started_at ? fmt::format(" at {}:{}", found.started_at->file, found.started_at->line)
+                       : "";
+  if (found.collective.empty())
+    return {
+        fmt::format(
+            "a tensor is read on one stream, with no wait since it was written on another{}", line),
+        "Have the stream that reads it call wait_stream() or wait_event() first."};
+  return {
+      fmt::format("a tensor is {} while the {} that began{} still has it. Nothing has waited for "
+                  "that, so the result depends on timing",
+                  found.writes ? "written" : "read", operator_text(found.collective), line)};
+}
+
+CauseWords words_for(const why::RoundedIntegers& found, Cause /*cause*/) {
+  return {
+      fmt::format("whole numbers were rounded to others in {}, and are used as indices or counts. "
+                  "The capture went on with the right ones, which plain training does not",
+                  found.dtype),
+      "Keep ids, positions and counts in an integer dtype. FSDP rounds floating-point inputs "
+      "unless cast_forward_inputs=False."};
+}
+
+CauseWords words_for(const why::LocalStatistics& found, Cause /*cause*/) {
+  const std::array<CauseWords, 3> all{
+      {{"this BatchNorm takes its mean and variance from each rank's or micro-batch's own samples",
+        "Use nn.SyncBatchNorm, or a norm that does not couple samples, such as GroupNorm."},
+       {"each rank pairs its samples only with its own, as with in-batch negatives",
+        "Gather the other ranks' samples first, with a collective that autograd knows."},
+       {"a sum or mean on that line covers only a rank's own part, and is used as if it covered "
+        "the whole",
+        "All-reduce that statistic before you use it."}}};
+  return all[static_cast<std::size_t>(found.what)];
+}
+
 CauseWords words_for(const why::ReplicasDrifted& /*found*/, Cause /*cause*/) {
   return {"ranks that began with the same values now have different ones"};
 }
@@ -113,7 +160,7 @@ CauseWords words_for(const why::Reordered& found, Cause /*cause*/) {
 CauseWords words_for(const why::Scaled& found, Cause /*cause*/) {
   const double factor = found.factor;
   const std::string times = fmt::format("{:.7g} times the reference's", factor);
-  const std::array<CauseWords, 7> all{
+  const std::array<CauseWords, 9> all{
       {{"it is " + times},
        {"it is " + times, "Clip both sides to the same limit, by the norm of the whole gradient."},
        {"this part of it is " + times},
@@ -125,7 +172,14 @@ CauseWords words_for(const why::Scaled& found, Cause /*cause*/) {
        {fmt::format("{} is added to it {:.7g} times", found.name, factor)},
        {fmt::format("on the way there, the result of {} is {}", operator_text(found.name), times),
         "Look at the numbers on that line. One may be the size of a shard, or a count of ranks, "
-        "where the size of the whole is meant."}}};
+        "where the size of the whole is meant."},
+       {fmt::format("one term of the loss counts {:.3g} times as much, beside the others, as in "
+                    "the reference",
+                    factor),
+        "Scale every term alike for the ranks and the micro-batches. A term that is a mean already "
+        "needs no factor that a sum over tokens needs."},
+       {"before clipping, it is " + times +
+        ". Clipping hides that, for as long as the norm is over its limit"}}};
   CauseWords words = all[static_cast<std::size_t>(found.what)];
   words.fit["factor"] = factor;
   return words;
@@ -144,7 +198,8 @@ CauseWords words_for(const why::LostRows& found, Cause cause) {
 }
 
 CauseWords words_for(const why::RepeatedBias& found, Cause /*cause*/) {
-  return {fmt::format("the bias was added on each of the {} ranks, before their sum", found.ranks),
+  return {fmt::format("the bias was added on each of the {} ranks, before their sum{}", found.ranks,
+                      found.is_still_zero ? ". It is still zero, so no value shows that yet" : ""),
           "",
           {{"times", found.ranks}}};
 }
@@ -188,7 +243,8 @@ CauseWords words_for(const why::OtherKeys& found, Cause /*cause*/) {
   if (found.sequence) text += fmt::format(" of sequence {}", *found.sequence);
   text += " sees " + keys_text(found.keys[0]);
   if (found.of_other_sequences > 0)
-    text += fmt::format(" and {} of other sequences", found.of_other_sequences);
+    text += fmt::format(" and {} that the reference has in another sequence or head",
+                        found.of_other_sequences);
   if (found.unknown > 0)
     text += fmt::format(" and {} that the reference lacks, such as padding", found.unknown);
   return {text + ". In the reference it sees " + keys_text(found.keys[1])};
@@ -369,6 +425,14 @@ CauseWords words_for(const why::LostPrecision& found, Cause cause) {
   return {fmt::format("it is rounded to {}, so that {}", found.dtype, errors),
           "Use the same dtypes and autocast on both sides. If this is intended, pass --allow "
           "low-precision-operands."};
+}
+
+CauseWords words_for(const why::LostUpdate& found, Cause /*cause*/) {
+  return {fmt::format("the optimizer steps it in {}, whose rounding changes the update by {}. The "
+                      "other side steps it in {}",
+                      found.dtypes[0], percent(found.share), found.dtypes[1]),
+          "Keep master weights in fp32 on both sides. With FSDP, shard the fp32 model, and set "
+          "param_dtype."};
 }
 
 CauseWords words_for(const why::NearTies& found, Cause /*cause*/) {

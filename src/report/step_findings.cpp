@@ -63,7 +63,9 @@ std::optional<Finding> cause_of(const std::optional<StepFault>& fault) {
   if (!fault || !fault->cause) return std::nullopt;
   Finding finding = finding_for(*fault->cause);
   if (!finding.tensors.empty()) return finding;  // a layer's, which is placed already
-  return finding.found_in(kSideNames[fault->side], fault->tensor, shown_name(fault->place));
+  const std::string place = shown_name(fault->place);
+  return finding.found_in(kSideNames[fault->side], fault->tensor.empty() ? place : fault->tensor,
+                          place);
 }
 
 // A fault's cause stands alone. Without one, the layers say why their bits differ.

@@ -32,6 +32,9 @@ const char* remedy_for(UnreadEnd::Why why) {
 const char* remedy_for(const TwinLoss& loss) {
   if (loss.kind == StepEvent::Kind::constant)
     return "Make it with torch.tensor(), after the capture has begun.";
+  if (loss.kind == StepEvent::Kind::earlier) return "Compute it after the capture has begun.";
+  if (loss.kind == StepEvent::Kind::imported)
+    return "Keep those values in tensors: use clone() in place of NumPy, pickle or deepcopy.";
   if (loss.what.starts_with("c10d::"))
     return "Enter the capture on every rank, and send floats as floats.";
   if (loss.what.find("::") != std::string::npos)
@@ -53,8 +56,10 @@ Missing missing_for(const gap::NonFinite& found) {
 }
 
 Missing missing_for(const gap::OtherData& found) {
-  return {fmt::format("The two runs were given other data in step {}", found.step),
-          "Give the ranks together exactly the reference's batch: check the sampler and seeds."};
+  return {
+      fmt::format("The two runs were given other data in step {}: each has {} that the other lacks",
+                  found.step, found.input.empty() ? "tokens" : "rows of " + found.input),
+      "Give the ranks together exactly the reference's batch: check the sampler and seeds."};
 }
 
 Missing missing_for(const gap::MoreData& found) {
@@ -129,9 +134,11 @@ Missing missing_for(const gap::OtherSizes& found) {
 }
 
 Missing missing_for(const gap::Unread& found) {
-  return {fmt::format("The {} of {} could not be read in the {} capture",
-                      found.why == UnreadEnd::Why::update ? "update" : "gradient",
-                      listed(found.names, 3), kSideNames[found.side]),
+  return {fmt::format(
+              "The {} of {} could not be read in the {} capture",
+              found.why == UnreadEnd::Why::update ? "update" : "gradient",
+              found.names == Strings{""} ? "a tensor outside the model" : listed(found.names, 3),
+              kSideNames[found.side]),
           remedy_for(found.why)};
 }
 
@@ -145,8 +152,97 @@ Missing missing_for(const gap::PartAtAllowed& found) {
   if (std::holds_alternative<why::RoundedStart>(found.cause.evidence))
     return {"The two sides start from other values, so their twins differ",
             finding_for(found.cause).remedy};
+  if (found.cause.cause == Cause::local_statistics)
+    return {"The runs part at the local statistics, and could not be compared from there on",
+            "Give the reference each rank's samples as a micro-batch of their own."};
   return {"The runs part where precision is lost, and could not be compared from there on",
           "Capture with fp64 twins, which lose none."};
+}
+
+Missing missing_for(const gap::Unseeded& found) {
+  return {fmt::format("Each run drew its own starting values for {} ({})",
+                      counted(std::ssize(found.names), "parameter"), listed(found.names, 2)),
+          "Load one checkpoint on both sides, or seed the model and build it whole before you "
+          "shard it."};
+}
+
+Missing missing_for(const gap::WeakTests& found) {
+  return {fmt::format(
+              "Rounding has entered the twins, so {} could be tested only to {}. A pass needs {}",
+              listed(found.names, 2), percent(found.sensitivity), percent(found.wanted)),
+          fmt::format("Give the twins back as the notes say, or run both sides in fp32. "
+                      "--sensitivity {:.2g} accepts this much.",
+                      found.sensitivity * 1.06)};
+}
+
+Missing missing_for(const gap::WithinNoise& found) {
+  return {fmt::format("The runs part at {} by {:.2g}, which {} could also explain", found.tensor,
+                      found.difference,
+                      found.is_ill_conditioned ? "an ill-conditioned operator" : "rounding"),
+          found.is_ill_conditioned
+              ? "Run both sides in fp32, whose errors show the conditioning."
+              : "Capture with twins, and switch off any kernel that loses them."};
+}
+
+Missing missing_for(const gap::NoUpdate& found) {
+  return {fmt::format("The optimizer did not change {}, so no update was tested",
+                      listed(found.names, 3)),
+          "Capture until the learning rate is above zero, as record does without --steps."};
+}
+
+Missing missing_for(const gap::BlockedGradients& found) {
+  return {fmt::format("The gradient of {} is zero, since {} began as zero", listed(found.names, 2),
+                      listed(found.zero_weights, 2)),
+          "Capture until those have been updated and used, as record does without --steps, or "
+          "start them from other values."};
+}
+
+Missing missing_for(const gap::UnknownShardOrder& found) {
+  return {fmt::format("The ranks have the parts of the gradient of {} out of order. It began as a "
+                      "constant, so its values do not show whether the layout means that",
+                      listed(found.names, 2)),
+          "Capture one more step, or start it from random values."};
+}
+
+Missing missing_for(const gap::NeverReduced& found) {
+  return {
+      fmt::format("The ranks had the same data, and {} the gradient of {} being reduced",
+                  found.has_twins ? "no collective shows" : "a capture without twins does not show",
+                  listed(found.names, 3)),
+      "Give each rank its own part of the batch."};
+}
+
+Missing missing_for(const gap::IdleOptimizer& found) {
+  return {
+      fmt::format("The optimizer of {} did not step, while another did", listed(found.names, 3)),
+      "Capture until every optimizer has stepped, as record does without --steps."};
+}
+
+Missing missing_for(const gap::SkippedStep& found) {
+  return {
+      fmt::format("The loss scaler skipped step {}, since its gradients overflowed", found.step),
+      "Capture until the scale has come down, or begin with a lower one."};
+}
+
+Missing missing_for(const gap::RanEagerly& found) {
+  return {
+      fmt::format("Compiled code ran eagerly in the {} capture, so its own kernels were not tested",
+                  kSideNames[found.side]),
+      "Switch torch.compile off on both sides, or pass --allow eager."};
+}
+
+Missing missing_for(const gap::OtherNorm& /*found*/) {
+  return {
+      "The gradients agree after clipping, but nothing shows that the ranks had the same norm "
+      "before it",
+      "Raise the limit until clipping does nothing, and capture again."};
+}
+
+Missing missing_for(const gap::PartialOutputs& found) {
+  return {fmt::format("Each rank has a partial sum of {}, and the capture does not show whether "
+                      "that is reduced",
+                      listed(found.names, 3)),
+          "Capture with twins, or reduce it inside the model."};
 }
 
 Missing missing_for(const Missing& found) { return found; }
@@ -167,8 +263,8 @@ std::string runs_text(const std::string& noun, const std::set<Index>& numbers, I
 }
 
 std::string noun_for(IndexKind kind) {
-  constexpr std::array kNouns{"token", "sequence", "row",   "column",
-                              "head",  "element",  "slice", "rank"};
+  constexpr std::array kNouns{"token",   "sequence", "row",  "column", "head",
+                              "element", "slice",    "rank", "sample"};
   return kNouns[static_cast<std::size_t>(kind)];
 }
 
@@ -212,6 +308,10 @@ std::string observation_text(const StepFault& fault) {
       },
       [](const seen::ExtraRows&) -> Text {
         return "Every row of the reference is there, but these ranks have others too.";
+      },
+      [](const seen::RightGradients&) -> Text {
+        return "Its gradient is right, but it is not the reference's loss, nor a rank's share of "
+               "it.";
       },
       [](const why::UnevenRows& found) { return "Its " + factors_text(found) + '.'; },
       [&](const seen::CommonFactor&) -> Text {
@@ -270,11 +370,20 @@ std::string note_for(const remark::Any& remark) {
         return fmt::format("Buffers of other sizes on the two sides were not compared: {}.",
                            listed(found.names, 3));
       },
-      [](const remark::ZeroStarts& found) {
+      [](const remark::OtherOutputs& found) {
         return fmt::format(
-            "{} began as zero, which can hide a fault in the first step, such as a bias that every "
-            "rank adds. Capture two steps: record --steps 2.",
-            listed(found.names, 2));
+            "The ranks return {} for their own samples only, in another shape, or not at all. That "
+            "was not compared.",
+            listed(found.names, 3));
+      },
+      [](const remark::RanEagerly&) {
+        return std::string(
+            "Compiled code ran eagerly while it was captured, so its own kernels were not tested.");
+      },
+      [](const remark::BothRoundIntegers&) {
+        return std::string(
+            "Both sides round whole numbers to others, and use them as indices or counts. Keep "
+            "them in an integer dtype.");
       },
       [](const remark::OtherFormulas& found) {
         return fmt::format(

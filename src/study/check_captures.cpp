@@ -42,8 +42,8 @@ Strings notes_on_sides(const Capture& full, const Capture& sharded, bool same_fi
   if (sharded.ranks.size() > 1) return {};
   if (full.ranks.size() == 1)
     return {
-        "Both captures have one rank. If the second should be sharded, check that its launcher "
-        "started several processes."};
+        "Both captures have one rank. The report calls the first unsharded, and the second "
+        "sharded."};
   return {
       fmt::format("The first capture has {} ranks, but is taken as the unsharded side. Swap them, "
                   "or a cause may be missed.",
@@ -76,13 +76,23 @@ std::vector<Missing> gaps_in(const Capture& capture, std::string_view which, boo
   return missing;
 }
 
-// With no other side, each layer is held to its formula, and that is all.
+// With no other side, the ranks are held to each other, and each layer to its formula.
 Report check_alone(const Capture& capture, const Json& config) {
   if (config.contains("mesh"))
     throw InputError("--mesh needs the unsharded capture too, which gives the full shapes");
   Environment facts;
   add_settings(capture, "", facts);
   Report report = new_report("check", config, facts);
+  const JudgeOptions options = judge_settings(parse_case(config));
+  if (const auto step = capture.graph && !capture.incomplete ? judge_alone(*capture.graph, options)
+                                                             : std::nullopt) {
+    report.problem = fmt::format("check  {}  {}", counted(step->steps, "step"),
+                                 counted(std::ssize(capture.ranks), "rank"));
+    JudgedBody& body = add_step(report, *step);
+    body.one_side = true;
+    body.coverage.reset();
+    return report;
+  }
   Evidence evidence;
   if (capture.graph && !ran_alike(*capture.graph, *capture.graph)) {
     evidence.missing = {{"The ranks ran other data or other modules, so they make no whole",
@@ -96,7 +106,7 @@ Report check_alone(const Capture& capture, const Json& config) {
   }
   const auto gaps = gaps_in(capture, "The capture", true);
   evidence.missing.insert(evidence.missing.begin(), gaps.begin(), gaps.end());
-  Judgement judgement = judge(evidence, judge_settings(parse_case(config)));
+  Judgement judgement = judge(evidence, options);
   const auto odd = std::ranges::find_if(judgement.tensors, [](const TensorJudgement& tensor) {
     return tensor.verdict == Verdict::defect && tensor.unsharded_is_wrong();
   });
@@ -145,6 +155,7 @@ StepJudgement judge_captures(Capture& full, Capture& sharded, const Json& config
       judge_settings(parse_case(config)),
       {},
       gaps_in(full, "The unsharded capture", only_layers)};
+  if (config.contains("sensitivity")) options.sensitivity = config["sensitivity"].get<double>();
   std::ranges::copy(gaps_in(sharded, "The sharded capture", only_layers),
                     std::back_inserter(options.missing));
   // Format 1 was for ranks that each have the whole batch.

@@ -15,6 +15,8 @@ struct Mismatch {
   bool is_non_finite = false;
   bool is_reordered = false;
   bool replicas_differ = false;
+  bool is_partial_sum = false;  // of a value
+  bool is_hidden_by_clip = false;
   Index partial_terms = 0;  // of replicas that add up: their number, or 1 if their mean is right
 };
 
@@ -22,8 +24,11 @@ struct Mismatch {
 struct EndComparison {
   EndResult result{};
   std::optional<Mismatch> mismatch{};
-  std::vector<Index> sources{};     // the reference's nearest values before it
-  bool is_zero = false;             // or all noise, so that agreeing shows little
+  std::vector<Index> sources{};  // the reference's nearest values before it
+  double limit_on_values = 0;    // relative to the tensor, where an update's own is to its change
+  bool is_zero = false;          // or all noise, so that agreeing shows little
+  bool is_exactly_zero = false;  // the reference's gradient, or its update's change
+  bool is_stepped = false;       // a gradient that the reference's optimizer got
   bool is_right_unclipped = false;  // a gradient, before clipping scaled it
   bool is_random = false;           // random numbers entered after its last recorded ancestor
   bool had_collective = false;
@@ -32,6 +37,9 @@ struct EndComparison {
   std::array<double, 2> overflowed{};
   std::array<std::string, 2> dtypes{};
   std::array<const StepEvent*, 2> casts{};  // to a narrower dtype, after its last recorded ancestor
+  std::array<std::vector<Index>, 2> nodes{};  // that hold a loss or state
+  std::optional<double> shown_by_bits{};   // if the real values are equal: the most that can hide
+  std::array<double, 2> lost_of_update{};  // the share, on a side that steps in fewer bits
 
   [[nodiscard]] bool is_wrong() const { return mismatch.has_value(); }
 };
@@ -44,7 +52,7 @@ using Ends = std::vector<EndComparison>;
 
 // How one side's real values stray from twins that agree.
 struct Inaccuracy {
-  enum class Kind : std::uint8_t { overflow, kernel, precision } kind;
+  enum class Kind : std::uint8_t { overflow, kernel, precision, update } kind;
   why::LostPrecision error{};
   const StepEvent* cast = nullptr;
   bool is_sent = false;
@@ -60,7 +68,16 @@ struct WrongOperator {
 
 // A fault that has been found, on its way to a place and a cause.
 struct Culprit {
-  enum class Stage : std::uint8_t { start, forward, backward, gradient, clip, update, accuracy };
+  enum class Stage : std::uint8_t {
+    start,
+    forward,
+    backward,
+    gradient,
+    clip,
+    update,
+    accuracy,
+    result
+  };
   Stage stage{};
   StepFault fault{};
   std::optional<Index> value{};         // the reference's first wrong one
@@ -71,6 +88,8 @@ struct Culprit {
   std::optional<double> part_factor{};  // on the wrong slices of an end result, or on their change
   std::optional<Inaccuracy> inaccuracy{};
   std::optional<WrongOperator> wrong_operator{};
+  std::vector<Index> nodes{};  // the candidate's that hold the wrong tensor, before any reduction
+  bool has_pattern = false;    // such as one factor, which noise does not leave
   std::optional<gap::Any> doubt{};  // why it proves no fault after all
 
   [[nodiscard]] const Mismatch* mismatch() const {

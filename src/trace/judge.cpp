@@ -6,6 +6,8 @@
 #include "causes/hypotheses.hpp"
 #include "compare/compare.hpp"
 #include "compare/end_results.hpp"
+#include "compare/proofs.hpp"
+#include "compare/untested.hpp"
 #include "locate/locate.hpp"
 #include "locate/slices.hpp"
 #include "verdict.hpp"
@@ -14,7 +16,19 @@ namespace shardiff {
 namespace {
 
 bool is_noisy(const EndComparison& end) {
-  return !end.is_zero && end.result.limit > kLargestTwinNoise;
+  return !end.is_zero && end.limit_on_values > kLargestTwinNoise;
+}
+
+bool any_is_wrong(const Ends& ends) { return std::ranges::any_of(ends, &EndComparison::is_wrong); }
+
+void append(Ends& ends, const Ends& more) { ends.insert(ends.end(), more.begin(), more.end()); }
+
+// Sets the fault, or else the allowed one.
+void add_race(const StepGraph& graph, std::size_t side, const JudgeOptions& options,
+              StepJudgement& judgement) {
+  if (auto race = first_race(graph, side))
+    (is_allowed(options, Cause::missing_wait) ? judgement.allowed_fault : judgement.fault) =
+        std::move(race);
 }
 
 // Goes through the steps, and stops at the first that is wrong: later ones only inherit from it.
@@ -34,16 +48,22 @@ class StepJudge {
 
   StepJudgement run() {
     const std::array counts{matcher_.reference.step_count(), matcher_.candidate.step_count()};
+    for (const std::size_t side : {kReference, kCandidate})
+      add_race(matcher_.side(side), side, options_.judge, judgement_);
+    has_ended_ = judgement_.fault.has_value();
     judge_starts();
     for (Index step = 0; step < std::ranges::min(counts) && (step == 0 || !has_ended_); ++step) {
       matcher_.match_step(step, ends_.parameter_noise());
       judge_step(step);
       judgement_.steps = step + 1;
     }
-    if (counts[0] != counts[1]) judgement_.gaps.emplace_back(gap::OtherStepCount{counts});
+    // Two runs that each went on until they had enough may differ by a step.
+    if (counts[0] != counts[1] &&
+        !(matcher_.reference.is_open_ended && matcher_.candidate.is_open_ended))
+      judgement_.gaps.emplace_back(gap::OtherStepCount{counts});
+    if (!judgement_.fault) judge_the_rest();
     add_coverage(matcher_, starts_, options_, judgement_);
-    if (judgement_.sensitivity == 0) judgement_.sensitivity = HUGE_VAL;
-    decide(judgement_, options_.judge);
+    decide(judgement_, options_.judge, options_.sensitivity);
     add_accounts();
     return std::move(judgement_);
   }
@@ -61,13 +81,13 @@ class StepJudge {
     return verdict;
   }
 
-  Verdict diagnose(Culprit culprit, const Ends& ends, Index step) {
+  [[nodiscard]] StepFault diagnosed(Culprit culprit, const Ends& ends, Index step) const {
     const DiagnosisContext context = context_of(ends, step);
     const Mismatch* mismatch = culprit.mismatch();
     if (culprit.stage == Culprit::Stage::update ||
         (culprit.stage == Culprit::Stage::gradient && !culprit.partial_sum && mismatch != nullptr &&
          mismatch->partial_terms == 0))
-      culprit.part_factor = narrow_down(context, culprit.end->result, culprit.fault);
+      culprit.part_factor = narrow_down(context, *culprit.end, culprit.fault);
     const Place place = culprit.fault.place;
     locate_operator(context, culprit);
     // With gradients that were not read, the fault may lie in those.
@@ -78,17 +98,26 @@ class StepJudge {
     if (culprit.fault.place.kind == Place::Kind::clip && place.kind != Place::Kind::clip)
       locate_operator(context, culprit);
     add_source(context, culprit);
-    return report(std::move(culprit.fault));
+    return std::move(culprit.fault);
+  }
+
+  Verdict diagnose(Culprit culprit, const Ends& ends, Index step) {
+    return report(diagnosed(std::move(culprit), ends, step));
   }
 
   void judge_starts() {
+    const Strings unseeded = unseeded_parameters(matcher_, starts_);
+    if (!unseeded.empty()) judgement_.gaps.emplace_back(gap::Unseeded{unseeded});
     std::set<std::string> compared;
     for (const auto& parameter : starts_.shared) {
-      if (!parameter.adds_up) continue;
+      if (!parameter.adds_up || (parameter.may_follow_batch && parameter.comparison.is_wrong()))
+        continue;
       if (!parameter.is_buffer) compared.insert(parameter.first_name);
       EndResult& result = judgement_.results.emplace_back(parameter.comparison.result);
       if (const auto& mismatch = parameter.comparison.mismatch) {
-        result.verdict = diagnose({Culprit::Stage::start, mismatch->fault}, {}, 0);
+        result.verdict = unseeded.empty()
+                             ? diagnose({Culprit::Stage::start, mismatch->fault}, {}, 0)
+                             : Verdict::inconclusive;
         has_ended_ = true;
       }
     }
@@ -97,14 +126,17 @@ class StepJudge {
 
   // Results that differ for a reason that is known, or in doubt, get no verdict of their own.
   void add_results(const Ends& ends, Verdict if_wrong) {
+    const bool same_bits =
+        std::ranges::all_of(ends, [](const auto& end) { return end.is_zero || end.shown_by_bits; });
     Strings non_finite;
     for (const auto& end : ends) {
       EndResult& result = judgement_.results.emplace_back(end.result);
       if (result.verdict == Verdict::inconclusive) non_finite.push_back(result.name);
       if (end.is_wrong()) result.verdict = if_wrong;
       // After a fault, the limit on an update follows the wrong gradients.
-      if (!end.is_zero && !(has_ended_ && result.kind == ResultKind::update))
-        judgement_.sensitivity = std::max(judgement_.sensitivity, result.limit);
+      if (has_ended_ && result.kind == ResultKind::update) result.tested.reset();
+      if (auto& tested = result.tested; tested && same_bits && end.shown_by_bits)
+        tested->difference = std::min(tested->difference, *end.shown_by_bits / kFaultPerDifference);
     }
     if (!non_finite.empty())
       judgement_.gaps.emplace_back(gap::NonFinite{ends.front().result.kind, non_finite});
@@ -118,7 +150,8 @@ class StepJudge {
     for (const auto& piece : matcher_.reference.ends) {
       if (piece.kind != kind || piece.step != step || piece.absent) continue;
       const std::string& name = matcher_.reference.ends[piece.start].names.front();
-      if (options_.is_wanted(owner_of(name))) all.insert(name);
+      const bool is_left_over = kind == ShardSummary::Kind::gradient && ends_.is_left_over(name);
+      if (options_.is_wanted(owner_of(name)) && !is_left_over) all.insert(name);
     }
     coverage.compared += std::ssize(compared);
     coverage.total += std::max(std::ssize(all), std::ssize(compared));
@@ -130,50 +163,86 @@ class StepJudge {
 
   // Why a difference may prove nothing.
   [[nodiscard]] std::optional<gap::Any> doubt_about(const Culprit& culprit, Index step) const {
-    if (had_other_data(matcher_, step, culprit.call.value_or(kEveryCall)))
-      return gap::OtherData{step + 1};
+    if (const auto input = other_data(matcher_, step, culprit.call.value_or(kEveryCall)))
+      return gap::OtherData{step + 1, *input};
     // More data does not excuse a fault in the forward pass of the data that both sides had.
     const double ratio = culprit.call ? 1 : batch_ratio(matcher_, step);
     return ratio >= kLargerBatch ? gap::MoreData{step + 1, ratio} : culprit.doubt;
   }
 
-  // The verdict of the gradients or outputs that are wrong.
-  Verdict explain(const Ends& ends, Index step) {
-    if (std::exchange(has_ended_, true)) return verdict_so_far();
-    if (std::ranges::all_of(ends, &EndComparison::is_right_unclipped)) {
-      const auto* first = &*std::ranges::find_if(ends, &EndComparison::is_wrong);
-      return diagnose({Culprit::Stage::clip, clip_fault(context_of(ends, step)), {}, first}, ends,
-                      step);
-    }
-    Culprit culprit = find_first_fault(statuses_, ends, step);
-    const auto doubt = doubt_about(culprit, step);
-    if (!doubt) return diagnose(std::move(culprit), ends, step);
-    judgement_.gaps.push_back(*doubt);
+  Verdict give_up(gap::Any doubt) {
+    judgement_.gaps.push_back(std::move(doubt));
     clear_operand_faults(judgement_.layers);
     return Verdict::inconclusive;
   }
 
+  // A difference that has no cause and no pattern may be noise that its limit did not foresee.
+  Verdict report_unless_noise(const Culprit& culprit, const Ends& ends, Index step) {
+    StepFault fault = diagnosed(culprit, ends, step);
+    const bool is_explained =
+        culprit.has_pattern || (fault.cause && fault.cause->basis == Basis::recomputed);
+    const auto doubt = is_explained ? std::nullopt : noise_doubt(matcher_, ends, fault);
+    return doubt ? give_up(*doubt) : report(std::move(fault));
+  }
+
+  // The verdict of the results that are wrong.
+  Verdict explain(const Ends& ends, Index step) {
+    if (std::exchange(has_ended_, true)) return verdict_so_far();
+    const EndComparison& first = *std::ranges::find_if(ends, &EndComparison::is_wrong);
+    if (std::ranges::all_of(ends, &EndComparison::is_right_unclipped))
+      return diagnose({Culprit::Stage::clip, clip_fault(context_of(ends, step)), {}, &first}, ends,
+                      step);
+    const Culprit culprit =
+        first.result.kind >= ResultKind::loss
+            ? Culprit{Culprit::Stage::result, first.mismatch.value_or(Mismatch{}).fault, {}, &first}
+            : find_first_fault(statuses_, ends, step);
+    if (const auto doubt = doubt_about(culprit, step)) return give_up(*doubt);
+    for (const SharedParameter& buffer : starts_.shared) {
+      const Place& place = culprit.fault.place;
+      if (buffer.may_follow_batch && buffer.comparison.mismatch &&
+          culprit.stage == Culprit::Stage::forward && place == in_module(owner_of(buffer.name)))
+        return diagnose({Culprit::Stage::start, buffer.comparison.mismatch->fault}, {}, 0);
+    }
+    return report_unless_noise(culprit, ends, step);
+  }
+
+  void judge_results(const Ends& ends, Index step) {
+    add_results(ends, any_is_wrong(ends) ? explain(ends, step) : Verdict::defect);
+  }
+
+  [[nodiscard]] bool has_trained(Index step) const {
+    return std::ranges::any_of(std::array{kReference, kCandidate}, [&](std::size_t side) {
+      return pieces_[side].has(ShardSummary::Kind::gradient, step) ||
+             std::ranges::count(matcher_.side(side).unread, step, &UnreadEnd::step) > 0;
+    });
+  }
+
+  // With gradients that agree, the values that the step hands to its caller.
+  [[nodiscard]] Ends judge_returned(const Ends& gradients, Index step) {
+    if (has_ended_ || !options_.is_wanted("")) return {};
+    Ends ends = compare_outputs(statuses_, step, true, judgement_);
+    judge_results(ends, step);
+    double limit = kTwinLimit;
+    for (const EndComparison& end : gradients)
+      limit = std::max(limit, end.is_zero ? 0 : end.limit_on_values);
+    if (!has_ended_) judge_results(compare_losses(statuses_, step, limit), step);
+    return ends;
+  }
+
   void judge_step(Index step) {
     using enum ShardSummary::Kind;
-    const auto is_unread = [&](const StepGraph& graph) {
-      return std::ranges::count(graph.unread, step, &UnreadEnd::step) > 0;
-    };
-    const bool has_backward = pieces_[0].has(gradient, step) || pieces_[1].has(gradient, step) ||
-                              is_unread(matcher_.reference) || is_unread(matcher_.candidate);
-    Ends ends =
-        has_backward ? ends_.gradients(step) : compare_outputs(statuses_, step, judgement_.gaps);
-    const bool is_wrong = std::ranges::any_of(ends, &EndComparison::is_wrong);
-    if (step == 0) {
-      first_ends_ = ends;
-      const Strings others = clear_right_layers(matcher_, ends, judgement_.layers);
-      if (!others.empty()) judgement_.remarks.emplace_back(remark::OtherFormulas{others});
-    }
-    add_results(ends, is_wrong ? explain(ends, step) : Verdict::defect);
-    if (has_backward) count(gradient, step, ends, judgement_.gradients);
-    if (!is_wrong && std::ranges::all_of(ends, &EndComparison::is_zero)) {
-      if (has_backward && !ends.empty()) judgement_.gaps.emplace_back(gap::ZeroGradients{});
+    const bool trains = has_trained(step);
+    const Ends first = trains ? ends_.gradients(step, judgement_.gaps)
+                              : compare_outputs(statuses_, step, false, judgement_);
+    if (step == 0) judge_layers(first);
+    judge_results(first, step);
+    if (trains) count(gradient, step, first, judgement_.gradients);
+    if (!any_is_wrong(first) && std::ranges::all_of(first, &EndComparison::is_zero)) {
+      if (trains && !first.empty()) judgement_.gaps.emplace_back(gap::ZeroGradients{});
       judgement_.has_empty_step = true;
     }
+    Ends all = first;
+    if (trains) append(all, judge_returned(first, step));
     if (pieces_[0].has(update, step) != pieces_[1].has(update, step)) {
       judgement_.gaps.emplace_back(
           gap::OneSidedUpdate{step + 1, pieces_[0].has(update, step) ? kReference : kCandidate});
@@ -182,11 +251,51 @@ class StepJudge {
     const Ends updates = ends_.updates(step);
     judge_updates(updates, step);
     count(update, step, updates, judgement_.updates);
-    ends.insert(ends.end(), updates.begin(), updates.end());
-    if (is_wrong || judgement_.fault) return;
-    if (auto culprit = find_inaccuracy(statuses_, ends, judgement_.remarks))
+    if (trains) tested_.add_step(context_of(first, step), updates);
+    append(all, updates);
+    const Ends states =
+        has_ended_ ? Ends{} : compare_states(statuses_, pieces_, ends_, step, options_, judgement_);
+    judge_results(states, step);
+    append(all, states);
+    if (!any_is_wrong(all) && !judgement_.fault) judge_real_values(all, step);
+  }
+
+  void judge_layers(const Ends& ends) {
+    first_ends_ = ends;
+    const Strings others = clear_right_layers(matcher_, ends, judgement_.layers);
+    if (!others.empty()) judgement_.remarks.emplace_back(remark::OtherFormulas{others});
+    if (matcher_.candidate.has_event(StepEvent::Kind::overflow_check, 0))
+      clear_overflows(judgement_.layers);
+    if (has_ended_ && !judgement_.fault) clear_operand_faults(judgement_.layers);
+  }
+
+  void judge_real_values(const Ends& ends, Index step) {
+    if (was_skipped(matcher_, ends, step)) {
+      judgement_.gaps.emplace_back(gap::SkippedStep{step + 1});
+    } else if (auto culprit = find_inaccuracy(statuses_, ends, judgement_.remarks)) {
       has_ended_ =
           diagnose(std::move(*culprit), ends, step) > Verdict::precision_loss || has_ended_;
+    }
+  }
+
+  // No value has shown a fault. The graph may still, and it says what went untested.
+  void judge_the_rest() {
+    const DiagnosisContext context = context_of(first_ends_, 0);
+    std::optional<StepFault> fault = rounded_integers(matcher_);
+    Replicas replicas;
+    for (const SharedParameter& parameter : starts_.shared) {
+      if (parameter.is_buffer || !parameter.adds_up) continue;
+      replicas.emplace_back(parameter.name, parameter.candidate);
+      if (!fault && !has_ended_ && !tested_.has_run_changed(parameter.name))
+        fault = repeated_zero_bias(context, parameter);
+    }
+    if (has_ended_) {
+      add_obstacles(matcher_, judgement_.steps - 1, judgement_.gaps);
+      if (auto own = fault_in_replicas(matcher_.candidate, pieces_[kCandidate], replicas))
+        fault = std::move(own);
+    }
+    if (fault) report(std::move(*fault));
+    if (!judgement_.has_empty_step) tested_.add_gaps(context, judgement_);
   }
 
   // Noise hides a small effect, but not the setting that has it.
@@ -223,9 +332,11 @@ class StepJudge {
 
   // What explains a verdict, and has no part in it.
   void add_accounts() {
-    add_zero_starts(starts_, judgement_);
     auto& account = judgement_.rounding;
-    const bool twins_agree = judgement_.has_twins && judgement_.sensitivity <= kLargestTwinNoise;
+    const bool twins_agree =
+        judgement_.has_twins && std::ranges::none_of(first_ends_, [](const auto& end) {
+          return !end.is_zero && end.result.limit > kLargestTwinNoise;
+        });
     if (twins_agree && judgement_.verdict == Verdict::rounding && !judgement_.allowed_fault)
       account = account_for_rounding(statuses_, first_ends_);
     const auto& fault = judgement_.fault;
@@ -242,10 +353,22 @@ class StepJudge {
   EndJudge ends_;
   StepJudgement judgement_;
   Ends first_ends_;
+  TestedSoFar tested_;
   bool has_ended_ = false;  // whatever follows differs because of what has been found
 };
 
 }  // namespace
+
+std::optional<StepJudgement> judge_alone(const StepGraph& graph, const JudgeOptions& options) {
+  StepJudgement judgement{.has_twins = graph.has_twins, .steps = graph.step_count()};
+  add_race(graph, kCandidate, options, judgement);
+  const ShardIndex index(graph);
+  if (!judgement.fault)
+    judgement.fault = fault_in_replicas(graph, index, replicas_in(graph, index));
+  if (!judgement.fault) return std::nullopt;
+  decide(judgement, options);
+  return judgement;
+}
 
 StepJudgement judge_steps(const StepGraph& reference, StepGraph& candidate, StepOptions options) {
   renumber_modules(reference, candidate);

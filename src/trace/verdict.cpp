@@ -1,13 +1,14 @@
 // The rule for passing. Nothing else gives a step its verdict.
 //
 // A step passes if no fault was found, no evidence is missing, and every end result that either
-// side has was compared, of which in each step at least one is not zero.
+// side has was compared, finely enough. In each step, at least one of them is not zero.
 #include "verdict.hpp"
 
 #include <algorithm>
 #include <utility>
 
 #include "compare/compare.hpp"
+#include "shardiff/trace/limits.hpp"
 
 namespace shardiff {
 namespace {
@@ -18,16 +19,48 @@ bool is_allowed(const JudgeOptions& options, const StepCause& cause, const Judge
          std::ranges::any_of(layers.causes, &Finding::allowed);
 }
 
-// Only lost precision can be allowed. If it has made an end result differ, what follows is
-// untested.
-void allow_lost_precision(StepJudgement& judgement, const JudgeOptions& options) {
+// Lost precision and local statistics can be allowed here. If either has made an end result differ,
+// what follows is untested.
+void allow_fault(StepJudgement& judgement, const JudgeOptions& options) {
   auto& fault = judgement.fault;
-  if (!fault || !fault->cause || fault->verdict != Verdict::precision_loss ||
-      !is_allowed(options, *fault->cause, judgement.layers))
-    return;
+  if (!fault || !fault->cause) return;
+  const bool is_intended = fault->verdict == Verdict::precision_loss
+                               ? is_allowed(options, *fault->cause, judgement.layers)
+                               : fault->cause->cause == Cause::local_statistics &&
+                                     is_allowed(options, Cause::local_statistics);
+  if (!is_intended) return;
   if (std::ranges::any_of(judgement.results, is_fault, &EndResult::verdict))
     judgement.gaps.emplace_back(gap::PartAtAllowed{*fault->cause});
   judgement.allowed_fault = std::exchange(fault, std::nullopt);
+}
+
+void allow_eager(StepJudgement& judgement, const JudgeOptions& options) {
+  const auto is_eager = [](const gap::Any& each) {
+    return std::holds_alternative<gap::RanEagerly>(each);
+  };
+  if (std::ranges::any_of(options.allow, &Allowance::is_eager) &&
+      std::erase_if(judgement.gaps, is_eager) > 0)
+    judgement.remarks.emplace_back(remark::RanEagerly{});
+}
+
+// A limit may be far above what is wanted while the two sides are in fact much nearer. A fault of
+// the wanted size would then not have passed either.
+void add_sensitivity(StepJudgement& judgement, double wanted) {
+  gap::WeakTests weak{{}, 0, wanted};
+  double sensitivity = 0;
+  for (const EndResult& result : judgement.results) {
+    if (!result.tested) continue;
+    const auto [limit, difference] = *result.tested;
+    const bool is_near = kFaultPerDifference * difference <= wanted;
+    sensitivity = std::max(sensitivity, is_near ? std::min(limit, wanted) : limit);
+    if (is_near || limit <= wanted || !is_pass(result.verdict)) continue;
+    if (std::ranges::count(weak.names, result.name) == 0) weak.names.push_back(result.name);
+    weak.sensitivity = std::max(weak.sensitivity, limit);
+  }
+  judgement.sensitivity = sensitivity > 0 ? sensitivity : HUGE_VAL;
+  const bool all_agree = std::ranges::all_of(judgement.results, is_pass, &EndResult::verdict);
+  if (!weak.names.empty() && all_agree && !judgement.fault)
+    judgement.gaps.emplace_back(std::move(weak));
 }
 
 void add_untested(StepJudgement& judgement) {
@@ -46,9 +79,18 @@ Verdict verdict_of(const StepFault& fault) {
   return fault.cause ? verdict_of(fault.cause->cause) : Verdict::defect;
 }
 
-void decide(StepJudgement& judgement, const JudgeOptions& options) {
-  allow_lost_precision(judgement, options);
+bool is_allowed(const JudgeOptions& options, Cause cause) {
+  return is_allowed(options, Finding{cause, ""});
+}
+
+void decide(StepJudgement& judgement, const JudgeOptions& options,
+            std::optional<double> sensitivity) {
+  allow_fault(judgement, options);
+  allow_eager(judgement, options);
   add_untested(judgement);
+  // To capture without twins is to accept what rounding hides.
+  add_sensitivity(judgement,
+                  sensitivity.value_or(judgement.has_twins ? kWantedSensitivity : HUGE_VAL));
   const auto differs = [](const auto& each) { return each.verdict != Verdict::identical; };
   const bool bits_differ =
       std::ranges::any_of(judgement.results, differs) || differs(judgement.layers);

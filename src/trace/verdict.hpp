@@ -7,7 +7,10 @@ namespace shardiff {
 // The verdict that a fault gives by itself.
 [[nodiscard]] Verdict verdict_of(const StepFault& fault);
 
-// Sets the verdict from the results, the faults and the gaps.
-void decide(StepJudgement& judgement, const JudgeOptions& options);
+[[nodiscard]] bool is_allowed(const JudgeOptions& options, Cause cause);
+
+// Sets the verdict and the sensitivity from the results, the faults and the gaps.
+void decide(StepJudgement& judgement, const JudgeOptions& options,
+            std::optional<double> sensitivity = {});
 
 }  // namespace shardiff

@@ -102,6 +102,8 @@ struct StepCollective {
   bool receives = true;
   std::optional<Index> waited{};  // the first node after the program's wait
   bool takes_extreme = false;     // the largest or the smallest
+  bool adds = false;
+  bool is_broadcast = false;
 };
 
 // Where the framework says that a rank's part of a tensor lies.
@@ -152,9 +154,15 @@ struct StepEvent {
     kink,
     flipped,
     fused_attention,
-    cast
+    cast,
+    earlier,
+    early_read,
+    early_write,
+    rounded_integer,
+    overflow_check,
+    compiled
   };
-  static constexpr std::size_t kKinds = 11;
+  static constexpr std::size_t kKinds = 17;
   Index rank = 0;
   Kind kind{};
   std::string what;
@@ -163,8 +171,10 @@ struct StepEvent {
   bool backward = false;
   std::string dtype;
   Index count = 0;
-  double value = 0;  // of a constant
+  double value = 0;  // of a constant, or the sum of an earlier tensor
   Index node = 0;
+  double squares = 0;            // of an earlier tensor
+  std::optional<Index> after{};  // of an early use: the node that was not waited for
 };
 
 // The nearest recorded values that a tensor came from, and what happened on the way.
@@ -189,6 +199,8 @@ struct StepValue {
   std::span<const RowSums> rows;
   std::span<const double> columns;
   Ancestry from{};
+  bool is_declared_partial = false;  // a DTensor that is still to be summed
+  Shape declared_shape{};            // of the whole, for a DTensor
 
   [[nodiscard]] bool is_backward() const { return role >= Role::grad_output; }
   [[nodiscard]] Index width() const { return std::ssize(columns); }
@@ -197,8 +209,11 @@ struct StepValue {
 };
 
 // One rank's piece of a parameter or buffer, of its gradient, or of its value after a step.
+// State is its own start.
 struct ShardSummary {
-  enum class Kind : std::uint8_t { parameter, buffer, gradient, update };
+  enum class Kind : std::uint8_t { parameter, buffer, gradient, update, state };
+  // Of state. docs/capture-format.md defines them.
+  enum class Role : std::uint8_t { buffer, average, carried, input };
   Index rank = 0;
   Kind kind{};
   Index start = 0;  // the piece that holds its first values
@@ -216,6 +231,10 @@ struct ShardSummary {
   Strings names;
   std::string holds;  // the narrowest dtype that has its values
   std::optional<RecordedPlacement> placement;
+  Index writes = 0;                 // how often PyTorch has counted it being written
+  std::vector<Index> broadcast_in;  // of a vector of zeros: the nodes that add it to a tensor
+  Role role{};
+  double input_squares = 0;  // of the input whose gradient this is
 
   // Of a gradient.
   bool seen_by_optimizer = false;
@@ -226,6 +245,8 @@ struct ShardSummary {
   std::vector<Index> arrived;    // the nodes that autograd gave to the parameter
   std::vector<Index> unclipped;  // its inputs before clipping
   Ancestry from;
+  std::string stepped_in;  // the dtype of the tensor that the optimizer changes, if that is known
+  bool clipped_in_python = false;
 
   [[nodiscard]] bool is_start() const { return kind <= Kind::buffer; }
   [[nodiscard]] Margins margins() const {
@@ -271,6 +292,9 @@ struct StepLoss {
   double real = 0;
   double twin = 0;
   std::string dtype;
+  Index rank = 0;
+  std::vector<Index> inputs{};
+  bool is_complete = false;  // these numbers are all that the step's gradients come from
 };
 
 using NodeLists = std::vector<std::vector<Index>>;
@@ -295,6 +319,11 @@ struct StepGraph {
   std::vector<StepLoss> losses;
   std::set<Index> vocabulary;     // sizes that are known to be one, where the calls do not show it
   std::set<std::string> outside;  // classes of modules that ran beside a model that was guessed
+  std::set<std::string> idle;     // parameters whose optimizer never stepped, while another did
+  std::string seed;               // of rank 0's generator
+  bool is_whole_model = false;    // no pattern left modules out
+  bool has_states = false;        // whether buffers were looked at again after each step
+  bool is_open_ended = false;     // it went on until its evidence was complete
   bool has_errors = true;         // whether RowSums::errors were kept, or are truly zero
   std::set<std::vector<Index>> groups;                       // of global ranks that communicated
   std::map<std::vector<Index>, std::set<std::string>> axes;  // the names of groups of global ranks
@@ -313,6 +342,8 @@ struct StepGraph {
   [[nodiscard]] std::string module_of(const StepNode& node) const {
     return node.call < 0 ? "" : calls[node.call].module;
   }
+  [[nodiscard]] std::vector<SourceFrame> frames_of(Index stack) const;
+  [[nodiscard]] bool has_event(StepEvent::Kind kind, Index step) const;
   // Null if there is none.
   [[nodiscard]] const StepEvent* event_in(const Ancestry& from, StepEvent::Kind kind) const;
 };

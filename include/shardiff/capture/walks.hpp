@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <limits>
 
 #include "shardiff/capture/graph.hpp"
 
@@ -13,6 +14,20 @@ namespace shardiff {
 
 // The operators that feed a node, directly or as a module's input or output.
 [[nodiscard]] std::vector<Index> operators_before(const StepGraph& graph, Index node);
+
+// Whether a collective on more than a single number made the gradient, since its module or
+// `since_arrival` at its parameter. One that is declared a partial sum counts too.
+[[nodiscard]] bool was_reduced(const StepGraph& graph, const ShardSummary& gradient,
+                               bool since_arrival);
+
+// Whether a collective gets the node's result within so many operators of the same pass, none of
+// which has fewer than `least` elements.
+[[nodiscard]] bool next_collective(const StepGraph& graph, const NodeLists& users, Index node,
+                                   Index least,
+                                   Index operators = std::numeric_limits<Index>::max());
+
+// The collective that adds up the node's result, or a copy of it, with other ranks'. Or null.
+[[nodiscard]] const StepCollective* sum_of_copy(const StepGraph& graph, Index node);
 
 [[nodiscard]] Index outermost_call(const StepGraph& graph, Index call);
 

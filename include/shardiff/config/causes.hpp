@@ -52,6 +52,7 @@ enum class Cause : std::uint8_t {
   wrong_mask,
   head_mapping,
   padding,
+  missing_wait,
 };
 template <>
 Strings spellings<Cause>();

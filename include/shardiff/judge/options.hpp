@@ -18,7 +18,10 @@ inline Strings spellings<FailOn>() {
 struct Allowance {
   Cause cause;
   int fewest_bits = 0;
+  bool is_eager =
+      false;  // in place of a cause: compiled code that was captured without its kernels
 };
+inline constexpr Allowance kAllowEager{Cause::inherited, 0, true};
 inline constexpr Allowance kAllowTf32{Cause::low_precision_operands, 10};
 
 void parse_value(const std::string& text, Allowance& out);

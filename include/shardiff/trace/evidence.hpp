@@ -13,7 +13,17 @@ namespace shardiff {
 inline constexpr std::size_t kReference = 0;
 inline constexpr std::size_t kCandidate = 1;
 
-enum class IndexKind : std::uint8_t { token, sequence, row, column, head, element, slice, rank };
+enum class IndexKind : std::uint8_t {
+  token,
+  sequence,
+  row,
+  column,
+  head,
+  element,
+  slice,
+  rank,
+  sample
+};
 
 struct Selection {
   IndexKind kind{};
@@ -24,17 +34,17 @@ struct Selection {
 
 // The part of the program that something belongs to.
 struct Place {
-  enum class Kind : std::uint8_t { module, loss, gradients, clip, optimizer };
+  enum class Kind : std::uint8_t { module, loss, gradients, clip, optimizer, state };
   Kind kind = Kind::module;
   std::string module{};
   auto operator<=>(const Place&) const = default;
 };
 [[nodiscard]] inline Place in_module(std::string name) { return {.module = std::move(name)}; }
 
-enum class ResultKind : std::uint8_t { parameter, buffer, gradient, update, output };
+enum class ResultKind : std::uint8_t { parameter, buffer, gradient, update, output, loss, state };
 template <>
 inline Strings spellings<ResultKind>() {
-  return {"parameter", "buffer", "gradient", "update", "output"};
+  return {"parameter", "buffer", "gradient", "update", "output", "loss", "state"};
 }
 
 // The evidence for a cause. Where there are two numbers, the candidate's comes first.
@@ -43,6 +53,7 @@ namespace why {
 struct OnlySomeStartRight {
   std::vector<Index> ranks;
 };
+struct UnequalStarts {};
 struct DuplicateShard {};
 struct RoundedStart {
   std::string dtype;
@@ -62,13 +73,39 @@ struct Unreduced {
   std::vector<Index> ranks{};
   Strings axes{};
 };
+struct NeverSent {};
 struct ReplicasDrifted {};
+struct Race {
+  bool writes;
+  std::string collective;  // empty for a write on another stream
+  std::optional<SourceFrame> started_at{};
+};
+struct RoundedIntegers {
+  std::string dtype;
+};
+struct LocalStatistics {
+  enum class What : std::uint8_t { batch_norm, pairs, sum } what;
+};
+struct LostUpdate {
+  std::array<std::string, 2> dtypes;  // that are stepped, its own side's first
+  double share;
+};
 struct Reordered {
   enum class What : std::uint8_t { values, rows, columns, keys, summand } what;
   std::string name{};
 };
 struct Scaled {
-  enum class What : std::uint8_t { whole, clipped, part, scores, real, summand, result } what;
+  enum class What : std::uint8_t {
+    whole,
+    clipped,
+    part,
+    scores,
+    real,
+    summand,
+    result,
+    term,
+    unclipped
+  } what;
   double factor;
   std::string name{};  // of the summand, or of the operator that has the result
 };
@@ -126,6 +163,7 @@ struct LostRows {
 };
 struct RepeatedBias {
   Index ranks;
+  bool is_still_zero = false;
 };
 struct DroppedSummand {
   std::string name;
@@ -172,13 +210,15 @@ struct NearTies {
 };
 
 // A Finding is what the formula of a linear or norm layer showed.
-using Any = std::variant<OnlySomeStartRight, DuplicateShard, RoundedStart, AliasedWeight,
-                         OtherStart, NoGradient, NonFinite, Unreduced, ReplicasDrifted, Reordered,
-                         Scaled, ZeroPart, UnevenRows, TokenWeights, OtherTargets, OtherHead,
-                         OtherKeys, OtherRotation, OtherPositions, OtherSetting, FittedEpsilon,
-                         LostRows, RepeatedBias, DroppedSummand, MisplacedSlices, StaleGradient,
-                         WrongTerms, ClipsByOwnNorm, NormCountsCopies, OptimizerSettings,
-                         OptimizerState, OtherUpdate, Overflowed, LostPrecision, NearTies, Finding>;
+using Any =
+    std::variant<OnlySomeStartRight, DuplicateShard, RoundedStart, AliasedWeight, OtherStart,
+                 NoGradient, NonFinite, Unreduced, ReplicasDrifted, Reordered, Scaled, ZeroPart,
+                 UnevenRows, TokenWeights, OtherTargets, OtherHead, OtherKeys, OtherRotation,
+                 OtherPositions, OtherSetting, FittedEpsilon, LostRows, RepeatedBias,
+                 DroppedSummand, MisplacedSlices, StaleGradient, WrongTerms, ClipsByOwnNorm,
+                 NormCountsCopies, OptimizerSettings, OptimizerState, OtherUpdate, Overflowed,
+                 LostPrecision, NearTies, Finding, UnequalStarts, NeverSent, Race, RoundedIntegers,
+                 LocalStatistics, LostUpdate>;
 
 }  // namespace why
 
@@ -200,6 +240,7 @@ struct NonFinite {};
 struct RowsOnNoRank {};
 struct ExtraRows {};
 struct CommonFactor {};
+struct RightGradients {};
 struct SpreadByClip {
   double factor;
 };
@@ -221,8 +262,9 @@ struct WrongKernel {
   std::string dtype;
 };
 
-using Any = std::variant<NonFinite, RowsOnNoRank, ExtraRows, why::UnevenRows, CommonFactor,
-                         SpreadByClip, ClipFactors, WrongUpdates, MayBeFused, WrongKernel>;
+using Any =
+    std::variant<NonFinite, RowsOnNoRank, ExtraRows, why::UnevenRows, CommonFactor, SpreadByClip,
+                 ClipFactors, WrongUpdates, MayBeFused, WrongKernel, RightGradients>;
 
 }  // namespace seen
 
@@ -238,6 +280,7 @@ struct NonFinite {
 };
 struct OtherData {
   Index step;
+  std::string input{};  // its name, or empty for the tokens
 };
 struct MoreData {
   Index step;
@@ -278,15 +321,59 @@ struct Unread {
 struct OutsideModel {
   Strings classes;
 };
-// The runs part at a loss of precision that the user allows, and cannot be compared from there on.
+struct Unseeded {
+  Strings names;
+};
+struct WeakTests {
+  Strings names;
+  double sensitivity;
+  double wanted;
+};
+// They differ by more than their limit, and by no more than noise might make them.
+struct WithinNoise {
+  std::string tensor;
+  double difference;
+  bool is_ill_conditioned;
+};
+struct NoUpdate {
+  Strings names;
+};
+struct BlockedGradients {
+  Strings names;
+  Strings zero_weights;
+};
+struct UnknownShardOrder {
+  Strings names;
+};
+struct NeverReduced {
+  Strings names;
+  bool has_twins;
+};
+struct IdleOptimizer {
+  Strings names;
+};
+struct SkippedStep {
+  Index step;
+};
+struct RanEagerly {
+  std::size_t side;
+};
+struct OtherNorm {};
+struct PartialOutputs {
+  Strings names;
+};
+// The runs part at a cause that the user allows, and cannot be compared from there on.
 struct PartAtAllowed {
   StepCause cause;
 };
 
-using Any = std::variant<OtherStepCount, NonFinite, OtherData, MoreData, RandomNumbers,
-                         ChangedChoice, FusedAttention, OneSidedUpdate, ZeroGradients,
-                         NothingCompared, OneSidedResults, UnmatchedOutputs, UnpairedParameters,
-                         OtherSizes, Unread, OutsideModel, PartAtAllowed, Missing>;
+using Any =
+    std::variant<OtherStepCount, NonFinite, OtherData, MoreData, RandomNumbers, ChangedChoice,
+                 FusedAttention, OneSidedUpdate, ZeroGradients, NothingCompared, OneSidedResults,
+                 UnmatchedOutputs, UnpairedParameters, OtherSizes, Unread, OutsideModel,
+                 PartAtAllowed, Missing, Unseeded, WeakTests, WithinNoise, NoUpdate,
+                 BlockedGradients, UnknownShardOrder, NeverReduced, IdleOptimizer, SkippedStep,
+                 RanEagerly, OtherNorm, PartialOutputs>;
 
 }  // namespace gap
 
@@ -301,14 +388,17 @@ struct ExcusedError {
 struct OtherBuffers {
   Strings names;
 };
-struct ZeroStarts {
+struct OtherOutputs {
   Strings names;
 };
+struct RanEagerly {};
+struct BothRoundIntegers {};
 struct OtherFormulas {
   Strings layers;
 };
 
-using Any = std::variant<ExcusedError, OtherBuffers, ZeroStarts, OtherFormulas>;
+using Any = std::variant<ExcusedError, OtherBuffers, OtherOutputs, RanEagerly, BothRoundIntegers,
+                         OtherFormulas>;
 
 }  // namespace remark
 

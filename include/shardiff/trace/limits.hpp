@@ -20,6 +20,43 @@ inline constexpr double kRowGrowth = 8;
 inline constexpr double kEndGrowth = 4;
 inline constexpr double kLargestStepLimit = 0.3;
 
+// A pass must have tested each end result to this share of its size, and an update to this share of
+// the update.
+inline constexpr double kWantedSensitivity = 1e-3;
+
+// Noise does not cancel a fault in hundreds of sums at once. So a fault is at most this many times
+// the difference that was measured.
+inline constexpr double kFaultPerDifference = 2;
+
+// After a lost twin, correct runs have been seen a few times as far apart as the step's largest
+// limit.
+inline constexpr double kUnforeseenNoise = 8;
+
+// A change of this share of one rounding flips the last bit of about one element in sixteen.
+inline constexpr double kSeenInBits = 0.125;
+
+// A step is ill-conditioned where its real values are this many roundings from their twins. The
+// twins' own error is then taken to be this many times what that predicts.
+inline constexpr double kIllConditioned = 30;
+inline constexpr double kConditionMargin = 8;
+
+// Data from before the capture was only rounded otherwise if its sums are within this many
+// roundings, and within the second figure.
+inline constexpr double kRoundingsBeforeCapture = 256;
+inline constexpr double kLargestEarlierRounding = 0.05;
+
+// A moving average is a few operators on each element, and no sum.
+inline constexpr double kExactAverage = 1e-13;
+
+// An update is lost if rounding its result changes it by this share.
+inline constexpr double kLostUpdate = 0.5;
+
+// Two draws from one distribution have norms within this many standard deviations.
+inline constexpr double kSigmasOfDraw = 6;
+
+// The logarithm of a factor on one term of a loss that a rank's own statistics do not explain.
+inline constexpr double kOtherTermWeight = 0.25;
+
 // First values are copies, so their sums differ only by the order of the additions.
 inline constexpr double kStartLimit = 1e-13;
 

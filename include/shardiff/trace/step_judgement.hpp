@@ -36,6 +36,7 @@ struct FaultSource {
     loss,       // its last operator, which gives it its scale
     update,     // where it begins
     call,       // of a module, where the capture has no operators
+    use,        // it is the fault itself, as a read before a wait is
   };
   Kind kind{};
   std::string operator_name{};
@@ -44,7 +45,7 @@ struct FaultSource {
 
 template <>
 inline Strings spellings<FaultSource::Kind>() {
-  return {"differs", "region", "last", "first-use", "loss", "update", "call"};
+  return {"differs", "region", "last", "first-use", "loss", "update", "call", "use"};
 }
 
 // Where a fault first shows. Rows and columns are those of the reference's tensor.
@@ -99,6 +100,12 @@ struct EndResult {
   Verdict verdict = Verdict::identical;
   double difference = 0;
   double limit = 0;
+  // Both are relative to what a fault would change. It has none if it is truly zero.
+  struct Tested {
+    double limit;
+    double difference;
+  };
+  std::optional<Tested> tested{};
 };
 
 // Rounding entered the twins there.
@@ -141,12 +148,18 @@ struct StepOptions {
   // The sigmas of the linear, norm and clipping layers: each side's results against its own
   // operands. Without twins, whole operands also show faults that are too small for their sums.
   Judgement layers{};
-  std::vector<Missing> missing{};  // that is known before
+  std::vector<Missing> missing{};       // that is known before
+  std::optional<double> sensitivity{};  // that a pass needs, if the user has said
 };
 
 // Layers that a rank numbers from zero are given the reference's numbers.
 [[nodiscard]] StepJudgement judge_steps(const StepGraph& reference, StepGraph& candidate,
                                         StepOptions options = {});
+
+// What one run proves by itself: a missing wait, or replicas that differ. Nothing if it has
+// neither.
+[[nodiscard]] std::optional<StepJudgement> judge_alone(const StepGraph& graph,
+                                                       const JudgeOptions& options);
 
 [[nodiscard]] std::string shown_name(const Place& place);
 inline constexpr std::array kSideNames{"unsharded", "sharded"};

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardiff.compat import children_of, is_initialised
+from shardiff.record.outside_parameters import live_objects
 
 
 def has_parameters(module: nn.Module) -> bool:
@@ -22,9 +23,7 @@ def contains(outer: nn.Module, inner: nn.Module) -> bool:
 def live_modules() -> list[nn.Module]:
     """A module does not know its parent, and a script may call only the parts of its model."""
     gc.collect()
-    # isinstance() would wake lazy modules and proxies.
-    found = (each for each in gc.get_objects() if issubclass(type(each), nn.Module))
-    return [module for module in found if is_initialised(module)]
+    return list(filter(is_initialised, live_objects(nn.Module)))
 
 
 def outermost(modules: list[nn.Module]) -> list[nn.Module]:

@@ -17,6 +17,7 @@ from shardiff.binary import BAD_INPUT, PASSED
 from shardiff.errors import ShardiffError, warn
 from shardiff.launch.ending import Ending
 from shardiff.launch.giving_up import GivingUp
+from shardiff.launch.last_step import LastStep
 from shardiff.launch.model_search import (
     has_parameters,
     module_of_class,
@@ -50,6 +51,7 @@ class Recording:
     def __init__(self, request: Request, before_exit: Callable[[], None]) -> None:
         self.request, self.before_exit = request, before_exit
         self.giving_up = GivingUp(before_exit)
+        self.last_step = LastStep()
         self.signals: list[str] = []  # that the script has handled, from its first line on
         self.optimizers: WeakValueDictionary[int, Optimizer] = WeakValueDictionary()
         self.optimizer_count = 0
@@ -77,6 +79,22 @@ class Recording:
         self.optimizer_count += 1
         self.has_new_optimizer = True
 
+    def is_complete(self, capture: Capture) -> bool:
+        return capture.ends.progress.is_complete(capture.ends.shards(), self.optimizers.values())
+
+    def after_update(self) -> None:
+        if self.capture is not None and self.request.steps is None:
+            self.last_step.tell(self.capture.updated_steps(), self.is_complete(self.capture))
+
+    def has_its_steps(self) -> bool:
+        """Call between two passes."""
+        capture = self.capture
+        if capture is None or self.request.steps is not None:
+            return capture is not None and capture.updated_steps() >= (self.request.steps or 0)
+        return capture.ends.has_updated and self.last_step.is_last(
+            capture.updated_steps(), self.is_complete(capture)
+        )
+
     def begin_shadow(self) -> None:
         """Also before a receive, which is how a later stage of a pipeline begins its step."""
         if self.is_saved or lacks_process_group():
@@ -96,7 +114,7 @@ class Recording:
         """Before each call of a module that is inside no other."""
         if self.is_saved or not (id(module) in self.modules or has_parameters(module)):
             return
-        if self.capture is not None and self.capture.updated_steps() >= self.request.steps:
+        if self.has_its_steps():
             self.finish()
             assert self.ending is not None
             return self.ending.stop()
@@ -145,6 +163,7 @@ class Recording:
                 earlier_jobs=request.earlier_jobs,
             )
         )
+        self.capture.is_open_ended = request.steps is None
 
     def discard_capture(self) -> None:
         if self.capture is not None:
@@ -161,8 +180,9 @@ class Recording:
             return
         if error is not None:
             return close(self.capture_exit, error)
-        saved = saved_by(capture, self.request.steps)
-        if self.signals and capture.updated_steps() < self.request.steps:
+        steps = self.request.steps or 1
+        saved = saved_by(capture, steps)
+        if self.signals and capture.updated_steps() < steps:
             capture.observer.obstacle = stopped_by(self.signals[0])
         saved_ranks = SavedRanks()
         try:

@@ -20,7 +20,7 @@ Other launchers take a module too: accelerate launch -m shardiff record DIR SCRI
 class Request:
     folder: Path  # absolute, since the script may change the working directory
     shown_folder: str
-    steps: int
+    steps: int | None  # None for as many as the evidence needs
     script: str
     is_module: bool
     arguments: list[str]
@@ -61,7 +61,12 @@ def make_parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("--steps", type=step_count, default=1, metavar="N", help="end after N optimizer steps [1]")
+    add(
+        "--steps",
+        type=step_count,
+        metavar="N",
+        help="end after N optimizer steps [as many as it takes to test every weight, up to 8]",
+    )
     add("--model", metavar="CLASS", help="capture the module of this class")
     add("--only", action="append", metavar="PATTERN", help="capture only such modules: layers.0.*")
     add(

@@ -21,6 +21,7 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from shardiff.compat import MODULE_CALL, in_backward
 from shardiff.errors import ShardiffError
@@ -67,6 +68,8 @@ class Watch:
         # A global hook would be too late: a call lists its hooks before it runs the first.
         wrap(nn.Module, MODULE_CALL, self.call_module)
         wrap(torch.optim.Optimizer, "__init__", self.make_optimizer)
+        hook = register_optimizer_step_post_hook(lambda *_: self.recording.after_update())
+        PATCHES.callback(hook.remove)
         wrap(dist.ProcessGroup, "recv", self.receive)
         wrap(dist.ProcessGroup, "recv_anysource", self.receive)
         wrap(dist, "destroy_process_group", self.destroy_group)

@@ -39,6 +39,7 @@ class Graph:
         self.lines = SourceLines()
         self.collectives: list[CollectiveEntry] = []
         self.gradients: set[int] = set()  # nodes of a backward pass, and what follows from them
+        self.results: set[int] = set()  # modules' outputs, and what follows from them
         self.nodes, self.edges = array("q"), array("q")
         self.names: dict[str, int] = {}
         self.stacks: dict[Stack, int] = {}
@@ -75,6 +76,8 @@ class Graph:
         is_backward = at[2] is Phase.BACKWARD and kind is not Kind.EVENT
         if is_backward or not self.gradients.isdisjoint(inputs):
             self.gradients.add(number)
+        if (kind is Kind.VALUE and name == "output") or not self.results.isdisjoint(inputs):
+            self.results.add(number)
         return number
 
     def summarise(self, node: int, values: Tensor) -> None:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from shardiff.compat import children_of, in_backward, next_autograd_number, unobserved
 from shardiff.format.schema import NO_CALL, Kind, Phase, Sources
 from shardiff.format.summaries import line_sums
-from shardiff.frameworks.dtensor import local_part, placement_of
+from shardiff.frameworks.dtensor import local_part, partial_sum_of, placement_of
 from shardiff.record.gradient_hooks import Edge, edge_of, hook_operands, hook_output
 from shardiff.record.names import Names
 from shardiff.record.observer import Observer
@@ -209,8 +209,13 @@ class CallRecorder:
             value = self.add_value(call, role, slot, shaped, local.dtype, sources)
             if (placement := placement_of(tensor)) is not None:
                 self.values[value]["placement"] = placement
+            summed_over, factor = partial_sum_of(tensor)
+            if summed_over:
+                self.values[value]["partial"] = True
+            if factor != 1:  # the terms of a mean
+                shaped, twin = shaped.double() * factor, None if twin is None else twin * factor
             earlier = self.earlier_value(local, sources, self.values[value]["shape"])
-            if earlier is None:
+            if earlier is None or factor != 1:
                 self.summarise(value, shaped, None if twin is None else twin.reshape(shaped.shape))
             else:
                 self.values[value]["sums"] = self.values[earlier]["sums"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from torch import Tensor
 
@@ -15,6 +15,8 @@ from shardiff.format.schema import Kind, Sources
 from shardiff.record.attention_math import Attention
 from shardiff.record.graph import Graph
 from shardiff.record.obstacles import Obstacle
+
+SEVERAL_PARAMETERS = ""  # in place of a name, for a flat buffer
 
 
 @dataclass
@@ -30,6 +32,23 @@ class Event:
     value: float = 0
     node: int = 0  # made when it first happened
     count: int = 0
+    squares: float = 0  # of an earlier tensor, whose `value` is its sum
+    after: int | None = None  # of a race: the node that was not waited for
+
+
+@dataclass(frozen=True)
+class Clipping:
+    factor: float = 1  # that a gradient was multiplied by, once their norm was known
+    unclipped: Sources | None = None  # its sources before
+    in_python: bool = False  # the factor was a Python number, so no node shows how it came about
+
+
+class KeptState(NamedTuple):
+    """shadow/kept_state.py defines the roles."""
+
+    role: str
+    parameter: str  # that an average is of
+    tensor: Tensor
 
 
 class Observer:
@@ -42,9 +61,12 @@ class Observer:
         self.graph = Graph()
         self.running: list[str] = []  # the modules whose forward has begun, outermost first
         self.last_module: str | None = None  # the one whose gradient was recorded last
-        self.before_write: Callable[[int], None] = lambda _storage: None
+        self.before_write: Callable[[Tensor, bool], None] = lambda _local, _is_copy: None
+        self.parameter_at: Callable[[Tensor], str | None] = lambda _local: None
+        self.note_broadcast: Callable[[str, int], None] = lambda _parameter, _node: None
+        self.steps_with_penalty: set[int] = set()  # in which code outside the model read parameters
         self.note_attention: Callable[[Callable[[], Iterable[Attention]]], None] = lambda _: None
-        self.event_numbers: dict[tuple[Any, ...], int] = {}
+        self.counted_events: dict[tuple[Any, ...], Event] = {}
         self.since_last: Sources = frozenset()
         self.obstacle: Obstacle | None = None
         self.on_obstacle: Callable[[Obstacle], None] = lambda _: None
@@ -89,9 +111,17 @@ class Observer:
     def mark_rounded(self, local: Tensor, what: str) -> None:
         """Says that the tensor was computed with no twin."""
 
-    def clipping_of(self, local: Tensor) -> tuple[float, Sources | None]:
-        """What a gradient was multiplied by once their norm was known, and its sources before."""
-        return 1, None
+    def clipping_of(self, local: Tensor) -> Clipping:
+        return Clipping()
+
+    def kept_states(self) -> list[KeptState]:
+        return []
+
+    def note_race(self, writes: bool, collective: str, after: int) -> None:
+        """With no collective, `after` is a write on another stream."""
+        event = self.event_like("early-write" if writes else "early-read", collective)
+        event.after = event.after if event.count else after
+        event.count += 1
 
     def forget_calls(self) -> None:
         """Says that the recorded calls are gone, and that their numbers will be used again."""
@@ -104,14 +134,25 @@ class Observer:
     def event(
         self, kind: str, what: str, dtype: str = "", count: int = 1, value: float = 0
     ) -> Sources:
-        backward = in_backward()
-        module = self.running[-1] if self.running else self.last_module if backward else None
-        key = (kind, what, module, self.step, backward, dtype, value)
-        if key not in self.event_numbers:
-            self.event_numbers[key] = len(self.events)
-            self.events.append(Event(*key, node=self.graph.add(Kind.EVENT, what, ())))
-        event = self.events[self.event_numbers[key]]
+        event = self.event_like(kind, what, dtype, value)
         event.count += count
         if not self.has_twins:
             self.since_last |= {event.node}
         return frozenset([event.node])
+
+    def event_like(self, kind: str, what: str, dtype: str = "", value: float = 0) -> Event:
+        """A module's events of one kind in one pass are counted together."""
+        key = (kind, what, self.module(), self.step, in_backward(), dtype, value)
+        if key not in self.counted_events:
+            self.counted_events[key] = self.new_event(kind, what, dtype)
+            self.counted_events[key].value = value
+        return self.counted_events[key]
+
+    def new_event(self, kind: str, what: str, dtype: str, count: int = 0) -> Event:
+        node = self.graph.add(Kind.EVENT, what, ())
+        event = Event(kind, what, self.module(), self.step, in_backward(), dtype, 0, node, count)
+        self.events.append(event)
+        return event
+
+    def module(self) -> str | None:
+        return self.running[-1] if self.running else self.last_module if in_backward() else None

@@ -1,4 +1,4 @@
-"""The end results: parameters and buffers at the start, gradients, and updated parameters."""
+"""Finds each parameter at the start, its gradient as an optimizer gets it, and its update."""
 
 from __future__ import annotations
 
@@ -14,31 +14,33 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from shardiff.compat import buffers_in, in_backward, parameters_in, storage_key, unobserved
+from shardiff.compat import (
+    buffers_in,
+    in_backward,
+    parameters_in,
+    storage_key,
+    unobserved,
+    write_count,
+)
 from shardiff.format.schema import Phase
-from shardiff.format.summaries import LARGEST_KEPT_WHOLE, keyed_sums, keys_of, margins_of
 from shardiff.frameworks.accelerate import call_when_loaded
 from shardiff.frameworks.dtensor import local_part, own_part, partial_sum_of, placement_of
 from shardiff.frameworks.fsdp1 import is_flat_parameter
 from shardiff.frameworks.local_shard import LocalShard
 from shardiff.frameworks.megatron import gathers_late, given_gradient, has_scattered_gradient
+from shardiff.record.end_results import EndResults, Start, narrowest_dtype, sample_of
 from shardiff.record.flat_buffers import Run, find_runs
 from shardiff.record.gradient_terms import TermRecorder
+from shardiff.record.kept_tensors import KeptTensors
 from shardiff.record.local_parameters import gradient_of, local_shards
 from shardiff.record.names import Names, dotted
-from shardiff.record.observer import Observer
+from shardiff.record.observer import SEVERAL_PARAMETERS, Observer
 from shardiff.record.optimizers import NONE_PENDING, Pending, describe_optimizer, pending_factors
+from shardiff.record.outside_parameters import OutsideParameters, live_objects
+from shardiff.record.progress import TrainingProgress
 from shardiff.tensors import as_real, dtype_name, has_values
 
-SAMPLE = 4096
-
-
-@dataclass
-class Start:
-    number: int
-    keys: Tensor
-    sample: Tensor  # of its latest values
-    shape: torch.Size
+MOST_BROADCASTS = 4  # that are noted for a vector of zeros
 
 
 @dataclass
@@ -51,38 +53,18 @@ class FlatGradient:
     facts: dict[str, Any]
 
 
-def sample_of(values: Tensor) -> Tensor:
-    flat = as_real(values).reshape(-1)
-    return flat[:: len(flat) // SAMPLE + 1].to("cpu", torch.float64, copy=True).nan_to_num()
-
-
-def narrowest_dtype(local: Tensor) -> torch.dtype:
-    """That holds a sample of the values: a weight may have been rounded and widened again."""
-    sample = as_real(local).reshape(-1)[:SAMPLE]
-    if sample.is_floating_point() and sample.element_size() > 2:
-        for dtype in (torch.bfloat16, torch.float16, torch.float32):
-            if torch.equal(sample.to(dtype).to(sample.dtype), sample):
-                return dtype
-    return sample.dtype
-
-
-def in_its_place(run: Tensor, first: int, shape: torch.Size) -> Tensor:
-    """A run of a flat buffer in its parameter's shape, with zeros for the rest."""
-    rest = shape.numel() - first - len(run)
-    return (torch.nn.functional.pad(run, (first, rest)) if first or rest else run).view(shape)
-
-
 class ParameterRecorder:
     """A step ends where a forward pass follows an update, or with the capture."""
 
     def __init__(self, names: Names, observer: Observer, cleanup: ExitStack) -> None:
         self.names, self.observer, self.cleanup = names, observer, cleanup
         self.before_update: Callable[[], None] = lambda: None
-        self.entries: list[dict[str, Any]] = []
-        self.sums: list[Tensor] = []
-        self.margins: list[Tensor] = []
+        self.results = EndResults(observer)
         self.terms = TermRecorder()
-        self.tensors: dict[str, Tensor] = {}
+        self.outside = OutsideParameters(names.modules[0][1])
+        self.progress = TrainingProgress()
+        self.kept = KeptTensors(names, observer, self.results)
+        self.idle: list[str] = []
         self.starts: dict[str, Start] = {}
         self.unread: list[dict[str, Any]] = []
         self.updates: list[dict[str, Any]] = []
@@ -91,6 +73,7 @@ class ParameterRecorder:
         self.by_storage: dict[int, list[LocalShard]] = {}
         # These belong to the step that is under way.
         self.arrived: dict[str, set[int]] = defaultdict(set)  # what fed each gradient
+        self.arrived_outside: dict[int, set[int]] = defaultdict(set)  # by id, until it has a name
         self.seen_by_optimizer: set[str] = set()
         self.not_in_optimizer: set[str] = set()
         self.own_runs: dict[str, list[Run]] = defaultdict(list)  # that this rank updates
@@ -105,62 +88,66 @@ class ParameterRecorder:
             self.hook_parameters(name, module)
             call_when_loaded(module, partial(self.before_forward, name, module), self.cleanup)
         self.cleanup.callback(register_optimizer_step_pre_hook(self.before_step).remove)
+        self.outside.watch(lambda leaf: id(leaf) in self.hooked, self.hook_outside, self.cleanup)
         self.observer.before_write = self.before_write
+        self.observer.parameter_at = self.parameter_at
+        self.observer.note_broadcast = self.note_broadcast
 
     def record_starts(self) -> None:
         self.by_storage.clear()
         for kind in ("parameter", "buffer"):
-            for shard in local_shards(self.names, kind == "buffer"):
+            outside = self.outside.shards if kind == "parameter" else []
+            for shard in local_shards(self.names, kind == "buffer") + outside:
                 if shard.names[0] not in self.starts and self.observer.step == 0:
                     self.record_start(shard, kind)
                 if kind == "parameter" and has_values(local := local_part(shard.tensor)):
                     self.by_storage.setdefault(storage_key(local), []).append(shard)
 
-    def record_start(self, shard: LocalShard, kind: str) -> None:
+    def record_start(self, shard: LocalShard, kind: str, is_late: bool = False) -> None:
         with unobserved():
             local = local_part(shard.tensor)
             if not has_values(local):
                 return
             self.observer.mark_start(local)
             values = shard.cut(local.detach())
-            start = Start(len(self.entries), keys_of(values), sample_of(values), values.shape)
+            start = self.results.new_start(values)
             self.starts |= dict.fromkeys(shard.names, start)
             facts: dict[str, Any] = {"names": shard.names, "module": shard.module}
+            facts["writes"] = write_count(shard.tensor)
             facts["holds"] = dtype_name(narrowest_dtype(values))
             if (placement := placement_of(shard.tensor)) is not None:
                 facts["placement"] = placement
-            self.add(kind, start, values, None, facts)
+            self.results.add(kind, start, values, None, facts)
+            if kind == "buffer":
+                self.kept.note_start(shard.names[0], start)
+            self.progress.note_start(shard, start.is_zero)
             gradient = gradient_of(shard)
-            if gradient is not None and has_values(local := local_part(gradient)):
+            if not is_late and gradient is not None and has_values(local := local_part(gradient)):
                 self.observer.expect_writes(local)
                 if local.any():
                     self.observer.mark_rounded(local, "a .grad from before the capture")
 
-    def add(
-        self,
-        kind: str,
-        start: Start,
-        real: Tensor,
-        twin: Tensor | None,
-        facts: dict[str, Any],
-        first: int = 0,
-    ) -> None:
-        count = as_real(real).numel()
-        if count <= LARGEST_KEPT_WHOLE:
-            whole = as_real(real if twin is None else twin).reshape(-1)
-            self.tensors[f"/end/{len(self.entries)}"] = whole.to("cpu", torch.float64, copy=True)
-        self.sums.append(keyed_sums(real, twin, start.keys[first : first + count]))
-        entry = {"kind": kind, "start": start.number, "step": self.observer.step, "first": first}
-        values = real if twin is None else twin
-        if values.dim() == 1 and len(start.shape) > 1 and "absent" not in facts:
-            values = in_its_place(values, first, start.shape)
-        margins = margins_of(values) if values.dim() > 1 else None
-        if margins is not None:
-            entry["margins"] = list(values.shape)
-            self.margins.append(margins)
-        self.entries.append(
-            entry | {"shape": list(real.shape), "dtype": dtype_name(real.dtype.to_real())} | facts
-        )
+    def shards_in(self, local: Tensor) -> list[LocalShard]:
+        """Those in its storage. After `p.data = ...`, another may have that address."""
+        storage = storage_key(local)
+        shards = self.by_storage.get(storage, ())
+        return [shard for shard in shards if storage_key(local_part(shard.tensor)) == storage]
+
+    def parameter_at(self, local: Tensor) -> str | None:
+        if storage_key(local) not in self.by_storage:
+            return None
+        for shard in self.shards_in(local):
+            own = local_part(shard.tensor)
+            first = int(local.storage_offset() - own.storage_offset())
+            if shard.run is None and 0 <= first <= own.numel() - local.numel():
+                return shard.names[0]
+        return SEVERAL_PARAMETERS if self.shards_in(local) else None
+
+    def note_broadcast(self, name: str, node: int) -> None:
+        """A zero bias is the same however many ranks add it, so only the graph can tell."""
+        if name in self.starts and self.starts[name].is_zero and self.observer.step == 0:
+            nodes = self.results.entries[self.starts[name].number].setdefault("broadcast_in", [])
+            nodes += [node] * (len(nodes) < MOST_BROADCASTS)
 
     def before_forward(self, path: str, module: nn.Module, *_: Any) -> None:
         """FSDP, offloading and lazy layers have other parameters while they run."""
@@ -186,7 +173,7 @@ class ParameterRecorder:
         for shard in shards:
             if shard.tensor.is_meta:
                 shard.tensor = self.loaded.get(shard.names[0], shard.tensor)
-        return shards
+        return shards + self.outside.shards
 
     def hook_parameters(self, path: str, module: nn.Module) -> None:
         for name, parameter in parameters_in(module).items():
@@ -197,12 +184,31 @@ class ParameterRecorder:
                 hook = parameter.register_hook(partial(self.note_arrival, dotted(path, name)))
                 self.cleanup.callback(hook.remove)
 
+    def hook_outside(self, leaf: Tensor) -> None:
+        def note(gradient: Tensor | None) -> None:
+            with unobserved():
+                if gradient is not None and has_values(local := local_part(gradient)):
+                    self.arrived_outside[key] |= self.observer.sources(local)
+
+        key = id(leaf)
+        self.cleanup.callback(leaf.register_hook(note).remove)  # type: ignore[no-untyped-call]
+
+    def adopt(self, shards: list[LocalShard]) -> None:
+        """Call before anything has changed them."""
+        for shard in shards:
+            name, tensor = shard.names[0], shard.tensor
+            self.record_start(shard, "parameter", is_late=True)
+            self.arrived[name] |= self.arrived_outside[id(tensor)]
+            self.hooked[id(tensor)] = tensor
+            self.cleanup.callback(tensor.register_hook(partial(self.note_arrival, name)).remove)  # type: ignore[no-untyped-call]
+
     def note_arrival(self, name: str, gradient: Tensor | None) -> None:
         sources = self.arrived[name]
         with unobserved():
             if gradient is not None and has_values(local := local_part(gradient)):
                 twin = self.observer.twin(local)
                 sources |= self.observer.sources(local)
+                self.progress.note_gradient(name, local)
                 if name in self.starts:
                     self.terms.add(name, self.observer.step, local if twin is None else twin)
 
@@ -210,22 +216,28 @@ class ParameterRecorder:
         self.unread.append({"name": name, "step": self.observer.step, "why": why})
 
     def record_gradient(
-        self, shard: LocalShard, is_stepped: bool, pending: Pending = NONE_PENDING
+        self,
+        shard: LocalShard,
+        is_stepped: bool,
+        pending: Pending = NONE_PENDING,
+        is_copied_in: bool = False,
     ) -> None:
-        """`is_stepped` is whether an update uses it."""
+        """`is_stepped` is whether an update uses it, which `is_copied_in` if made elsewhere."""
         name, gradient = shard.names[0], gradient_of(shard)
         if name not in self.starts:
             return
         start = self.starts[name]
         sources = {s for each in shard.names for s in self.arrived.get(each, ())}
         facts: dict[str, Any] = {"seen_by_optimizer": is_stepped, "arrived": sorted(sources)}
+        if is_stepped and not is_copied_in:
+            facts["stepped_in"] = dtype_name(shard.tensor.dtype.to_real())
         if gradient is None:
             has_arrived = any(each in self.arrived for each in shard.names)
             if len(start.keys) and (has_arrived or (shard.tensor.is_meta and shard.is_trained)):
                 self.note_unread(name, "freed")
             else:
                 zeros = torch.zeros(1, device=start.keys.device).expand(len(start.keys))
-                self.add("gradient", start, zeros, None, facts | {"absent": True})
+                self.results.add("gradient", start, zeros, None, facts | {"absent": True})
             return
         if has_scattered_gradient(shard.tensor):
             return self.note_unread(name, "scattered")
@@ -242,16 +254,20 @@ class ParameterRecorder:
         ranks, factor = partial_sum_of(gradient)
         facts |= self.gradient_facts(local, pending)
         facts |= {"partial": ranks, "factor": factor * facts["factor"]}
-        self.add("gradient", start, real, None if twin is None else shard.cut(twin), facts)
+        self.results.add("gradient", start, real, None if twin is None else shard.cut(twin), facts)
 
     def gradient_facts(self, local: Tensor, pending: Pending) -> dict[str, Any]:
-        clip, unclipped = self.observer.clipping_of(local)
-        facts = {
+        clipping = self.observer.clipping_of(local)
+        facts: dict[str, Any] = {
             "factor": pending.clip / pending.loss_scale,
-            "clip": clip * (pending.clip or 1),
+            "clip": clipping.factor * (pending.clip or 1),
             "inputs": sorted(self.observer.sources(local)),
         }
-        return facts if unclipped is None else facts | {"unclipped": sorted(unclipped)}
+        if clipping.in_python or pending.clip != 1:
+            facts["clipped_in_python"] = True
+        if clipping.unclipped is not None:
+            facts["unclipped"] = sorted(clipping.unclipped)
+        return facts
 
     def before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
@@ -274,12 +290,16 @@ class ParameterRecorder:
         held = {id(p) for _, module in self.names.modules for p in parameters_in(module).values()}
         with unobserved():
             pending = pending_factors(optimizer, options)
+            if not self.names.only:
+                self.adopt(self.outside.adopt(lambda t: id(t) in stepped and id(t) not in held))
+            self.progress.note_step(optimizer)
             shards = self.shards()
             for shard in shards:
                 if id(shard.tensor) in stepped and shard.names[0] not in self.seen_by_optimizer:
                     self.seen_by_optimizer.add(shard.names[0])
                     self.record_gradient(shard, True, pending)
             known = held | {id(each.parameter) for each in self.flat_gradients}
+            known |= self.outside.leaves.keys() | self.hooked.keys()
             for parameter in stepped.values():
                 if (
                     id(parameter) not in known
@@ -305,15 +325,16 @@ class ParameterRecorder:
         local = local_part(gradient).detach()
         if has_values(local):
             twin = self.observer.twin(local)
-            facts = {"seen_by_optimizer": True} | self.gradient_facts(local, pending)
+            facts = {"seen_by_optimizer": True, "stepped_in": dtype_name(parameter.dtype.to_real())}
+            facts |= self.gradient_facts(local, pending)
             real, twin = local.flatten().clone(), None if twin is None else twin.flatten().clone()
             self.flat_gradients.append(FlatGradient(parameter, real, twin, facts))
 
-    def before_write(self, storage: int) -> None:
+    def before_write(self, local: Tensor, is_copy: bool) -> None:
         """An update with no optimizer shows as a write to a parameter that has a gradient."""
-        if storage not in self.by_storage or self.observer.running or in_backward():
+        if self.observer.running or in_backward():
             return
-        for shard in self.by_storage[storage]:
+        for shard in self.shards_in(local):
             if (
                 self.arrived
                 and shard.names[0] not in self.seen_by_optimizer
@@ -324,7 +345,7 @@ class ParameterRecorder:
                 self.seen_by_optimizer.add(shard.names[0])
                 self.has_updated = True
                 with unobserved():
-                    self.record_gradient(shard, True)
+                    self.record_gradient(shard, True, is_copied_in=is_copy)
 
     def name_gradients(self, shards: list[LocalShard]) -> bool:
         """Whether the parameters were found in every flat gradient."""
@@ -347,7 +368,7 @@ class ParameterRecorder:
                 real = flat.real[part][: run.count]
                 twin = None if flat.twin is None else flat.twin[part][: run.count]
                 facts = flat.facts | {"arrived": sorted(self.arrived.get(name, ()))}
-                self.add("gradient", self.starts[name], real, twin, facts, run.first)
+                self.results.add("gradient", self.starts[name], real, twin, facts, run.first)
                 self.seen_by_optimizer.add(name)
                 self.own_runs[name].append(run)
         return True
@@ -370,9 +391,9 @@ class ParameterRecorder:
                 part = slice(run.first, run.first + run.count)
                 real, twin = (None if t is None else t.reshape(-1)[part] for t in values)
                 assert real is not None
-                self.add("update", start, real, twin, facts, run.first)
+                self.results.add("update", start, real, twin, facts, run.first)
             if not own_runs_only:
-                self.add("update", start, *values, facts)
+                self.results.add("update", start, *values, facts)
             start.sample = sample_of(values[0] if values[1] is None else values[1])
         elif start is not None:
             self.note_unread(shard.names[0], "update")
@@ -382,6 +403,15 @@ class ParameterRecorder:
             self.end_step()
             self.observer.begin_step()
             self.record_starts()
+            with unobserved():
+                self.progress.begin_step(self.shards())
+
+    def end_capture(self) -> None:
+        if not self.updates and not self.names.only:
+            self.adopt(self.outside.adopt_without_optimizer())
+        self.end_step()
+        if self.updates:
+            self.idle = self.progress.idle(self.shards(), live_objects(torch.optim.Optimizer))
 
     def end_step(self) -> None:
         shards = self.shards()
@@ -397,6 +427,12 @@ class ParameterRecorder:
                         self.record_gradient(shard, False)
                 if has_updated:
                     self.record_update(shard, is_gathered_late and shard.is_trained)
+            if not placed and not self.unread and not self.names.only:
+                self.note_unread("", "flat")
+            self.kept.record(has_trained=bool(self.arrived))
+            self.kept.record_input_gradients(self.outside.inputs())
+        self.outside.forget_inputs()
+        self.arrived_outside.clear()
         self.arrived.clear()
         self.seen_by_optimizer.clear()
         self.not_in_optimizer.clear()
@@ -413,8 +449,7 @@ class ParameterRecorder:
         )
 
     def contents(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        sums = {"/ends": torch.stack(self.sums)} if self.sums else {}
-        sums |= {"/margins": torch.cat(self.margins)} if self.margins else {}
+        results, tensors = self.results.contents()
         terms, term_tensors = self.terms.contents()
-        manifest = {"ends": self.entries, "unread": self.unread, "updates": self.updates}
-        return manifest | terms, self.tensors | sums | term_tensors
+        manifest = {"unread": self.unread, "updates": self.updates, "idle": self.idle}
+        return manifest | results | terms, tensors | term_tensors

@@ -7,6 +7,7 @@ import os
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from shardiff.compat import is_compiled, unobserved
+from shardiff.compat import is_compiled, on_eager_call, unobserved
 from shardiff.errors import ShardiffError
 from shardiff.format.folder import write_rank, writing_to
 from shardiff.format.folder_claim import claim_folder
@@ -43,9 +44,6 @@ from shardiff.rendezvous.saved_files import WRITERS
 from shardiff.rendezvous.store import has_process_group
 
 NO_MEMBER = -1
-COMPILED_NOTE = (
-    "Compiled code ran eagerly while it was captured, so its own kernels were not tested."
-)
 
 
 def raised_in_backward(error: BaseException) -> bool:
@@ -63,6 +61,8 @@ class Capture:
         self.cleanup = ExitStack()
         self.outside: set[str] = set()  # classes of modules that belong in it, and were not found
         self.is_discarded = False
+        self.is_open_ended = False  # it goes on until its evidence is complete
+        self.seed = torch.initial_seed()
         self.signals: list[str] = []
         self.calls = CallRecorder(names, observer, self.cleanup)
         self.ends = ParameterRecorder(names, observer, self.cleanup)
@@ -80,10 +80,10 @@ class Capture:
             self.observer.refuse(DATA_PARALLEL)
         watch_for_obstacles(self.observer.refuse, self.cleanup)
         # Dynamo cannot trace the hooks. Under a mode it skips frames, or raises for a full graph.
-        if (self.observer.has_twins or self.is_compiled()) and hasattr(
-            torch.compiler, "set_stance"
-        ):
+        if self.observer.has_twins or self.is_compiled():
             self.cleanup.enter_context(torch.compiler.set_stance("force_eager"))
+        note_eager_call = partial(self.observer.event, "compiled", "torch.compile")
+        self.cleanup.enter_context(on_eager_call(note_eager_call))
         # set_stance imports Dynamo, which lists PyTorch's functions. It must not see our patches.
         self.cleanup.enter_context(self.observer.active())
         self.ends.watch()
@@ -116,15 +116,15 @@ class Capture:
     @unobserved()  # the shadow run of a recorded script outlives its capture
     def save(self, folder: Path, facts: dict[str, Any]) -> None:
         manifest, tensors = self.layers.contents()
-        manifest["notes"] += [COMPILED_NOTE] * self.is_compiled()
         step = {
             "twins": self.observer.has_twins,
             "compact": self.compact,
+            "open_ended": self.is_open_ended,
             "events": [vars(event) for event in self.observer.events],
             "axes": named_axes(self.names),
-            "losses": self.losses.entries,
+            "seed": str(self.seed),
         }
-        for recorder in (self.calls, self.ends, self.attentions, self.observer.graph):
+        for recorder in (self.calls, self.ends, self.attentions, self.losses, self.observer.graph):
             entries, summaries = recorder.contents()
             step, tensors = step | entries, tensors | summaries
         manifest |= {"format": FORMAT, "settings": torch_settings(), "only": self.names.only}
@@ -153,7 +153,7 @@ def watch_and_save(recorder: Capture, identity: Identity, facts: dict[str, Any])
         with recorder.cleanup:
             recorder.watch()
             yield
-            recorder.ends.end_step()
+            recorder.ends.end_capture()
             recorder.layers.settle_gradients()
     except BaseException as error:
         # A gradient may be half added up.

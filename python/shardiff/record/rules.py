@@ -36,6 +36,8 @@ class Rule:
     jump: Jump | None = None
     is_norm: bool = False  # clipping may take the gradients' norm with it
     scales_by: int = 0  # clipping may multiply by its second argument, to this power
+    finds_overflow: bool = False  # a loss scaler may test the gradients with it
+    adds: bool = False  # a vector that it is given may be a bias
     is_product: bool = False  # PyTorch merges its operands' leading dimensions for it
     unmerges: bool = False  # the view that then gives the result those dimensions again
     batched_factors: tuple[str, ...] = ()  # the arguments that attention's q, k or v may be
@@ -92,9 +94,12 @@ TABLE: tuple[tuple[str, str, Rule], ...] = (
         "linalg_vector_norm _foreach_norm norm dot sum max _foreach_powsum linalg__powsum",
         Rule(is_norm=True),
     ),
-    ("aten", "mul_ _foreach_mul_", Rule(scales_by=1)),
-    ("aten", "div_ _foreach_div_", Rule(scales_by=-1)),
-    ("aten", "mm addmm", Rule(is_product=True)),
+    ("aten", "mul_ _foreach_mul_ mul _foreach_mul", Rule(scales_by=1)),
+    ("aten", "div_ _foreach_div_ div _foreach_div", Rule(scales_by=-1)),
+    ("aten", "isinf isnan _amp_foreach_non_finite_check_and_unscale_", Rule(finds_overflow=True)),
+    ("aten", "add add_ convolution", Rule(adds=True)),
+    ("aten", "mm", Rule(is_product=True)),
+    ("aten", "addmm", Rule(is_product=True, adds=True)),
     ("aten", "bmm", Rule(is_product=True, batched_factors=("self", "mat2"))),
     ("aten", "baddbmm", Rule(is_product=True, batched_factors=("batch1", "batch2"))),
     ("aten", "_softmax _safe_softmax", Rule(is_softmax=True)),

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardiff.compat import in_backward
 from shardiff.record.rules import Jump
 from shardiff.shadow.operators import Use
 from shardiff.shadow.wide_forms import WIDE_FORMS
@@ -50,9 +51,27 @@ def deviations(use: Use, wide: list[Any]) -> Tensor | None:
     return torch.stack([count.to(counts[0].device) for count in counts]) if counts else None
 
 
+def has_rounded_integers(real: Tensor, twin: Tensor) -> bool:
+    """Whether ids, positions or counts went through a dtype that cannot hold them."""
+    values = real.double()
+    is_off = (values - twin).abs().nan_to_num(0, 0, 0) >= 1
+    if not is_off.any() or not twin.equal(twin.round()):
+        return False
+    # Two exact counts may differ too, if they count real values and twins.
+    return any(
+        values.to(dtype).double().equal(values)
+        and bool((twin[is_off].abs() * torch.finfo(dtype).eps > 2).all())
+        for dtype in (torch.bfloat16, torch.float16, torch.float32)
+    )
+
+
 def follow_twin(use: Use, wide: list[Any]) -> None:
     """Gives the real results their twins' choices."""
+    # A derivative guards a division so, and the real run needs that where its own divisor is zero.
+    is_guard = use.operator.name == "aten::eq" and in_backward()
     for own, exact in choices_of(use, wide):
+        if is_guard:
+            exact |= own & (use.named["self"] == 0)
         if own.shape != exact.shape:
             own.resize_(exact.shape)
         own.copy_(exact)

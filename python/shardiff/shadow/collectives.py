@@ -13,14 +13,13 @@ from torch import Tensor
 from shardiff.compat import source_rank, tree_map
 from shardiff.format.schema import Sources
 from shardiff.rendezvous.presence import Channel, Presence
-from shardiff.shadow.in_flight import InFlight, work_in
+from shardiff.shadow.in_flight import IS_COMPLETED, WAIT, InFlight, has_done_future, work_in
 from shardiff.shadow.messages import MessageLog
 from shardiff.shadow.operands import Operands
 from shardiff.shadow.operators import Operator
+from shardiff.shadow.races import Unwaited, spans_of
 from shardiff.shadow.twins import NOTHING, byte_range, covers_storage
 from shardiff.tensors import has_values, is_float, tensors_in
-
-WAIT = dist.Work.wait  # as it is when no capture has patched it
 
 
 class TwinWork:
@@ -28,6 +27,7 @@ class TwinWork:
 
     def __init__(self, result: Any) -> None:
         self.work = work_in(result)
+        self.real: dist.Work | None = None  # if that can be waited for twice
         self.then: Callable[[], None] | None = None
 
     def wait(self) -> None:
@@ -38,12 +38,16 @@ class TwinWork:
 
     def wait_for_result(self) -> None:
         self.wait()
+        real, self.real = self.real, None
+        # Gloo runs a future's callbacks before it marks the Work, so they must not wait for that.
+        if real is not None and not has_done_future(real):
+            WAIT(real)
         then, self.then = self.then, None
         if then is not None:
             then()
 
     def is_done(self) -> bool:
-        return self.work is None or self.work.is_completed()
+        return self.work is None or IS_COMPLETED(self.work)
 
 
 def channel_of(named: dict[str, Any]) -> Channel:
@@ -95,6 +99,14 @@ class Collectives:
             return func(*args, **kwargs)
         sent, received = sent_and_received(operator, args, named)
         channel = channel_of(named)
+        is_queued = not operator.rule.is_point_to_point and not all(
+            t.is_cpu for t in sent + received
+        )
+        only_sent = [] if operator.rule.reduces_in_place else sent
+        only_received = [t for t in received if not any(t is each for each in only_sent)]
+        for tensors, writes in ((only_sent, False), (only_received, True)):
+            for tensor in tensors:
+                self.operands.note_use(tensor, writes, channel[0] if is_queued else None)
         sources = self.operands.read_all(sent, overwritten=received)
         for tensor in filter(has_values, received):
             if not covers_storage(tensor):  # the node will stand for the rest of the buffer too
@@ -117,18 +129,28 @@ class Collectives:
         entry = self.messages.add(operator, named, sources, has_twins)
         self.messages.note_start(entry, work_in(result), received)
         sources = frozenset([entry["node"]])
+        spans = spans_of(only_sent), spans_of(only_received)
+        self.operands.races.note_start(
+            Unwaited(operator.name, entry["node"], channel[0], *spans, is_queued),
+            is_functional=self.operands.writer.startswith("_c10d_functional::")
+            and work_in(result) is not None,
+        )
         if twin_operands is not None and len(received) == 1:
             twin = tensors_in(twin_operands[0])[0]
             work.then = partial(self.observer.graph.summarise, entry["node"], twin)
         # Gloo ends a reduce-scatter, inside wait(), with a copy from a buffer of its own.
         awaits_copy = "reduce_scatter" in operator.name and all(t.is_cpu for t in received)
+        # A recorded tensor may be one that the program has not waited for yet.
+        if all(t.is_cpu for t in received) and not (awaits_copy or operator.rule.is_point_to_point):
+            work.real = work_in(result)
         written = []
         for tensor in filter(has_values, received):
             written.append(
                 (tensor, self.twins.begin_transfer(tensor, work.wait_for_result, awaits_copy))
             )
             memory = self.operands.memory_of(tensor)
-            memory.sources = sources
+            memory.sources, memory.step_written = sources, self.observer.step
+            self.operands.streams.note_write(tensor, entry["node"])
         self.in_flight.add(
             result, written, twin_operands, is_blocking=not operator.rule.is_point_to_point
         )

@@ -27,6 +27,9 @@ class CustomOperators:
             self.note_effects()
             return func(*args, **kwargs)
         named = operator.bind(args, kwargs)
+        if "c10d" not in operator.name:
+            for tensor in tensors:
+                self.operands.note_use(tensor, writes=False)
         # An input that a raw kernel reads shows in no operator, so it is noted here.
         sources = NOTHING.union(*(m.sources for t in tensors if (m := self.twins.find(t))))
         device = next((t.device.type for t in tensors if not t.is_cpu), "cpu")

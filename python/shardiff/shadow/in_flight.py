@@ -16,13 +16,24 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from shardiff.compat import Future
 from shardiff.shadow.twins import Transfer, Twins, byte_range
+
+# As they are when no capture has patched them, so that they do not count as the program's waits.
+WAIT, IS_COMPLETED, GET_FUTURE = dist.Work.wait, dist.Work.is_completed, dist.Work.get_future
+IS_DONE = Future.done
 
 
 def work_in(result: Any) -> dist.Work | None:
     """NCCL gives none for a blocking call, or for one in a coalesced group."""
     boxed = result[-1] if isinstance(result, tuple) else result
     return dist.Work.unbox(boxed) if isinstance(boxed, torch.ScriptObject) else None
+
+
+def has_done_future(work: dist.Work) -> bool:
+    with suppress(RuntimeError):  # a receive has no future
+        return bool(IS_DONE(GET_FUTURE(work)))
+    return False
 
 
 @dataclass(eq=False)
@@ -41,11 +52,8 @@ class Collective:
         if self.work is None:
             return False
         storages = [own() for own, _, _ in self.written]
-        if storages and all(s is not None and s.device.type == "cpu" for s in storages):
-            with suppress(RuntimeError):  # a receive has no future
-                if self.work.get_future().done():
-                    return True
-        return self.work.is_completed()
+        is_on_host = storages and all(s is not None and s.device.type == "cpu" for s in storages)
+        return bool(is_on_host and has_done_future(self.work)) or IS_COMPLETED(self.work)
 
 
 class InFlight:
@@ -103,7 +111,7 @@ class InFlight:
     def poll(self) -> None:
         """For a Work that C++ has waited for. Another thread's is left to that thread."""
         own = (each for each in self.collectives if each.thread == threading.get_ident())
-        self.settle([each for each in own if each.work is not None and each.work.is_completed()])
+        self.settle([each for each in own if each.work is not None and IS_COMPLETED(each.work)])
 
     def drop_settled(self) -> None:
         """A Work holds its tensors. One whose result an operator has used is needed no more."""

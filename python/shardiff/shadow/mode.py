@@ -63,6 +63,9 @@ class TwinMode(TorchDispatchMode):
                 raise torch.OutOfMemoryError(f"shardiff: {obstacle}\n{error}") from error
 
     def route(self, func: Any, operator: Operator, args: Any, kwargs: Any) -> Any:
+        # TorchScript asks for the value of a tensor that the mode is given as a number.
+        if operator.name == "aten::_local_scalar_dense" and not isinstance(args[0], Tensor):
+            return args[0]
         route = Route.REPEAT if operator.name in WIDE_FORMS else operator.route
         if operator.name == "aten::copy_" and self.collectives.is_delivery(*args[:2]):
             route = Route.PASS
@@ -80,6 +83,9 @@ class TwinMode(TorchDispatchMode):
         if route is Route.DECOMPOSE:
             with self:
                 return call_composite(func, args, kwargs)
+        if operator.name == "_c10d_functional::wait_tensor" and has_values(args[0]):
+            self.operands.races.note_tensor_wait(args[0])
+            self.operands.streams.note_wait()
         result = func(*args, **kwargs)
         if route is Route.ALLOCATE and has_values(result):
             self.operands.twins.add_blank(result)

@@ -26,6 +26,8 @@ class OperatorNodes:
         inputs = inputs if covers_storage(tensor) else inputs | memory.sources
         node = self.graph.add(Kind.OPERATOR, name, inputs, at)
         memory.sources, memory.marked_slice = frozenset([node]), None
+        memory.step_written = self.graph.step
+        self.operands.streams.note_write(tensor, node)
         # An optimizer's operators are as large as the model, and mostly share one line.
         if at[2] is not Phase.UPDATE or tensor.requires_grad:
             self.summarise(node, tensor)

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardiff.format.schema import Sources
+from shardiff.compat import base_of, in_backward
+from shardiff.format.schema import Phase, Sources
 from shardiff.record.observer import Observer
 from shardiff.record.rules import NARROW_ARGUMENTS
+from shardiff.shadow.checksums import storage_as
 from shardiff.shadow.footprint import Footprint
 from shardiff.shadow.operators import Operator
+from shardiff.shadow.races import RaceWatch
+from shardiff.shadow.streams import StreamWatch
 from shardiff.shadow.twins import NOTHING, UNKNOWN_WRITER, Memory, Twins, covers_storage
 from shardiff.tensors import dtype_name, has_values, is_float
 
 FEW_NUMBERS = 4
+LARGEST_SUMMED_STORAGE = 1 << 24  # bytes. A larger one may hold the whole data set
 
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -35,6 +41,7 @@ class Operands:
     def __init__(self, observer: Observer) -> None:
         self.observer = observer
         self.twins = Twins(self.lose)
+        self.races, self.streams = RaceWatch(observer), StreamWatch(observer)
         self.writer = UNKNOWN_WRITER
         self.footprints: list[Footprint] = []  # of the custom operators that are running
         self.expects_literal = False  # a new tensor whose exact values are known
@@ -52,7 +59,36 @@ class Operands:
             what, dtype = "a number that was rounded before the capture", dtype_name(tensor.dtype)
             event = self.observer.event("constant", what, dtype, value=float(tensor))
             return self.twins.add_earlier(tensor, event)
-        return self.twins.add_earlier(tensor)
+        return self.twins.add_earlier(tensor, self.note_earlier(tensor))
+
+    def note_earlier(self, tensor: Tensor) -> Sources:
+        """Data that was computed before the capture may have been rounded otherwise on each side.
+
+        Its whole storage is summed, since a rank or a micro-batch may use a slice of it.
+        """
+        is_data = self.observer.graph.phase is Phase.FORWARD and not in_backward()
+        is_weight = any(isinstance(t, torch.nn.Parameter) for t in (tensor, base_of(tensor)))
+        if not is_data or is_weight or not tensor.is_floating_point() or tensor.itemsize < 2:
+            return NOTHING
+        size = tensor.untyped_storage().nbytes()
+        is_small = size <= LARGEST_SUMMED_STORAGE
+        values = storage_as(tensor, tensor.dtype, 0, size) if is_small else tensor.detach()
+        norm = torch.linalg.vector_norm(values, dtype=torch.float64)
+        sums = torch.stack([values.sum(dtype=torch.float64), norm.square()]).nan_to_num(0, 0, 0)
+        what, dtype = "a tensor that was computed before the capture", dtype_name(tensor.dtype)
+        event = self.observer.new_event("earlier", what, dtype, values.numel())
+
+        def receive(bits: list[int]) -> None:
+            event.value, event.squares = array("d", array("q", bits).tobytes())
+
+        self.twins.readback.ask(sums.view(torch.int64), receive)
+        return frozenset([event.node])
+
+    def note_use(self, tensor: Tensor, writes: bool, queued_in: str | None = None) -> None:
+        """By the program itself. The capture's own reads need no wait."""
+        self.races.note_use(tensor, writes, queued_in)
+        if not writes:
+            self.streams.note_read(tensor)
 
     def read(self, tensor: Tensor, overwritten: bool = False) -> Sources:
         """Call before an operator uses the tensor. Returns where its values came from."""

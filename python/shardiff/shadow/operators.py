@@ -67,6 +67,15 @@ class Use:
             return False
         return not any(t.is_meta for t in self.inputs + self.targets)
 
+    def makes_host_wait(self) -> bool:
+        """For the current stream, as .item() and a blocking copy between devices do."""
+        if not self.operator.rule.is_cast:
+            return any(
+                not isinstance(result, (Tensor, list, type(None))) for result in self.results
+            )
+        devices = {t.device for t in self.inputs + tensors_in(self.results)}
+        return len(devices) > 1 and not self.named.get("non_blocking")
+
     def new_tensors(self) -> list[Tensor]:
         known = {storage_key(t) for t in self.inputs + self.targets if has_values(t)}
         results = filter(has_values, tensors_in(self.results))

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from shardiff.compat import storage_key, tree_leaves, tree_map
+from shardiff.compat import in_backward, storage_key, tree_leaves, tree_map
 from shardiff.format.schema import Sources
 from shardiff.record.norm_forms import default_epsilon
 from shardiff.record.obstacles import is_out_of_memory
@@ -15,6 +15,7 @@ from shardiff.record.rules import NARROW_ARGUMENTS, Jump, Route
 from shardiff.shadow import choices
 from shardiff.shadow.attention_watch import AttentionWatch
 from shardiff.shadow.clipping import ClipWatch
+from shardiff.shadow.kept_state import KeptStateWatch
 from shardiff.shadow.nodes import OperatorNodes
 from shardiff.shadow.operands import Operands, wide_dtype
 from shardiff.shadow.operators import Operator, Use
@@ -53,6 +54,7 @@ class Repeater:
         self.operands, self.twins, self.observer = operands, operands.twins, operands.observer
         self.clipping = ClipWatch(self.observer)
         self.attention = AttentionWatch(self.observer)
+        self.kept_state = KeptStateWatch(operands)
         self.nodes = OperatorNodes(operands)
 
     def read_operands(self, operator: Operator, named: dict[str, Any]) -> Use:
@@ -64,7 +66,8 @@ class Repeater:
                 continue
             for position, tensor in enumerate(tensors_in(value)):
                 if is_written and has_values(tensor):
-                    self.observer.before_write(storage_key(tensor))
+                    self.observer.before_write(tensor, operator.rule.is_cast)
+                self.operands.note_use(tensor, is_written)
                 (use.targets if is_written else use.inputs).append(tensor)
                 is_unread = name in operator.overwritten or (name == "self" and ignores_self)
                 sources = self.operands.read(tensor, is_unread)
@@ -92,13 +95,23 @@ class Repeater:
         if self.twins.raw_writes != raw_writes:
             with self.twins.readback.batch():
                 use, wide = self.store_twins_again(func, len(args), use)
+        if use.makes_host_wait():
+            self.operands.streams.note_wait()
+        if operator.rule.finds_overflow and not self.observer.running and not in_backward():
+            self.observer.event("overflow-check", operator.name)
         if wide is not NotImplemented and not operator.is_random(named):
             if isinstance(result, float):  # .item(): Python may feed it back into both runs
+                if abs(wide - result) >= 1 and choices.has_rounded_integers(
+                    args[0], use.wide_named["self"]
+                ):
+                    self.observer.event("rounded-integer", operator.name, dtype_name(args[0].dtype))
                 return wide if math.isfinite(result) else result
             use.sources |= self.steer(use, as_list(wide)) | self.note_rounding(use)
             self.attention.note(operator, use.wide_named)
         self.clipping.note(use)
+        lineages = self.kept_state.before_nodes(use)
         self.nodes.add_results(use)
+        self.kept_state.after_nodes(use, lineages)
         return result
 
     def wide_arguments(self, use: Use) -> dict[str, Any]:
@@ -172,6 +185,9 @@ class Repeater:
         choices.follow_twin(use, wide)
         for tensor in filter(has_values, use.float_results()):
             self.twins.note_written(tensor, self.operands.memory_of(tensor))
+        for tensor in floats:
+            if choices.has_rounded_integers(tensor, self.operands.widen(tensor)):
+                return self.observer.event("rounded-integer", name, dtype_name(tensor.dtype), count)
         return self.observer.event("near-tie", name, count=count)
 
     def note_rounding(self, use: Use) -> Sources:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,19 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardiff.compat import is_mode_on, storage_key, tree_map, unobserved
+from shardiff.compat import is_mode_on, tree_map, unobserved
 from shardiff.format.schema import Sources
 from shardiff.frameworks.dtensor import local_part
-from shardiff.record.observer import Observer
+from shardiff.record.observer import Clipping, KeptState, Observer
+from shardiff.shadow.choices import has_rounded_integers
 from shardiff.shadow.cpu_adam import watch_cpu_adam
 from shardiff.shadow.earlier_tensors import watch_earlier_tensors
 from shardiff.shadow.escapes import patch_escapes
 from shardiff.shadow.mode import TwinMode
 from shardiff.shadow.operands import Operands
-from shardiff.shadow.process_groups import watch_process_groups
+from shardiff.shadow.process_groups import watch_starts, watch_waits
 from shardiff.shadow.references import attention, cudnn_rnn, lstm, products
+from shardiff.shadow.streams import watch_streams
 from shardiff.shadow.twins import NOTHING, byte_range, covers_storage
-from shardiff.tensors import has_values, is_float
+from shardiff.tensors import dtype_name, has_values, is_float
 
 BUILT_IN_FORMS = (attention, cudnn_rnn, lstm, products)  # importing them registers their forms
 ACTIVE: list[TwinMode] = []
@@ -62,7 +63,9 @@ class ShadowRun(Observer):
             cleanup.callback(self.end)
             self.mode.collectives.presence.enter()
             patch_escapes(self.mode, self, cleanup)
-            watch_process_groups(self.mode, cleanup)
+            watch_starts(self.mode, cleanup)
+            watch_waits(self.mode, cleanup)
+            watch_streams(self.operands.streams, self.operands.races.note_device_wait, cleanup)
             watch_earlier_tensors(self.twins, cleanup)
             watch_cpu_adam(self.mode.repeater, cleanup)
             cleanup.enter_context(self.mode)
@@ -109,10 +112,11 @@ class ShadowRun(Observer):
     def mark_rounded(self, local: Tensor, what: str) -> None:
         self.operands.memory_of(local).sources |= self.operands.lose(what, local.dtype)
 
-    def clipping_of(self, local: Tensor) -> tuple[float, Sources | None]:
-        clipping = self.mode.repeater.clipping
-        factor = clipping.factor_on(local)
-        return factor if math.isfinite(factor) else 1, clipping.unclipped.get(storage_key(local))
+    def clipping_of(self, local: Tensor) -> Clipping:
+        return self.mode.repeater.clipping.clipping_of(local)
+
+    def kept_states(self) -> list[KeptState]:
+        return self.mode.repeater.kept_state.states()
 
     def forget_calls(self) -> None:
         super().forget_calls()
@@ -122,6 +126,7 @@ class ShadowRun(Observer):
     def begin_step(self) -> None:
         """What the last step left is compared as its end results, so its history can go."""
         super().begin_step()
+        self.mode.repeater.kept_state.begin_step()
         for memory in list(self.twins.memories.values()):
             memory.sources, memory.marked_slice = NOTHING, None
 
@@ -161,6 +166,7 @@ class ShadowRun(Observer):
     def note_export(self, tensor: Tensor) -> None:
         self.note_pointer()
         with unobserved():
+            self.operands.note_use(tensor, writes=False)
             if self.is_followed(tensor) and self.twin(tensor.detach()) is not None:
                 self.event("exported", "NumPy or pickle")
 
@@ -178,5 +184,11 @@ class ShadowRun(Observer):
         if not self.is_followed(tensor):
             return tensor
         with unobserved():
+            self.operands.note_use(tensor, writes=False)
+            self.operands.streams.note_wait()
             twin = self.twin(local_part(tensor).detach())
-            return twin.clone() if twin is not None and tensor.double().isfinite().all() else tensor
+            if twin is None or not tensor.double().isfinite().all():
+                return tensor
+            if has_rounded_integers(tensor, twin):
+                self.event("rounded-integer", "tolist", dtype_name(tensor.dtype))
+            return twin.clone()

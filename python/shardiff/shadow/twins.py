@@ -43,6 +43,7 @@ class Memory:
     twin: Tensor | None = None  # flat; None while the real values are exact
     checksums: dict[int, int] = field(default_factory=dict)
     transfers: list[Transfer] = field(default_factory=list)
+    step_written: int = -1  # by an operator or a collective
     is_blank: bool = False  # allocated, and not yet written by any operator
     is_marked: bool = False  # recorded, and not written since
     # If only a slice was: its bytes, and the sources that the recorded value stands for there.

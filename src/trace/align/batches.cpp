@@ -8,14 +8,6 @@
 namespace shardiff {
 namespace {
 
-// The first floating-point input of a call, or null. A call's inputs are recorded as it begins.
-const StepValue* first_input(const StepGraph& graph, Index call) {
-  const auto rank =
-      std::ranges::equal_range(graph.values, graph.calls[call].rank, {}, &StepValue::rank);
-  const auto found = std::ranges::find(rank, call, &StepValue::call);
-  return found != rank.end() && found->role == StepValue::Role::input ? &*found : nullptr;
-}
-
 std::set<Index> outermost_calls(const StepGraph& graph, Index step) {
   std::set<Index> calls;
   for (const auto& value : graph.values) {
@@ -97,21 +89,42 @@ std::set<std::pair<Index, float>> input_rows(const StepGraph& graph, const std::
 
 }  // namespace
 
-bool had_other_data(const Matcher& matcher, Index step, Index last_call) {
-  const auto calls = outermost_calls(matcher.reference, step);
-  const auto own = token_counts(matcher.reference, calls, last_call);
+// A call's inputs are recorded as it begins.
+const StepValue* first_input(const StepGraph& graph, Index call) {
+  const auto rank =
+      std::ranges::equal_range(graph.values, graph.calls[call].rank, {}, &StepValue::rank);
+  const auto found = std::ranges::find(rank, call, &StepValue::call);
+  return found != rank.end() && found->role == StepValue::Role::input ? &*found : nullptr;
+}
+
+std::optional<std::string> other_data(const Matcher& matcher, Index step, Index last_call) {
+  const StepGraph& graph = matcher.reference;
+  const auto calls = outermost_calls(graph, step);
+  const auto own = token_counts(graph, calls, last_call);
   const auto theirs = token_counts(matcher.candidate, outermost_calls(matcher.candidate, step));
-  if (!own.empty() && !theirs.empty())
-    return has_more(own, theirs) && has_more(theirs, token_counts(matcher.reference, calls));
+  if (!own.empty() && !theirs.empty()) {
+    const bool differ = has_more(own, theirs) && has_more(theirs, token_counts(graph, calls));
+    return differ ? std::optional("") : std::nullopt;
+  }
   // With `only`, an outermost call may be that of any module.
-  return std::ranges::any_of(calls, [&](Index call) {
-    const StepValue* input = first_input(matcher.reference, call);
+  for (const Index call : calls) {
+    const StepValue* input = first_input(graph, call);
     if (call > last_call || input == nullptr || !input->from.values.empty() ||
-        !matcher.reference.calls[call].module.empty())
-      return false;
-    const Index number = input - matcher.reference.values.data();
-    return !matcher.match_of(number).missing.empty() && matcher.has_unmatched_rows(number);
-  });
+        (!graph.calls[call].module.empty() && !graph.is_whole_model))
+      continue;
+    const Index number = input - graph.values.data();
+    if (!matcher.match_of(number).missing.empty() && matcher.has_unmatched_rows(number))
+      return tensor_name(graph, *input);
+  }
+  return std::nullopt;
+}
+
+Shape batch_shape(const StepGraph& graph, Index call) {
+  call = outermost_call(graph, call);
+  if (const auto& tokens = graph.calls[call].tokens) return tokens->shape();
+  const StepValue* input = first_input(graph, call);
+  if (input == nullptr || input->shape.empty()) return {};
+  return {input->shape.begin(), input->shape.end() - (input->shape.size() > 1 ? 1 : 0)};
 }
 
 double batch_ratio(const Matcher& matcher, Index step) {

@@ -79,6 +79,7 @@ SharedParameter compare_start(const std::string& name, const StepGraph& referenc
                                       kStartLimit * whole.sums.totals.magnitudes &&
                                   (piece->shape == own.front()->shape || !is_constant(whole.sums));
                          });
+  parameter.may_follow_batch = parameter.is_buffer && !are_whole;
   EndComparison& comparison = parameter.comparison;
   comparison.result = {name, parameter.is_buffer ? ResultKind::buffer : ResultKind::parameter};
   comparison.result.limit = kStartLimit;
@@ -115,7 +116,7 @@ Starts compare_starts(const StepGraph& reference, const ShardIndex& in_reference
   }
   std::set<std::string> seen;
   for (const auto& piece : reference.ends) {
-    for (const auto& name : piece.names) {
+    for (const auto& name : piece.is_start() ? piece.names : Strings{}) {
       const auto theirs = in_candidate.starts().find(name);
       // If some layer's name is missing, the ranks may use another's for it.
       if (theirs == in_candidate.starts().end() || !seen.insert(name).second ||

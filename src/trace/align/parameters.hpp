@@ -14,6 +14,8 @@ struct SharedParameter {
   Whole candidate;
   bool adds_up = false;     // the pieces are as large as the whole, apart from padding with zeros
   bool same_order = false;  // each rank has all of it, as the reference has
+  // A buffer of another size need be no shard. If it is a wrong one, a result shows that.
+  bool may_follow_batch = false;
   EndComparison comparison{};
 };
 

@@ -31,6 +31,12 @@ bool is_usable(const Assembly& assembly, double limit) {
   return assembly.order != ColumnOrder::any_order || limit <= kLargestTwinNoise;
 }
 
+// As a count of ranks or a loss scale is.
+bool is_round(double factor) {
+  const double large = std::max(factor, 1 / factor);
+  return std::abs(large - std::round(large)) <= kTwinLimit * large;
+}
+
 bool has_direction(const StepValue& value) { return value.width() >= kFewestForDirection; }
 
 // Goes through the rows of one value that have not been found yet.
@@ -190,6 +196,7 @@ Matcher::Matcher(const StepGraph& reference_steps, const StepGraph& candidate_st
     : reference(reference_steps),
       candidate(candidate_steps),
       groups_(plausible_groups(candidate)),
+      coarsest_unit_(coarsest_unit(reference)),
       in_reference_(slots_of(reference)),
       in_candidate_(slots_of(candidate)),
       // A comparison takes in every rank of the candidate, but only its own of the reference.
@@ -206,6 +213,11 @@ Matcher::Matcher(const StepGraph& reference_steps, const StepGraph& candidate_st
     if (event.kind == StepEvent::Kind::kink && event.module && !reference.has_twins)
       with_kinks_.insert(*event.module);
   }
+}
+
+double Matcher::twin_error_beside(double error, double size) const {
+  const bool is_ill_conditioned = has_twins() && error > kIllConditioned * coarsest_unit_ * size;
+  return is_ill_conditioned ? twin_error_at_most(error, coarsest_unit_) : 0;
 }
 
 Matcher::Slots Matcher::slots_of(const StepGraph& graph) {
@@ -293,7 +305,9 @@ void Matcher::match_value(Index number, const Noise& parameters) {
   const StepValue& value = reference.values[number];
   Match& match = matches_[number];
   match.noise = noise_before(number, parameters);
-  match.limit = match.noise.limit(kRowGrowth, real_error_of(value));
+  const double real_error = real_error_of(value);
+  match.limit = std::max(match.noise.limit(kRowGrowth, real_error),
+                         std::min(twin_error_beside(real_error, 1), kLargestTwinNoise));
   Assemblies& assemblies = assemblies_for(number);
   match.comparable = assemblies.at(0) != nullptr;
   if (!match.comparable) return;
@@ -320,8 +334,9 @@ void Matcher::match_value(Index number, const Noise& parameters) {
     if (match.missing.empty()) match.noise.include({search.worst_row() / kEndGrowth});
   }
   search.finish();
-  // Twins that agree again have shown that nothing was lost.
-  if (match.missing.empty() && match.found > 0 && match.difference <= kTwinLimit && has_twins())
+  // Twins that agree again have shown that nothing was lost, unless it is in their factors.
+  if (match.missing.empty() && match.found > 0 && match.difference <= kTwinLimit && has_twins() &&
+      is_round(match.least_factor) && is_round(match.greatest_factor))
     match.noise = {};
   if (2 * match.found > std::ssize(match.missing)) match.noise.include({match.difference});
 }

@@ -81,6 +81,9 @@ class Matcher {
     return which == kReference ? reference : candidate;
   }
   [[nodiscard]] const NoiseSources& noise(std::size_t which) const { return noise_[which]; }
+  // How far apart correct twins may be, where the reference's real values are `error` from theirs.
+  // 0 unless that is more than rounding gives a well-conditioned tensor of that size.
+  [[nodiscard]] double twin_error_beside(double error, double size) const;
   [[nodiscard]] bool has_twins() const { return reference.has_twins && candidate.has_twins; }
 
   const StepGraph& reference;
@@ -97,6 +100,7 @@ class Matcher {
   void match_value(Index number, const Noise& parameters);
 
   RankGroups groups_;
+  double coarsest_unit_;              // among the reference's values
   std::set<std::string> with_kinks_;  // modules, where no graph shows what came before a value
   Slots in_reference_;
   Slots in_candidate_;

@@ -17,15 +17,6 @@ void add_sums(EndSums& total, const EndSums& part, double weight) {
   total.totals.add(part.totals, weight);
 }
 
-EndSums times(EndSums sums, double factor) {
-  for (double& sum : sums.by_key) sum *= factor;
-  for (double& sum : sums.by_position) sum *= factor;
-  sums.totals.magnitudes *= std::abs(factor);
-  for (const auto member : {&Totals::squares, &Totals::error_squares, &Totals::error_dot})
-    sums.totals.*member *= square(factor);
-  return sums;
-}
-
 Whole summed_up(std::vector<WeightedShard> held) {
   Whole whole{.held = std::move(held)};
   for (const auto& each : whole.held) {
@@ -93,6 +84,15 @@ Whole with_copies(Whole start, Index copies) {
   return summed_up(std::move(start.held));
 }
 
+EndSums times(EndSums sums, double factor) {
+  for (double& sum : sums.by_key) sum *= factor;
+  for (double& sum : sums.by_position) sum *= factor;
+  sums.totals.magnitudes *= std::abs(factor);
+  for (const auto member : {&Totals::squares, &Totals::error_squares, &Totals::error_dot})
+    sums.totals.*member *= square(factor);
+  return sums;
+}
+
 Whole times(Whole whole, double factor) {
   for (auto& each : whole.held) each.sums = times(each.sums, factor);
   return summed_up(std::move(whole.held));
@@ -148,6 +148,7 @@ std::vector<std::vector<const WeightedShard*>> equal_classes(const Whole& whole,
 
 ShardIndex::ShardIndex(const StepGraph& graph) {
   for (const auto& piece : graph.ends) {
+    if (piece.kind == ShardSummary::Kind::state) continue;
     for (const auto& name : piece.names) starts_[name].push_back(&piece);
     if (piece.is_start()) continue;
     later_[{piece.start, piece.kind, piece.step}].push_back(&piece);
@@ -164,6 +165,9 @@ ShardList ShardIndex::later(const Whole& start, ShardSummary::Kind kind, Index s
   }
   if (std::ranges::any_of(pieces, &ShardSummary::seen_by_optimizer))
     std::erase_if(pieces, [](const ShardSummary* piece) { return !piece->seen_by_optimizer; });
+  // A rank that is only sent the new values may have no use for its own gradient.
+  const auto is_copied_in = [](const ShardSummary* piece) { return piece->stepped_in.empty(); };
+  if (!std::ranges::all_of(pieces, is_copied_in)) std::erase_if(pieces, is_copied_in);
   return pieces;
 }
 

@@ -42,6 +42,7 @@ struct Whole {
 // Each piece has that many copies, itself included. Shards of a constant look like copies.
 [[nodiscard]] Whole with_copies(Whole start, Index copies);
 
+[[nodiscard]] EndSums times(EndSums sums, double factor);
 [[nodiscard]] Whole times(Whole whole, double factor);
 
 // Gradients or updates of the pieces of `start`. `unclipped` takes clipping's factor out again.

@@ -29,6 +29,8 @@ StepHypothesis set_epsilon_cause, fitted_epsilon_cause, setting_cause;
 StepHypothesis rows_cause;
 // loss.cpp: the gradient that leaves the loss has other weights, or is for other targets.
 StepHypothesis token_weights_cause, targets_cause;
+// statistics.cpp: a rank couples only its own samples, or one term of the loss has another weight.
+StepHypothesis batch_norm_cause, local_pairs_cause, local_sum_cause, loss_term_cause;
 // order.cpp: a parameter inside the module has the right values in other places.
 StepHypothesis order_cause;
 // terms.cpp: a gradient is the sum of the right terms, with the wrong weights.

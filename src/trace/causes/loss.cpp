@@ -30,7 +30,7 @@ std::vector<Index> entering_gradients(const DiagnosisContext& context) {
     if (!found.empty() && (graph.module_of(own) != graph.module_of(graph.values[found.front()]) ||
                            own.slot != graph.values[found.front()].slot))
       continue;
-    if (maker_of(context.statuses, value).kind == Place::Kind::loss) found.push_back(value);
+    if (context.statuses.is_first_gradient(value)) found.push_back(value);
   }
   return found;
 }
@@ -137,14 +137,18 @@ std::optional<StepCause> token_weights_cause(const DiagnosisContext& context, Cu
   const auto* uneven =
       fault.observation ? std::get_if<why::UnevenRows>(&*fault.observation) : nullptr;
   // Ranks may scale their losses as they like, if the reduction makes up for it.
-  const bool may_be = culprit.value ? uneven != nullptr && fault.place.kind == Place::Kind::loss
-                                    : most_are_wrong(context.ends);
+  const bool may_be =
+      culprit.value ? uneven != nullptr && (fault.place.kind == Place::Kind::loss ||
+                                            context.statuses.is_first_gradient(*culprit.value))
+                    : most_are_wrong(context.ends);
   if (!may_be) return std::nullopt;
   const auto weights = token_weights_fault(context);
-  if (!weights && culprit.value) return StepCause{Cause::token_weights, Basis::recomputed, *uneven};
+  if (!weights && culprit.value && fault.place.kind == Place::Kind::loss)
+    return StepCause{Cause::token_weights, Basis::recomputed, *uneven};
   if (!weights) return std::nullopt;
   if (!culprit.value) fault = *weights;
   fault.ranks = weights->ranks;
+  fault.place = {Place::Kind::loss};
   return weights->cause;
 }
 

@@ -73,8 +73,10 @@ std::optional<StepCause> mismatch_cause(const DiagnosisContext& /*context*/, Cul
 }
 
 std::optional<StepCause> factor_cause(const DiagnosisContext& /*context*/, Culprit& culprit) {
+  using enum why::Scaled::What;
   const auto factor = culprit.fault.factor;
-  return factor ? std::optional(scaled(why::Scaled::What::whole, *factor)) : std::nullopt;
+  const bool is_hidden = culprit.mismatch() != nullptr && culprit.mismatch()->is_hidden_by_clip;
+  return factor ? std::optional(scaled(is_hidden ? unclipped : whole, *factor)) : std::nullopt;
 }
 
 std::optional<StepCause> part_cause(const DiagnosisContext& /*context*/, Culprit& culprit) {
@@ -100,6 +102,12 @@ std::optional<StepCause> inaccuracy_cause(const DiagnosisContext& /*context*/, C
   const Inaccuracy& found = *culprit.inaccuracy;
   if (found.kind == Inaccuracy::Kind::overflow)
     return StepCause{Cause::out_of_range, Basis::recomputed, why::Overflowed{}};
+  if (found.kind == Inaccuracy::Kind::update) {
+    const std::size_t side = culprit.fault.side;
+    return StepCause{Cause::low_precision_accumulation, Basis::recomputed,
+                     why::LostUpdate{{culprit.end->dtypes[side], culprit.end->dtypes[1 - side]},
+                                     culprit.end->lost_of_update[side]}};
+  }
   if (found.kind == Inaccuracy::Kind::kernel) {
     const auto factor = culprit.fault.factor;
     return factor ? std::optional(scaled(why::Scaled::What::real, *factor)) : std::nullopt;

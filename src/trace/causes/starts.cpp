@@ -1,4 +1,5 @@
 // Why a parameter or a buffer starts from other values.
+#include "../compare/compare.hpp"
 #include "hypotheses.hpp"
 
 namespace shardiff {
@@ -33,6 +34,8 @@ std::optional<StepCause> start_cause(const DiagnosisContext& context, Culprit& c
   }
   if (!right.empty())
     return StepCause{Cause::replicas_disagree, Basis::recomputed, why::OnlySomeStartRight{right}};
+  if (has_unequal_replicas(parameter))
+    return StepCause{Cause::replicas_disagree, Basis::recomputed, why::UnequalStarts{}};
   if (held.count < parameter.reference.count - 0.5)
     return StepCause{Cause::duplicate_shard, Basis::recomputed, why::DuplicateShard{}};
   if (auto cause = rounded_start(parameter, culprit.fault)) return cause;

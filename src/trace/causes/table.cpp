@@ -35,7 +35,8 @@ const std::vector<TableRow>& hypothesis_table() {
       {{accuracy}, inaccuracy_cause},
       {{gradient}, unseen_clip_cause},
       {{backward, gradient}, absent_cause},
-      {{forward, backward, gradient}, mismatch_cause},
+      {{forward}, batch_norm_cause},
+      {{forward, backward, gradient, result}, mismatch_cause},
       {{forward, backward, gradient}, factor_cause},
       {{forward}, positions_cause, true},
       {{forward}, fitted_epsilon_cause, true},
@@ -43,6 +44,8 @@ const std::vector<TableRow>& hypothesis_table() {
       {{forward}, attention_cause, true},
       {{backward, gradient}, token_weights_cause},
       {{backward}, targets_cause},
+      {{forward, backward}, local_pairs_cause},
+      {{backward, gradient}, loss_term_cause},
       {{forward, backward}, rows_cause},
       {{forward}, order_cause},
       {{gradient}, terms_cause},
@@ -53,6 +56,7 @@ const std::vector<TableRow>& hypothesis_table() {
       {{update}, optimizer_cause},
       {{update}, update_cause},
       {{forward, backward, gradient, clip}, formula_cause},
+      {{forward, backward}, local_sum_cause},
   };
   return kTable;
 }

@@ -12,7 +12,9 @@ StepFault place_of_end(const EndComparison& end) {
   const EndResult& result = end.result;
   if (result.kind == ResultKind::update)
     return {{Place::Kind::optimizer}, result.name, StepPass::update, result.step};
-  if (result.kind == ResultKind::output) return {{}, result.name, StepPass::forward, result.step};
+  if (result.kind == ResultKind::state)
+    return {{Place::Kind::state}, result.name, StepPass::update, result.step};
+  if (result.kind != ResultKind::gradient) return {{}, result.name, StepPass::forward, result.step};
   return {in_module(owner_of(result.name)), result.name + ".grad", StepPass::backward, result.step};
 }
 
@@ -58,6 +60,15 @@ class AccuracyTest {
     });
     if (end == ends_.end()) return std::nullopt;
     return lost_precision(*end, first_jump, remarks);
+  }
+
+  [[nodiscard]] std::optional<Culprit> lost_update() const {
+    const auto lost = [&](const EndComparison& each) { return each.lost_of_update[side_]; };
+    const auto end = std::ranges::max_element(ends_, {}, lost);
+    if (end == ends_.end() || lost(*end) < kLostUpdate) return std::nullopt;
+    Culprit culprit = culprit_at(std::nullopt, &*end, Inaccuracy::Kind::update);
+    culprit.fault.difference = lost(*end);
+    return culprit;
   }
 
  private:
@@ -173,6 +184,24 @@ class AccuracyTest {
 
 }  // namespace
 
+bool was_skipped(const Matcher& matcher, const Ends& ends, Index step) {
+  bool has_overflow = false;
+  for (const std::size_t side : {kReference, kCandidate}) {
+    const auto overflowed = [&](const EndComparison& end) { return end.overflowed[side] > 0; };
+    if (std::ranges::none_of(ends, overflowed)) continue;
+    has_overflow = true;
+    const auto is_beyond_gradients = [&](const EndComparison& end) {
+      const bool is_output = end.result.kind == ResultKind::output &&
+                             !matcher.reference.values[end.sources.front()].is_backward();
+      return overflowed(end) && (is_output || end.result.kind == ResultKind::update);
+    };
+    if (!matcher.side(side).has_event(StepEvent::Kind::overflow_check, step) ||
+        std::ranges::any_of(ends, is_beyond_gradients))
+      return false;
+  }
+  return has_overflow;
+}
+
 std::optional<Culprit> find_inaccuracy(const MatchStatuses& statuses, const Ends& ends,
                                        std::vector<remark::Any>& remarks) {
   for (const std::size_t side : {1U, 0U}) {
@@ -185,7 +214,9 @@ std::optional<Culprit> find_inaccuracy(const MatchStatuses& statuses, const Ends
   };
   if (!statuses.matcher().has_twins() || !std::ranges::all_of(ends, is_exact)) return std::nullopt;
   for (const std::size_t side : {1U, 0U}) {
-    if (auto fault = AccuracyTest(statuses, ends, side).inaccuracy(remarks)) return fault;
+    AccuracyTest test(statuses, ends, side);
+    if (auto fault = test.inaccuracy(remarks)) return fault;
+    if (auto fault = test.lost_update()) return fault;
   }
   return std::nullopt;
 }

@@ -7,6 +7,21 @@
 
 namespace shardiff {
 
+ClipNumbers::ClipNumbers(const StepGraph& graph, Index step) {
+  for (const StepNode& node : graph.nodes) {
+    if (node.step == step && node.phase >= StepNode::Phase::after_backward && node.sums &&
+        element_count(node.sums->shape) == 1 && std::isfinite(node.sums->sum))
+      numbers_.insert(node.sums->sum);
+  }
+}
+
+bool ClipNumbers::has_any(std::initializer_list<double> numbers, double limit) const {
+  return std::ranges::any_of(numbers, [&](double number) {
+    const auto near = numbers_.lower_bound(number * (1 - limit));
+    return near != numbers_.end() && *near <= number * (1 + limit);
+  });
+}
+
 bool has_known_clip(const StepGraph& graph, Index step) {
   return std::ranges::any_of(
       graph.ends, [&](const ShardSummary& piece) { return piece.step == step && piece.clip != 1; });

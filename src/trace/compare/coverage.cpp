@@ -12,12 +12,6 @@ void add_once(std::vector<std::optional<std::string>>& names,
   if (std::ranges::count(names, name) == 0) names.push_back(name);
 }
 
-bool is_sharded(const SharedParameter& parameter) {
-  return std::ranges::any_of(parameter.candidate.held, [&](const WeightedShard& each) {
-    return static_cast<double>(each.piece->count) < parameter.reference.count;
-  });
-}
-
 void add_unpaired(const Starts& starts, StepJudgement& judgement) {
   for (const std::size_t side : {0U, 1U}) {
     const Strings& names = starts.unpaired[side];
@@ -26,7 +20,8 @@ void add_unpaired(const Starts& starts, StepJudgement& judgement) {
   Strings buffers;
   Strings parameters;
   for (const auto& parameter : starts.shared) {
-    if (parameter.adds_up) continue;
+    if (parameter.adds_up && !(parameter.may_follow_batch && parameter.comparison.is_wrong()))
+      continue;
     const auto has = [&](ResultKind kind) {
       return std::ranges::any_of(judgement.results, [&](const EndResult& result) {
         return result.name == parameter.name && result.kind == kind;
@@ -55,9 +50,16 @@ void add_unread(const Matcher& matcher, StepJudgement& judgement) {
     judgement.gaps.emplace_back(gap::OutsideModel{{classes.begin(), classes.end()}});
 }
 
-// Lost twins and near-ties.
+// Lost twins, near-ties and compiled code.
 void add_events(const Matcher& matcher, StepJudgement& judgement) {
+  const auto has = [&](std::size_t side, StepEvent::Kind kind) {
+    return std::ranges::count(matcher.side(side).events, kind, &StepEvent::kind) > 0;
+  };
+  if (has(kReference, StepEvent::Kind::rounded_integer) &&
+      has(kCandidate, StepEvent::Kind::rounded_integer))
+    judgement.remarks.emplace_back(remark::BothRoundIntegers{});
   for (const std::size_t side : {kReference, kCandidate}) {
+    if (has(side, StepEvent::Kind::compiled)) judgement.gaps.emplace_back(gap::RanEagerly{side});
     std::map<std::string, TwinLoss> losses;
     for (const auto& event : matcher.side(side).events) {
       if (matcher.noise(side).brings_rounding(event)) {
@@ -88,26 +90,6 @@ void add_coverage(const Matcher& matcher, const Starts& starts, const StepOption
   }
   judgement.modules = {std::ranges::count(compared | std::views::values, true),
                        std::ssize(compared)};
-}
-
-// A zero bias is the same however many ranks add it, and a zero matrix hides what feeds it. Other
-// zero vectors, such as a norm's bias, are in nearly every model and hide little.
-void add_zero_starts(const Starts& starts, StepJudgement& judgement) {
-  if (judgement.steps != 1 || !is_pass(judgement.verdict)) return;
-  std::set<std::string> sharded_modules;
-  for (const auto& parameter : starts.shared) {
-    if (is_sharded(parameter)) sharded_modules.insert(owner_of(parameter.name));
-  }
-  Strings names;
-  for (const auto& parameter : starts.shared) {
-    if (parameter.is_buffer || parameter.reference.held.empty() || parameter.reference.count == 0 ||
-        parameter.reference.sums.totals.magnitudes != 0)
-      continue;
-    if (parameter.reference.first().shape.size() > 1 ||
-        (!is_sharded(parameter) && sharded_modules.contains(owner_of(parameter.name))))
-      names.push_back(parameter.name);
-  }
-  if (!names.empty()) judgement.remarks.emplace_back(remark::ZeroStarts{names});
 }
 
 }  // namespace shardiff

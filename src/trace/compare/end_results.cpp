@@ -1,6 +1,8 @@
 #include "end_results.hpp"
 
 #include <algorithm>
+#include <numeric>
+#include <utility>
 
 #include "compare.hpp"
 #include "shardiff/numeric/sums.hpp"
@@ -171,7 +173,7 @@ EndComparison describe_end(const SharedParameter& parameter, const std::array<Wh
   comparison.is_zero = size <= tolerance / kLargestStepLimit / 2;
   const double unit = std::max(size, tolerance);
   comparison.result.difference = unit > 0 ? gap / unit : 0;
-  comparison.result.limit = unit > 0 ? tolerance / unit : 0;
+  comparison.limit_on_values = comparison.result.limit = unit > 0 ? tolerance / unit : 0;
   for (const std::size_t side : {0U, 1U}) {
     const Totals& totals = pair[side].sums.totals;
     const double norm = std::max(std::sqrt(pair[0].sums.totals.squares), tolerance);
@@ -179,8 +181,53 @@ EndComparison describe_end(const SharedParameter& parameter, const std::array<Wh
     comparison.overflowed[side] = totals.overflowed;
     comparison.dtypes[side] = pair[side].first().dtype;
   }
+  if (std::abs(pair[0].sums.totals.bits - pair[1].sums.totals.bits) < 0.5)
+    comparison.shown_by_bits = kSeenInBits * unit_of(comparison.dtypes[0]);
   if (pair[0].sums.totals.non_finite > 0) comparison.result.verdict = Verdict::inconclusive;
   return comparison;
+}
+
+bool is_stepped(const Whole& gradient) {
+  return std::ranges::any_of(gradient.held,
+                             [](const auto& each) { return each.piece->seen_by_optimizer; });
+}
+
+// One that is all noise, and tiny beside the others, is truly zero, as a key's bias's is. It is
+// measured against the others. Any other is measured against itself, however noisy it is.
+std::optional<EndResult::Tested> how_well_tested(const Whole& gradient, double gap,
+                                                 double tolerance, double largest, bool has_noise) {
+  const double size = gradient.size();
+  const bool is_noise = size <= tolerance / kLargestStepLimit / 2;
+  if (size == 0 || (is_noise && !has_noise)) return std::nullopt;
+  const double unit =
+      is_noise && size < kWantedSensitivity * largest && size < kEndGrowth * gap ? largest : size;
+  return EndResult::Tested{tolerance / unit, gap / unit};
+}
+
+double change_between(const EndSums& a, const EndSums& b, bool has_one_piece) {
+  return std::max(distance(a.by_key, b.by_key),
+                  has_one_piece ? distance(a.by_position, b.by_position) : 0);
+}
+
+void measure_against_update(const SharedParameter& parameter, const std::array<Whole, 2>& pair,
+                            double change, const std::array<std::string, 2>& stepped_in,
+                            EndComparison& comparison) {
+  EndResult& result = comparison.result;
+  const double ratio = pair[0].size() / change;
+  result.difference *= ratio;
+  result.limit *= ratio;
+  result.tested = {result.limit, result.difference};
+  if (comparison.shown_by_bits) *comparison.shown_by_bits *= ratio;
+  // A narrow copy of a master weight is as far from its twin, but loses nothing for good.
+  const double moved =
+      change_between(parameter.reference.sums, pair[0].sums, pair[0].held.size() == 1);
+  for (const std::size_t side : {kReference, kCandidate}) {
+    if (stepped_in[1 - side].empty() ||
+        unit_of(stepped_in[side]) <= std::max(unit_of(stepped_in[1 - side]), kFp32Unit))
+      continue;
+    comparison.lost_of_update[side] = std::sqrt(pair[side].sums.totals.error_squares) / moved;
+    comparison.dtypes = stepped_in;
+  }
 }
 
 void add_ancestry(const Matcher& matcher, const std::array<Whole, 2>& pair,
@@ -208,7 +255,9 @@ EndJudge::EndJudge(const Matcher& matcher, const ShardIndex& in_reference,
       parameters_(parameters),
       gradient_gaps_(parameters.size()),
       drift_(parameters.size()),
-      has_moved_(parameters.size()) {
+      has_gradient_(parameters.size()),
+      stepped_in_(parameters.size()) {
+  for (const auto& parameter : parameters) latest_.push_back(parameter.reference.sums);
   for (const StepGraph* graph : {&matcher.reference, &matcher.candidate}) {
     for (const auto& unread : graph->unread) unread_.emplace(unread.name, unread.step);
   }
@@ -248,7 +297,13 @@ Noise EndJudge::noise_before(const Pair& pair) const {
   return noise;
 }
 
-Ends EndJudge::gradients(Index step) {
+double EndJudge::drift_of(const std::string& name) const {
+  const auto found = std::ranges::find(parameters_, name, &SharedParameter::name);
+  return found == parameters_.end() ? std::reduce(drift_.begin(), drift_.end())
+                                    : drift_[found - parameters_.begin()];
+}
+
+Ends EndJudge::gradients(Index step, std::vector<gap::Any>& gaps) {
   std::vector<std::optional<Pair>> pairs;
   double largest_rms = 0;
   std::map<std::string, double> largest_in_module;
@@ -262,6 +317,11 @@ Ends EndJudge::gradients(Index step) {
     in_module = std::max(in_module, rms_of((*pair)[0]));
     if (is_clipped && matcher_.reference.has_twins) clipped.include(noise_before(*pair));
   }
+  const auto is_used = [](const std::optional<Pair>& pair) {
+    return pair && std::ranges::any_of(*pair, is_stepped);
+  };
+  const bool some_are_used = std::ranges::any_of(pairs, is_used);
+  left_over_.clear();
   // The norm may pass through Python, where nothing follows it.
   for (const std::size_t side : {kReference, kCandidate}) {
     if (is_clipped) clipped.include(matcher_.noise(side).in_numbers(step));
@@ -274,6 +334,10 @@ Ends EndJudge::gradients(Index step) {
     const auto& pair = pairs[i];
     if (!pair) continue;
     const SharedParameter& parameter = parameters_[i];
+    if (some_are_used && !is_used(pair)) {
+      left_over_.insert(parameter.first_name);
+      continue;
+    }
     const Whole& own = (*pair)[0];
     Noise noise = noise_before(*pair);
     noise.include(clipped);
@@ -285,9 +349,13 @@ Ends EndJudge::gradients(Index step) {
         std::max(own.size(), noise.size > kTwinLimit && is_vector
                                  ? largest_in_module[owner_of(parameter.name)] * root
                                  : 0);
-    const double real_error = noise.lost ? std::sqrt(own.sums.totals.error_squares) : 0;
-    const double tolerance = std::max({noise.limit(kEndGrowth, 0) * terms, kEndGrowth * real_error,
-                                       kZeroGradient * largest_rms * root});
+    const double real_error = std::sqrt(own.sums.totals.error_squares);
+    const double usual =
+        std::max({noise.limit(kEndGrowth, 0) * terms, noise.lost ? kEndGrowth * real_error : 0,
+                  kZeroGradient * largest_rms * root});
+    const double widest = std::max(usual, matcher_.twin_error_beside(real_error, own.size()));
+    const double tolerance =
+        widest > usual && !EndTest(parameter, *pair, usual).passes() ? widest : usual;
     const EndTest test(parameter, *pair, tolerance);
     // Skip a mismatch when the shards' sizes do not add up.
     if (!test.passes() && !parameter.adds_up) continue;
@@ -295,7 +363,12 @@ Ends EndJudge::gradients(Index step) {
         describe_end(parameter, *pair, ResultKind::gradient, step, test.gap(), tolerance));
     add_ancestry(matcher_, *pair, comparison);
     gradient_gaps_[i] = test.gap();
-    has_moved_[i] = has_moved_[i] || !comparison.is_zero;
+    has_gradient_[i] = has_gradient_[i] || !comparison.is_zero;
+    stepped_in_[i] = {own.first().stepped_in, (*pair)[1].first().stepped_in};
+    comparison.is_exactly_zero = own.sums.totals.magnitudes == 0 && !own.is_absent();
+    comparison.is_stepped = is_stepped(own);
+    comparison.result.tested = how_well_tested(own, test.gap(), widest, largest_rms * root,
+                                               noise.size > kLargestTwinNoise);
     comparison.is_right_unclipped = test.passes();
     if (test.passes()) continue;
     comparison.result.verdict = Verdict::defect;
@@ -303,11 +376,57 @@ Ends EndJudge::gradients(Index step) {
     const double unclipping = own.size() > 0 ? before[0].size() / own.size() : 1;
     const EndTest unclipped(parameter, before, tolerance * unclipping);
     comparison.is_right_unclipped = unclipped.passes();
-    comparison.mismatch = (unclipped.passes() || !clips_are_known ? test : unclipped)
+    const bool shows_unclipped = !unclipped.passes() && clips_are_known;
+    comparison.mismatch = (shows_unclipped ? unclipped : test)
                               .mismatch(parameter.name + ".grad", StepPass::backward, step);
+    if (shows_unclipped && before[0].size() > 0)
+      comparison.result.difference = unclipped.gap() / before[0].size();
   }
   if (!clips_are_known) look_past_clip(comparisons, step);
+  if (is_clipped && std::ranges::none_of(comparisons, &EndComparison::is_wrong))
+    test_before_clip(comparisons, step, gaps);
   return comparisons;
+}
+
+// Other factors than the reference's prove nothing, since one may also take out a loss scale or
+// average over the ranks. But the norm that was clipped must have been the same.
+void EndJudge::test_before_clip(Ends& gradients, Index step, std::vector<gap::Any>& gaps) const {
+  if (!matcher_.candidate.has_operators() || !has_known_clip(matcher_.reference, step)) return;
+  const ClipNumbers numbers(matcher_.candidate, step);
+  std::vector<std::pair<const SharedParameter*, Pair>> unclipped;
+  double squares = 0;
+  for (const EndComparison& each : gradients) {
+    const auto& parameter =
+        *std::ranges::find(parameters_, each.result.name, &SharedParameter::name);
+    const auto pair = wholes(parameter, ShardSummary::Kind::gradient, step, true).value_or(Pair{});
+    squares += parameter.name == parameter.first_name ? pair[0].sums.totals.squares : 0;
+    unclipped.emplace_back(&parameter, pair);
+  }
+  bool is_in_doubt = false;
+  for (std::size_t i = 0; i < gradients.size(); ++i) {
+    EndComparison& each = gradients[i];
+    const auto& [parameter, pair] = unclipped[i];
+    if (each.is_zero) continue;
+    const double limit = std::max(2 * each.result.limit, kClipEpsilon);
+    const double factor = pair[0].first().clip;
+    const double inverse = 1 / factor;
+    const bool is_mean = std::abs(inverse - std::round(inverse)) <= kTwinLimit * inverse;
+    const EndTest test(*parameter, pair, limit * pair[0].size());
+    if (is_mean || test.passes() ||
+        numbers.has_any({factor, inverse, squares, std::sqrt(squares)}, limit))
+      continue;
+    const ShardSummary& theirs = pair[1].first();
+    if (theirs.clip == 1 || theirs.clipped_in_python) {
+      is_in_doubt = true;
+      continue;
+    }
+    each.mismatch = test.mismatch(parameter->name + ".grad", StepPass::backward, step);
+    each.mismatch->is_hidden_by_clip = true;
+    each.is_right_unclipped = false;
+    each.result.verdict = Verdict::defect;
+    each.result.difference = test.gap() / pair[0].size();
+  }
+  if (is_in_doubt) gaps.emplace_back(gap::OtherNorm{});
 }
 
 // One wrong gradient changes the norm, and so gives all others one factor. Those are not at fault.
@@ -369,9 +488,15 @@ Ends EndJudge::updates(Index step) {
     const EndTest test(parameter, *pair, tolerance);
     EndComparison& comparison = comparisons.emplace_back(
         describe_end(parameter, *pair, ResultKind::update, step, test.gap(), tolerance));
+    const bool has_one_piece = own.held.size() == 1;
+    const double change =
+        change_between(std::exchange(latest_[i], own.sums), own.sums, has_one_piece);
+    comparison.is_exactly_zero = change <= kStartLimit * own.size();
     // A bias that began at zero and has no true gradient stays all noise.
-    has_moved_[i] = has_moved_[i] || parameter.reference.size() > 0;
-    comparison.is_zero = comparison.is_zero || !has_moved_[i];
+    comparison.is_zero =
+        comparison.is_zero || (!has_gradient_[i] && parameter.reference.size() == 0);
+    if (has_gradient_[i] && !comparison.is_exactly_zero)
+      measure_against_update(parameter, *pair, change, stepped_in_[i], comparison);
     parameter_noise_.lost = parameter_noise_.lost || noise.lost;
     if (test.passes()) {
       gaps += square(test.gap());
@@ -382,6 +507,9 @@ Ends EndJudge::updates(Index step) {
     }
     comparison.result.verdict = Verdict::defect;
     comparison.mismatch = test.mismatch(parameter.name, StepPass::update, step);
+    if (auto& difference = comparison.mismatch->fault.difference;
+        difference && comparison.result.tested)
+      *difference *= own.size() / change;
   }
   if (sizes > 0) parameter_noise_.include({std::sqrt(gaps / sizes)});
   return comparisons;

@@ -135,6 +135,14 @@ void clear_operand_faults(Judgement& layers) {
     take_out([&](const auto& each) { return names.contains(module_of(each.layer)); }, layers);
 }
 
+void clear_overflows(Judgement& layers) {
+  const auto has_overflowed = [](const TensorJudgement& each) {
+    return each.verdict == Verdict::overflow || each.verdict == Verdict::inconclusive;
+  };
+  if (std::ranges::any_of(layers.tensors, has_overflowed))
+    take_out([](const auto& each) { return each.phase != Phase::forward; }, layers);
+}
+
 std::optional<StepFault> fault_in_layers(const Judgement& layers) {
   const auto worst = std::ranges::max_element(layers.tensors, {}, &TensorJudgement::verdict);
   if (worst == layers.tensors.end() || !is_fault(worst->verdict)) return std::nullopt;

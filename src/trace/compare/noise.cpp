@@ -1,10 +1,83 @@
 #include "noise.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 #include "shardiff/trace/limits.hpp"
 
 namespace shardiff {
+
+namespace {
+
+struct EarlierSums {
+  double count = 0;
+  double sum = 0;
+  double squares = 0;
+
+  [[nodiscard]] double difference(const EarlierSums& other) const {
+    const double norm = std::sqrt(squares);
+    return count != other.count
+               ? HUGE_VAL
+               : std::max(std::abs(sum - other.sum) / std::max(norm, std::abs(sum)),
+                          std::abs(std::sqrt(other.squares) - norm) / norm);
+  }
+};
+
+using EarlierTensors = std::vector<std::pair<EarlierSums, std::vector<const StepEvent*>>>;
+
+// Each rank's tensors, and those that the ranks have at one place in their order, joined.
+EarlierTensors earlier_tensors(const StepGraph& graph) {
+  EarlierTensors all;
+  std::map<Index, Index> counts;
+  std::map<Index, EarlierTensors::value_type> joined;
+  for (const StepEvent& event : graph.events) {
+    if (event.kind != StepEvent::Kind::earlier || !(event.squares > 0)) continue;
+    const EarlierSums own{static_cast<double>(event.count), event.value, event.squares};
+    all.push_back({own, {&event}});
+    auto& [total, parts] = joined[counts[event.rank]++];
+    if (std::ranges::count(parts, event.value, &StepEvent::value) == 0)
+      total = {total.count + own.count, total.sum + own.sum, total.squares + own.squares};
+    parts.push_back(&event);
+  }
+  for (const auto& [place, each] : joined) all.push_back(each);
+  return all;
+}
+
+// Those that the other side has nearly, and not exactly, each with the noise that it brings.
+std::map<Index, double> rounded_otherwise(const StepGraph& graph, const StepGraph& other_side) {
+  const double unit = std::max(coarsest_unit(graph), coarsest_unit(other_side));
+  const EarlierTensors theirs = earlier_tensors(other_side);
+  std::map<const StepEvent*, double> nearest;
+  for (const auto& [sums, events] : earlier_tensors(graph)) {
+    double least = HUGE_VAL;
+    for (const auto& other : theirs) least = std::min(least, sums.difference(other.first));
+    for (const StepEvent* event : events) {
+      double& own = nearest.try_emplace(event, least).first->second;
+      own = std::min(own, least);
+    }
+  }
+  std::map<Index, double> found;
+  for (const auto& [event, difference] : nearest) {
+    const double own_unit = unit_of(event->dtype);
+    const double most =
+        std::min(kRoundingsBeforeCapture * std::max(unit, own_unit), kLargestEarlierRounding);
+    if (difference > kStartLimit && difference <= most)
+      found[event->node] = std::max(kEndGrowth * difference, own_unit);
+  }
+  return found;
+}
+
+}  // namespace
+
+double coarsest_unit(const StepGraph& graph) {
+  std::set<std::string> dtypes{"float32"};
+  for (const StepValue& value : graph.values) dtypes.insert(value.dtype);
+  return unit_of(std::ranges::max(dtypes, {}, unit_of));
+}
+
+double twin_error_at_most(double real_error, double unit) {
+  return kConditionMargin * real_error * std::sqrt(unit_roundoff(DType::fp64) / unit);
+}
 
 void Noise::include(const Noise& other) {
   size = std::max(size, other.size);
@@ -21,6 +94,7 @@ double Noise::limit(double growth, double real_error) const {
 NoiseSources::NoiseSources(const StepGraph& graph, const StepGraph& other_side,
                            const std::function<bool(const StepValue&)>& is_compared)
     : graph_(graph),
+      earlier_(rounded_otherwise(graph, other_side)),
       exports_(std::ranges::count(graph.events, StepEvent::Kind::exported, &StepEvent::kind) > 0),
       ends_here_(graph.nodes.size()),
       reaching_(graph.nodes.size()) {
@@ -30,6 +104,7 @@ NoiseSources::NoiseSources(const StepGraph& graph, const StepGraph& other_side,
   for (const auto& event : graph.events) {
     if (brings_rounding(event)) reaching_[event.node] = {unit_of(event.dtype), loses_twin(event)};
   }
+  for (const auto& [node, size] : earlier_) reaching_[node] = {size};
   for (const auto& value : graph.values) {
     ends_here_[value.node] = is_compared(value);
     if (!graph.has_twins) reaching_[value.node] = {unit_of(value.dtype), true};
@@ -63,13 +138,13 @@ bool NoiseSources::loses_twin(const StepEvent& event) const {
 }
 
 bool NoiseSources::brings_rounding(const StepEvent& event) const {
-  return loses_twin(event) ||
+  return loses_twin(event) || earlier_.contains(event.node) ||
          (event.kind == StepEvent::Kind::constant && !other_constants_.contains(event.value));
 }
 
-Noise NoiseSources::in(const ShardSummary& gradient) const {
-  Noise noise = graph_.has_twins ? Noise{} : Noise{unit_of(gradient.dtype), true};
-  for (const auto* nodes : {&gradient.arrived, &gradient.inputs}) {
+Noise NoiseSources::in(const ShardSummary& piece) const {
+  Noise noise = graph_.has_twins ? Noise{} : Noise{unit_of(piece.dtype), true};
+  for (const auto* nodes : {&piece.arrived, &piece.inputs}) {
     for (const Index node : *nodes) noise.include(ends_here_[node] ? Noise{} : reaching_[node]);
   }
   return noise;

@@ -16,6 +16,13 @@ struct Noise {
   [[nodiscard]] double limit(double growth, double real_error) const;
 };
 
+// The largest relative error of one rounding of any of the graph's values.
+[[nodiscard]] double coarsest_unit(const StepGraph& graph);
+
+// An error that is magnified shrinks in proportion to the rounding. At a square root of zero, as on
+// the diagonal of cdist, it shrinks only with the rounding's square root, which is the worst case.
+[[nodiscard]] double twin_error_at_most(double real_error, double unit);
+
 // The rounding that has entered one side's twins, carried along the edges of its graph. With no
 // twins, every recorded value has lost its own.
 class NoiseSources {
@@ -25,7 +32,7 @@ class NoiseSources {
                const std::function<bool(const StepValue&)>& is_compared);
 
   [[nodiscard]] Noise in(const StepValue& value) const { return reaching_[value.node]; }
-  [[nodiscard]] Noise in(const ShardSummary& gradient) const;
+  [[nodiscard]] Noise in(const ShardSummary& piece) const;
   // What enters outside the forward and backward passes of a step.
   [[nodiscard]] Noise in_update(Index step, const std::string& dtype) const;
   // What single numbers bring that enter there.
@@ -39,6 +46,7 @@ class NoiseSources {
 
   const StepGraph& graph_;
   std::set<double> other_constants_;
+  std::map<Index, double> earlier_;  // by their events' nodes: tensors that were rounded otherwise
   bool exports_ = false;
   std::vector<bool> ends_here_;  // for each node
   std::vector<Noise> reaching_;

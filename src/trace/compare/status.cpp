@@ -85,6 +85,21 @@ std::vector<Index> MatchStatuses::gradients_before(Index value) const {
   return found;
 }
 
+bool MatchStatuses::is_first_gradient(Index value) const {
+  const auto is_padded_otherwise = [&](Index source) {
+    const StepValue& own = matcher_.reference.values[source];
+    return matcher_.reference.calls[own.call].parent < 0 &&
+           std::ranges::any_of(
+               matcher_.counterparts(source),
+               [&](Index other) {
+                 const Index width = matcher_.candidate.values[other].width();
+                 return width != own.width() && own.width() % width != 0;
+               });
+  };
+  return !is_padded_otherwise(value) &&
+         std::ranges::all_of(gradients_before(value), is_padded_otherwise);
+}
+
 bool MatchStatuses::is_rescaled(Index value) const {
   const Match& match = matcher_.match_of(value);
   if (match.found == 0) return false;

@@ -25,6 +25,8 @@ class MatchStatuses {
   [[nodiscard]] bool has_wrong_copy(Index value) const;
   // The nearest gradients before one that were found. None if it comes from the loss.
   [[nodiscard]] std::vector<Index> gradients_before(Index value) const;
+  // Whether it comes from the loss, or from outputs that the ranks pad to other widths.
+  [[nodiscard]] bool is_first_gradient(Index value) const;
 
  private:
   [[nodiscard]] MatchStatus work_out(Index value) const;

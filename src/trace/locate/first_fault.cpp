@@ -75,6 +75,7 @@ class FaultSearch {
         statuses_.of(first) == MatchStatus::differs)
       blame_partial_sums(own.from.values, own.is_backward(), culprit);
     if (!culprit.doubt) culprit.doubt = attention_doubt(culprit);
+    culprit.has_pattern = has_pattern(culprit);
     return culprit;
   }
 
@@ -178,6 +179,13 @@ class FaultSearch {
     const Mismatch mismatch = first.mismatch.value_or(Mismatch{});
     Culprit culprit{mismatch.value ? stage_of(values_[*mismatch.value]) : Culprit::Stage::gradient,
                     mismatch.fault, mismatch.value, &first};
+    if (mismatch.is_partial_sum && mismatch.value) {
+      blame_partial_sums({*mismatch.value}, values_[*mismatch.value].is_backward(), culprit);
+      culprit.used_for.clear();
+      culprit.has_pattern = true;
+      culprit.fault.difference = mismatch.fault.difference;
+      return culprit;
+    }
     const auto common = mismatch.fault.factor;
     const bool all_alike =
         common && std::ssize(wrong_) == informative_count_ && informative_count_ > 1 &&
@@ -196,6 +204,7 @@ class FaultSearch {
       culprit.doubt = random_doubt(first_event(StepEvent::Kind::random));
     if (!culprit.doubt && is_coarse_ && !has_pattern(culprit)) culprit.doubt = choice_doubt();
     if (!culprit.doubt) culprit.doubt = attention_doubt(culprit);
+    culprit.has_pattern = has_pattern(culprit);
     return culprit;
   }
 

@@ -38,6 +38,13 @@ std::vector<Selection> selected_rows(const StepGraph& graph, const StepValue& va
                                      const std::vector<Index>& rows) {
   if (rows.empty()) return {};
   const auto grid = token_grid(graph, value);
+  const Shape batch = batch_shape(graph, value.call);
+  if (!grid && value.shape.size() > 2 && !batch.empty() && value.shape.front() == batch.front()) {
+    Selection samples{IndexKind::sample, {}, batch.front()};
+    for (const Index row : rows)
+      samples.indices.insert(row * batch.front() / std::ssize(value.rows));
+    return {samples};
+  }
   if (!grid) return {{IndexKind::row, {rows.begin(), rows.end()}, std::ssize(value.rows)}};
   Selection sequences{IndexKind::sequence, {}, grid->sequences};
   Selection tokens{IndexKind::token, {}, grid->length};
@@ -150,11 +157,12 @@ Selection selected_columns(const StepGraph& graph, const StepValue& value,
   return {IndexKind::head, heads, value.width() / head};
 }
 
-// The distinct factors on the rows, each with its number of rows.
-why::UnevenRows factors_of(const Match& match) {
+// The distinct factors on the rows, each with its number of rows. `usual` is the one that is right.
+why::UnevenRows factors_of(const Match& match, double usual) {
   std::map<double, Index> counts;
-  for (const double factor : match.factors) {
+  for (double factor : match.factors) {
     if (factor == 0) continue;
+    factor /= usual;
     const double slack = 4 * match.limit * std::abs(factor);
     const auto near = counts.lower_bound(factor - slack);
     ++counts[near != counts.end() && near->first <= factor + slack ? near->first : factor];
@@ -291,17 +299,19 @@ StepFault fault_at(const MatchStatuses& statuses, Index value) {
     fault.difference = std::abs(factor - 1);
     return fault;
   }
-  fault.difference = (match.greatest_factor - match.least_factor) / std::abs(match.greatest_factor);
   // Only the loss may give a factor of its own to all rows.
-  if (!own.is_backward() || !sources.empty())
-    fault.difference = std::max(std::abs((match.least_factor / before) - 1),
-                                std::abs((match.greatest_factor / before) - 1));
-  fault.observation = factors_of(match);
+  fault.difference =
+      own.is_backward() && sources.empty()
+          ? (match.greatest_factor - match.least_factor) / std::abs(match.greatest_factor)
+          : std::max(std::abs((match.least_factor / before) - 1),
+                     std::abs((match.greatest_factor / before) - 1));
+  fault.observation =
+      factors_of(match, own.is_backward() && sources.empty() ? match.least_factor : before);
   return fault;
 }
 
 std::string shown_name(const Place& place) {
-  constexpr std::array kOutsideModel{"", "loss", "gradients", "clip", "optimizer"};
+  constexpr std::array kOutsideModel{"", "loss", "gradients", "clip", "optimizer", "state"};
   return place.kind == Place::Kind::module ? shown_name(place.module)
                                            : kOutsideModel[static_cast<std::size_t>(place.kind)];
 }

@@ -139,8 +139,9 @@ Selection selected_slices(const StepGraph& reference, const Shape& shape, std::s
           vocabulary_sizes(reference).contains(shape[dim])};
 }
 
-std::optional<double> narrow_down(const DiagnosisContext& context, const EndResult& result,
+std::optional<double> narrow_down(const DiagnosisContext& context, const EndComparison& end,
                                   StepFault& fault) {
+  const EndResult& result = end.result;
   const SharedParameter& parameter = context.parameter(result.name);
   const bool is_update = result.kind == ResultKind::update;
   const auto kind = is_update ? ShardSummary::Kind::update : ShardSummary::Kind::gradient;
@@ -149,7 +150,7 @@ std::optional<double> narrow_down(const DiagnosisContext& context, const EndResu
   if (pair[0].held.size() != 1 || parameter.reference.held.size() != 1) return std::nullopt;
   const ShardSummary& whole = pair[0].first();
   if (whole.shape != parameter.reference.first().shape) return std::nullopt;
-  const double tolerance = result.limit * pair[0].size();
+  const double tolerance = end.limit_on_values * pair[0].size();
 
   std::map<std::size_t, WrongSlices> by_dim;
   std::set<Index> ranks;

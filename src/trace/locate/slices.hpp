@@ -23,7 +23,7 @@ struct SliceMap {
 
 // Sets the ranks, rows and columns of a wrong gradient or update. Returns the factor on the wrong
 // slices, or on their change in an update, if that is all that differs.
-std::optional<double> narrow_down(const DiagnosisContext& context, const EndResult& result,
+std::optional<double> narrow_down(const DiagnosisContext& context, const EndComparison& end,
                                   StepFault& fault);
 
 }  // namespace shardiff

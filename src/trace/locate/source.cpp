@@ -22,6 +22,8 @@ std::vector<Index> wrong_values(const Matcher& matcher, Index value, bool only_u
 std::vector<Index> wrong_nodes(const DiagnosisContext& context, const Culprit& culprit,
                                std::size_t side) {
   const StepGraph& graph = context.matcher.side(side);
+  if (!culprit.value && culprit.end != nullptr && culprit.end->result.kind >= ResultKind::loss)
+    return culprit.end->nodes[side];
   const auto value =
       culprit.value || culprit.end == nullptr || culprit.end->result.kind != ResultKind::output
           ? culprit.value
@@ -114,12 +116,6 @@ std::optional<Index> last_writer(const StepGraph& graph, const std::vector<Index
   return std::nullopt;
 }
 
-std::vector<SourceFrame> frames_of(const StepGraph& graph, Index stack) {
-  std::vector<SourceFrame> frames;
-  for (const Index frame : graph.stacks[stack]) frames.push_back(graph.frames[frame]);
-  return frames;
-}
-
 std::optional<WrongOperator> search_operators(const DiagnosisContext& context,
                                               const Culprit& culprit) {
   const Matcher& matcher = context.matcher;
@@ -127,7 +123,8 @@ std::optional<WrongOperator> search_operators(const DiagnosisContext& context,
       wrong_nodes(context, culprit, kCandidate), {}, {}, [&](const std::string& module) {
         return has_interleaved_shards(context, module);
       }};
-  question.counts_scalars = culprit.fault.place.kind == Place::Kind::clip &&
+  const bool is_number = culprit.end != nullptr && culprit.end->result.kind == ResultKind::loss;
+  question.counts_scalars = (culprit.fault.place.kind == Place::Kind::clip || is_number) &&
                             context.matcher.has_twins() && culprit.end != nullptr &&
                             culprit.end->result.limit <= kLargestTwinNoise;
   question.factor = culprit.fault.factor.value_or(1);
@@ -144,7 +141,7 @@ std::optional<WrongOperator> search_operators(const DiagnosisContext& context,
     }
   }
   const double limit =
-      culprit.value ? matcher.match_of(*culprit.value).limit : culprit.end->result.limit;
+      culprit.value ? matcher.match_of(*culprit.value).limit : culprit.end->limit_on_values;
   const OperatorMatcher operators(matcher.reference, matcher.candidate, context.step,
                                   std::max(limit, kTwinLimit), usual_factors(context, culprit));
   return find_wrong_operator(matcher.reference, matcher.candidate, operators, question);
@@ -159,7 +156,8 @@ std::optional<WrongOperator> operator_for(const DiagnosisContext& context, const
   const auto nodes = wrong_nodes(context, culprit, culprit.fault.side);
   if (culprit.inaccuracy && culprit.inaccuracy->cast != nullptr)
     return as(culprit.inaccuracy->cast->node, FaultSource::Kind::last);
-  if (culprit.inaccuracy || culprit.fault.side == kReference)
+  if (culprit.inaccuracy || culprit.fault.side == kReference ||
+      (culprit.mismatch() != nullptr && culprit.mismatch()->is_partial_sum))
     return as(last_writer(graph, nodes), FaultSource::Kind::last);
   if (culprit.mismatch() != nullptr && culprit.mismatch()->partial_terms > 0) {
     if (const auto use = first_use_of(graph, nodes)) return as(use, FaultSource::Kind::first_use);
@@ -176,6 +174,7 @@ std::optional<WrongOperator> operator_for(const DiagnosisContext& context, const
     return std::abs(factor - std::round(factor)) < kSameWeight * factor;
   };
   if (culprit.fault.place.kind == Place::Kind::loss && !culprit.value &&
+      culprit.stage != Stage::result &&
       (!found || graph.nodes[found->node].call >= 0 ||
        !is_whole(usual_factors(context, culprit).front())))
     return as(first_in_phase(graph, context.step, StepNode::Phase::backward),
@@ -227,7 +226,9 @@ void locate_operator(const DiagnosisContext& context, Culprit& culprit) {
   if (!graph.has_operators() || !context.matcher.reference.has_operators() ||
       culprit.stage == Stage::start || (!culprit.value && culprit.end == nullptr))
     return;
+  culprit.nodes = wrong_nodes(context, culprit, kCandidate);
   culprit.wrong_operator = operator_for(context, culprit);
+  if (culprit.stage == Stage::result) return;
   if (!culprit.wrong_operator || culprit.partial_sum || culprit.inaccuracy) return;
   const WrongOperator& found = *culprit.wrong_operator;
   const StepNode& node = graph.nodes[found.node];
@@ -255,23 +256,23 @@ void add_source(const DiagnosisContext& context, Culprit& culprit) {
   FaultSource source;
   if (const auto& found = culprit.wrong_operator) {
     const StepNode& node = graph.nodes[found->node];
-    const bool is_use = culprit.partial_sum && node.kind != StepNode::Kind::collective;
+    const bool is_use = !culprit.used_for.empty() && node.kind != StepNode::Kind::collective;
     source = {is_use ? FaultSource::Kind::first_use : found->kind,
               found->kind < FaultSource::Kind::loss && (node.phase != StepNode::Phase::update ||
                                                         found->kind != FaultSource::Kind::first_use)
                   ? graph.operators[node.name]
                   : ""};
-    source.frames[fault.side] = frames_of(graph, node.stack);
+    source.frames[fault.side] = graph.frames_of(node.stack);
     const StepGraph& reference = context.matcher.reference;
     if (found->counterpart)
-      source.frames[kReference] = frames_of(reference, reference.nodes[*found->counterpart].stack);
+      source.frames[kReference] = reference.frames_of(reference.nodes[*found->counterpart].stack);
   } else if (culprit.value) {
     const auto& others = context.matcher.counterparts(*culprit.value);
     const std::size_t side = others.empty() ? kReference : fault.side;
     const StepGraph& own = context.matcher.side(side);
     const StepValue& value = own.values[side == kReference ? *culprit.value : others.front()];
     source.kind = FaultSource::Kind::call;
-    source.frames[side] = frames_of(own, own.calls[value.call].stack);
+    source.frames[side] = own.frames_of(own.calls[value.call].stack);
   }
   if (!source.frames[kReference].empty() || !source.frames[kCandidate].empty())
     fault.source = std::move(source);

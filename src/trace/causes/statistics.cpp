@@ -1,0 +1,180 @@
+// Code that couples the samples of a batch, and that each rank runs on its own samples alone.
+#include "../align/operators.hpp"
+#include "hypotheses.hpp"
+
+namespace shardiff {
+namespace {
+
+using What = why::LocalStatistics::What;
+
+Index count_of(const StepNode& node) { return node.sums ? element_count(node.sums->shape) : 0; }
+
+Index largest_input(const StepGraph& graph, Index node) {
+  Index largest = 0;
+  for (const Index input : operators_before(graph, node))
+    largest = std::max(largest, count_of(graph.nodes[input]));
+  return largest;
+}
+
+// The forward operators from which the wrong tensor comes with no collective on the way, in order.
+// Each has whether it feeds more than single numbers in that pass, as a loss's last mean does not.
+std::map<Index, bool> unshared_ancestors(const StepGraph& graph, const std::vector<Index>& nodes) {
+  std::map<Index, bool> pending;
+  for (const Index node : nodes) {
+    if (graph.nodes[node].rank == graph.nodes[nodes.front()].rank) pending[node] = false;
+  }
+  std::map<Index, bool> found;
+  while (!pending.empty()) {
+    const auto [number, feeds_tensor] = *pending.rbegin();
+    pending.erase(number);
+    const StepNode& node = graph.nodes[number];
+    const bool is_forward = node.phase == StepNode::Phase::forward;
+    // The backward pass of synchronised statistics reads the local ones too.
+    if (node.kind == StepNode::Kind::collective && is_forward) continue;
+    const bool is_used = is_forward && (feeds_tensor || count_of(node) > 1);
+    if (is_forward && node.kind == StepNode::Kind::result && node.sums) found[number] = is_used;
+    for (const Index input : node.inputs) {
+      if (graph.nodes[input].rank == node.rank) pending[input] |= is_used;
+    }
+  }
+  return found;
+}
+
+std::optional<What> statistic_in(const StepGraph& graph, Index node, const StepGraph& reference,
+                                 Index other) {
+  const OperatorSums& own = graph.nodes[node].sums.value_or(OperatorSums{});
+  const OperatorSums& whole = reference.nodes[other].sums.value_or(OperatorSums{});
+  if (graph.operators[graph.nodes[node].name] != reference.operators[reference.nodes[other].name])
+    return std::nullopt;
+  if (own.shape == whole.shape) {
+    const bool differs = std::abs(own.squares - whole.squares) > kLargestTwinNoise * whole.squares;
+    const Index terms = largest_input(graph, node);
+    const bool has_fewer_terms =
+        terms < largest_input(reference, other) && terms != count_of(graph.nodes[node]);
+    return differs && has_fewer_terms ? std::optional(What::sum) : std::nullopt;
+  }
+  const bool has_fewer_pairs = own.shape.size() == 2 && whole.shape.size() == 2 &&
+                               own.shape[0] < whole.shape[0] &&
+                               own.shape[0] * whole.shape[1] == own.shape[1] * whole.shape[0];
+  return has_fewer_pairs ? std::optional(What::pairs) : std::nullopt;
+}
+
+std::optional<StepCause> local_statistic(const DiagnosisContext& context, Culprit& culprit,
+                                         What wanted) {
+  const StepGraph& graph = context.matcher.candidate;
+  const StepGraph& reference = context.matcher.reference;
+  if (culprit.nodes.empty() || culprit.fault.side != kCandidate) return std::nullopt;
+  const auto users = graph.users();
+  const OperatorMatcher operators(reference, graph, context.step, kTwinLimit, {});
+  for (const auto& [node, is_used] : unshared_ancestors(graph, culprit.nodes)) {
+    for (const Index other : is_used ? operators.on_same_line(node) : std::vector<Index>{}) {
+      if (statistic_in(graph, node, reference, other) != wanted ||
+          (wanted == What::sum && next_collective(graph, users, node, 1, 2)))
+        continue;
+      culprit.wrong_operator = {node, FaultSource::Kind::differs, other};
+      return StepCause{Cause::local_statistics, Basis::allowed, why::LocalStatistics{wanted}};
+    }
+  }
+  return std::nullopt;
+}
+
+struct LossTerm {
+  double value = 0;  // as it enters the loss
+  Index node = 0;
+};
+
+// Goes back through the single numbers that a loss is made of, and splits it at each sum.
+void add_terms(const StepGraph& graph, Index node, double weight, std::vector<LossTerm>& terms) {
+  const auto value = [&](Index each) {
+    return graph.nodes[each].sums.value_or(OperatorSums{}).sum;
+  };
+  auto inputs = operators_before(graph, node);
+  std::ranges::sort(inputs);
+  double total = 0;
+  for (const Index input : inputs) total += value(input);
+  const bool are_numbers =
+      std::ranges::all_of(inputs, [&](Index input) { return count_of(graph.nodes[input]) == 1; });
+  const bool is_sum =
+      inputs.size() > 1 && std::abs(total - value(node)) <= kLargestTwinNoise * std::abs(total);
+  if (are_numbers && is_sum) {
+    for (const Index input : inputs) add_terms(graph, input, weight, terms);
+    return;
+  }
+  // A factor on a sum belongs to each of its terms.
+  std::vector<LossTerm> inner;
+  for (const Index input : are_numbers&& value(node) != 0 ? inputs : std::vector<Index>{}) {
+    if (inner.size() < 2 && value(input) != 0)
+      add_terms(graph, input, weight * value(node) / value(input), inner = {});
+  }
+  if (inner.size() < 2) inner = {{weight * value(node), node}};
+  terms.insert(terms.end(), inner.begin(), inner.end());
+}
+
+// Each added up over the ranks and the micro-batches. None unless all have equally many.
+std::vector<LossTerm> terms_of_loss(const StepGraph& graph, Index step) {
+  std::vector<LossTerm> totals;
+  for (const StepLoss& loss : graph.losses) {
+    if (loss.step != step || loss.inputs.size() != 1) continue;
+    const Index last = loss.inputs.front();
+    const auto makers =
+        graph.nodes[last].is_operator() ? std::vector{last} : operators_before(graph, last);
+    std::vector<LossTerm> terms;
+    if (makers.size() == 1) add_terms(graph, makers.front(), 1, terms);
+    if (!totals.empty() && totals.size() != terms.size()) return {};
+    for (std::size_t i = 0; i < totals.size(); ++i) totals[i].value += terms[i].value;
+    if (totals.empty()) totals = terms;
+  }
+  return totals;
+}
+
+}  // namespace
+
+std::optional<StepCause> batch_norm_cause(const DiagnosisContext& context, Culprit& culprit) {
+  const Matcher& matcher = context.matcher;
+  if (!culprit.value || matcher.follows_collective(*culprit.value, kCandidate)) return std::nullopt;
+  const StepValue& own = matcher.reference.values[*culprit.value];
+  const auto is_training = [](const ModuleCall& call) {
+    return call.settings.contains("training") && call.settings.at("training") != 0;
+  };
+  const auto& others = matcher.counterparts(*culprit.value);
+  const bool fits =
+      own.role == StepValue::Role::output && is_training(matcher.reference.calls[own.call]) &&
+      !others.empty() && std::ranges::all_of(others, [&](Index other) {
+        const StepValue& theirs = matcher.candidate.values[other];
+        return is_training(matcher.candidate.calls[theirs.call]) && theirs.shape.size() > 1 &&
+               theirs.shape.size() == own.shape.size() && theirs.shape[1] == own.shape[1] &&
+               element_count(theirs.shape) < element_count(own.shape);
+      });
+  if (!fits) return std::nullopt;
+  return StepCause{Cause::local_statistics, Basis::allowed, why::LocalStatistics{What::batch_norm}};
+}
+
+std::optional<StepCause> local_pairs_cause(const DiagnosisContext& context, Culprit& culprit) {
+  return local_statistic(context, culprit, What::pairs);
+}
+
+std::optional<StepCause> local_sum_cause(const DiagnosisContext& context, Culprit& culprit) {
+  return local_statistic(context, culprit, What::sum);
+}
+
+// A term that is computed from local statistics is a little off in any case.
+std::optional<StepCause> loss_term_cause(const DiagnosisContext& context, Culprit& culprit) {
+  const auto own = terms_of_loss(context.matcher.reference, context.step);
+  const auto theirs = terms_of_loss(context.matcher.candidate, context.step);
+  if (own.size() < 2 || own.size() != theirs.size()) return std::nullopt;
+  const auto largest =
+      std::ranges::max_element(own, {}, [](const LossTerm& term) { return std::abs(term.value); });
+  const double usual = theirs[largest - own.begin()].value / largest->value;
+  for (std::size_t i = 0; i < own.size(); ++i) {
+    const double factor = theirs[i].value / own[i].value / usual;
+    if (!(factor > 0) || !std::isfinite(factor) || std::abs(std::log(factor)) < kOtherTermWeight)
+      continue;
+    culprit.wrong_operator = {theirs[i].node, FaultSource::Kind::last, own[i].node};
+    culprit.fault.place = {Place::Kind::loss};
+    return StepCause{Cause::wrong_scale, Basis::allowed,
+                     why::Scaled{why::Scaled::What::term, factor}};
+  }
+  return std::nullopt;
+}
+
+}  // namespace shardiff

@@ -1,0 +1,127 @@
+// Why two runs cannot be compared.
+#include <algorithm>
+#include <numeric>
+
+#include "../align/batches.hpp"
+#include "../locate/slices.hpp"
+#include "compare.hpp"
+#include "shardiff/trace/limits.hpp"
+
+namespace shardiff {
+namespace {
+
+std::vector<double> centred(std::span<const double> sums) {
+  const double mean =
+      std::accumulate(sums.begin(), sums.end(), 0.0) / static_cast<double>(sums.size());
+  std::vector<double> rest(sums.begin(), sums.end());
+  for (double& sum : rest) sum -= mean;
+  return rest;
+}
+
+// As those of a slightly older checkpoint are. A few sums may be so by chance.
+bool are_related(const SharedParameter& parameter) {
+  constexpr std::size_t kFewestSums = 8;
+  const Shape& shape = parameter.reference.first().shape;
+  for (std::size_t dim = 0; dim < shape.size(); ++dim) {
+    const auto own = joined_margin(parameter.reference, shape, dim);
+    const auto theirs = joined_margin(parameter.candidate, shape, dim);
+    if (own.size() < kFewestSums || theirs.empty()) continue;
+    const auto a = centred(own);
+    if (distance(a, centred(theirs)) < kUnrelated / 2 * distance(a, a, 0)) return true;
+  }
+  return false;
+}
+
+// The norm of n draws scatters by about 1 / sqrt(n) of itself.
+bool is_another_draw(const SharedParameter& parameter) {
+  const Whole& own = parameter.reference;
+  const Whole& theirs = parameter.candidate;
+  const double ratio = std::sqrt(theirs.sums.totals.squares / own.sums.totals.squares);
+  return !parameter.is_buffer && theirs.count > own.count - 0.5 &&
+         !has_unequal_replicas(parameter) &&
+         (own.count < 2 || (!is_constant(own.sums) && !is_constant(theirs.sums))) &&
+         theirs.sums.totals.non_finite == 0 &&
+         std::abs(std::log(ratio)) <= kSigmasOfDraw / std::sqrt(own.count) &&
+         !are_related(parameter);
+}
+
+Index more_writes(const SharedParameter& parameter) {
+  return parameter.candidate.first().writes - parameter.reference.first().writes;
+}
+
+}  // namespace
+
+bool has_unequal_replicas(const SharedParameter& parameter) {
+  const auto& held = parameter.candidate.held;
+  return std::ranges::any_of(held, [&](const WeightedShard& each) {
+    return each.piece->count == std::llround(parameter.reference.count) &&
+           each.replica_class != held.front().replica_class;
+  });
+}
+
+// Where most agree, the rest may be a new head, or a layer that was never loaded. Loading writes a
+// parameter once more, so that layer then stands out from the others.
+Strings unseeded_parameters(const Matcher& matcher, const Starts& starts) {
+  Strings names;
+  Index drawn = 0;
+  std::set<Index> writes_if_equal;
+  std::set<Index> writes_if_other;
+  for (const SharedParameter& parameter : starts.shared) {
+    const bool differs = parameter.comparison.is_wrong();
+    if (!parameter.adds_up || parameter.is_buffer ||
+        (!differs && is_constant(parameter.reference.sums)))
+      continue;
+    if (differs && !is_another_draw(parameter)) return {};
+    if (differs) names.push_back(parameter.name);
+    (differs ? writes_if_other : writes_if_equal).insert(more_writes(parameter));
+    ++drawn;
+  }
+  const bool has_other_seed = matcher.reference.seed != matcher.candidate.seed &&
+                              !matcher.reference.seed.empty() && !matcher.candidate.seed.empty();
+  const bool was_left_out = !std::ranges::includes(writes_if_equal, writes_if_other);
+  const bool nearly_all = 4 * std::ssize(names) >= 3 * drawn;
+  return nearly_all || (has_other_seed && !was_left_out) ? names : Strings{};
+}
+
+std::optional<gap::Any> noise_doubt(const Matcher& matcher, const Ends& ends,
+                                    const StepFault& fault) {
+  double largest_limit = 0;
+  double largest_error = 0;
+  double worst = 0;
+  for (const EndComparison& end : ends) {
+    if (end.is_zero) continue;
+    largest_limit = std::max(largest_limit, end.result.limit);
+    largest_error = std::max(largest_error, end.errors[kReference]);
+    if (end.is_wrong()) worst = std::max(worst, end.result.difference);
+  }
+  const double difference = fault.difference.value_or(worst);
+  if (largest_limit > kLargestTwinNoise) {
+    const double most = std::min(kUnforeseenNoise * largest_limit, kLargestStepLimit);
+    if (worst <= most || difference <= most)
+      return gap::WithinNoise{fault.tensor, difference, false};
+  }
+  // One operator in fp32 may be ill-conditioned, inside a model whose own rounding hides that.
+  if (matcher.has_twins() && worst > 0 && worst <= twin_error_at_most(largest_error, kFp32Unit))
+    return gap::WithinNoise{fault.tensor, difference, true};
+  return std::nullopt;
+}
+
+void add_obstacles(const Matcher& matcher, Index step, std::vector<gap::Any>& gaps) {
+  const auto add = [&](gap::Any gap) {
+    if (std::ranges::count(gaps, gap.index(), &gap::Any::index) == 0)
+      gaps.push_back(std::move(gap));
+  };
+  if (const auto input = other_data(matcher, step, kEveryCall)) {
+    add(gap::OtherData{step + 1, *input});
+  } else if (const double ratio = batch_ratio(matcher, step); ratio >= kLargerBatch) {
+    add(gap::MoreData{step + 1, ratio});
+  }
+  for (const std::size_t side : {kReference, kCandidate}) {
+    for (const StepEvent& event : matcher.side(side).events) {
+      if (event.kind == StepEvent::Kind::random && event.step == step && event.module)
+        add(gap::RandomNumbers{event.module});
+    }
+  }
+}
+
+}  // namespace shardiff
