@@ -18,11 +18,13 @@ from torch import Tensor, nn
 from torch._C import DispatchKey, DispatchKeySet, Future
 from torch._C._distributed_c10d import FileStore, PrefixStore, Store
 from torch._ops import HigherOrderOperator
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.utils._device import _device_constructors as list_device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves, tree_map
 
 __all__ = [
+    "AsyncCollectiveTensor",
     "FileStore",
     "Future",
     "HigherOrderOperator",

@@ -218,7 +218,7 @@ class RankReader {
            position_in<StepEvent::Kind>(
                {"lost", "imported", "exported", "constant", "random", "choice", "near-tie", "kink",
                 "flipped", "fused-attention", "cast", "earlier", "early-read", "early-write",
-                "rounded-integer", "overflow-check", "compiled"},
+                "rounded-integer", "overflow-check", "compiled", "singular"},
                entry.at("kind")),
            entry.at("what"),
            module.is_null() ? std::nullopt : std::optional(module.get<std::string>()),

@@ -380,6 +380,12 @@ std::string note_for(const remark::Any& remark) {
         return std::string(
             "Compiled code ran eagerly while it was captured, so its own kernels were not tested.");
       },
+      [](const remark::ReferenceLosesUpdates& found) {
+        return fmt::format(
+            "The unsharded side steps its weights in {}, which rounds away most of the update of "
+            "{}. The sharded side keeps it, so the two will drift apart.",
+            found.dtype, found.name);
+      },
       [](const remark::BothRoundIntegers&) {
         return std::string(
             "Both sides round whole numbers to others, and use them as indices or counts. Keep "

@@ -160,9 +160,10 @@ struct StepEvent {
     early_write,
     rounded_integer,
     overflow_check,
-    compiled
+    compiled,
+    singular
   };
-  static constexpr std::size_t kKinds = 17;
+  static constexpr std::size_t kKinds = 18;
   Index rank = 0;
   Kind kind{};
   std::string what;

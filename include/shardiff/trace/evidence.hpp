@@ -393,12 +393,16 @@ struct OtherOutputs {
 };
 struct RanEagerly {};
 struct BothRoundIntegers {};
+struct ReferenceLosesUpdates {
+  std::string name;
+  std::string dtype;
+};
 struct OtherFormulas {
   Strings layers;
 };
 
 using Any = std::variant<ExcusedError, OtherBuffers, OtherOutputs, RanEagerly, BothRoundIntegers,
-                         OtherFormulas>;
+                         ReferenceLosesUpdates, OtherFormulas>;
 
 }  // namespace remark
 

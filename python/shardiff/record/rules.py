@@ -37,6 +37,7 @@ class Rule:
     is_norm: bool = False  # clipping may take the gradients' norm with it
     scales_by: int = 0  # clipping may multiply by its second argument, to this power
     finds_overflow: bool = False  # a loss scaler may test the gradients with it
+    is_singular: bool = False  # at some arguments, it magnifies an error without bound
     adds: bool = False  # a vector that it is given may be a bias
     is_product: bool = False  # PyTorch merges its operands' leading dimensions for it
     unmerges: bool = False  # the view that then gives the result those dimensions again
@@ -97,6 +98,14 @@ TABLE: tuple[tuple[str, str, Rule], ...] = (
     ("aten", "mul_ _foreach_mul_ mul _foreach_mul", Rule(scales_by=1)),
     ("aten", "div_ _foreach_div_ div _foreach_div", Rule(scales_by=-1)),
     ("aten", "isinf isnan _amp_foreach_non_finite_check_and_unscale_", Rule(finds_overflow=True)),
+    (
+        "aten",
+        "sqrt sqrt_ acos asin acosh atan2 _euclidean_dist _cdist_forward _linalg_eigh linalg_eig "
+        "_linalg_svd linalg_inv_ex _linalg_solve_ex linalg_cholesky_ex linalg_qr linalg_lstsq "
+        "linalg_pinv _linalg_slogdet _linalg_det linalg_lu_factor_ex linalg_solve_triangular "
+        "cholesky_solve",
+        Rule(is_singular=True),
+    ),
     ("aten", "add add_ convolution", Rule(adds=True)),
     ("aten", "mm", Rule(is_product=True)),
     ("aten", "addmm", Rule(is_product=True, adds=True)),

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from torch import Tensor
+
 from shardiff.compat import call_kernel
 from shardiff.record.obstacles import is_out_of_memory
 from shardiff.shadow.footprint import Footprint
@@ -28,8 +30,7 @@ class CustomOperators:
             return func(*args, **kwargs)
         named = operator.bind(args, kwargs)
         if "c10d" not in operator.name:
-            for tensor in tensors:
-                self.operands.note_use(tensor, writes=False)
+            self.note_reads(tensors)
         # An input that a raw kernel reads shows in no operator, so it is noted here.
         sources = NOTHING.union(*(m.sources for t in tensors if (m := self.twins.find(t))))
         device = next((t.device.type for t in tensors if not t.is_cpu), "cpu")
@@ -58,6 +59,10 @@ class CustomOperators:
         elif not is_pure:
             self.note_effects()
         return result
+
+    def note_reads(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors:
+            self.operands.note_use(tensor, writes=False)
 
     def note_effects(self) -> None:
         """They are also those of the operators that this one is inside."""

@@ -72,7 +72,9 @@ class KeptStateWatch:
                 return views[first].lineage
         memory = self.twins.memories.get(storage)
         if memory is None or memory.step_written < self.observer.step:
-            return Lineage(older=ref(storage))
+            older = ref(storage)
+            hash(older)  # which it keeps once the storage has gone
+            return Lineage(older=older)
         return Lineage(from_gradient=not self.observer.graph.gradients.isdisjoint(memory.sources))
 
     def before_nodes(self, use: Use) -> list[tuple[Tensor, Lineage, list[str]]]:

@@ -12,7 +12,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardiff.compat import BEGIN_COALESCING, END_COALESCING, Future, unobserved
+from shardiff.compat import (
+    BEGIN_COALESCING,
+    END_COALESCING,
+    AsyncCollectiveTensor,
+    Future,
+    unobserved,
+)
 from shardiff.shadow.escapes import wrap_attribute
 from shardiff.shadow.mode import TwinMode
 
@@ -113,9 +119,15 @@ def watch_waits(mode: TwinMode, cleanup: ExitStack) -> None:
 
         return original(future, after_wait)
 
+    def trigger_wait(original: Any, tensor: Any) -> Any:
+        """The capture may be the first to ask, and the program's own use then waits no more."""
+        races.note_tensor_wait(tensor.elem)
+        return original(tensor)
+
     # DDP waits in C++, before backward() returns.
     for owner, name in ((dist.Work, "wait"), (Future, "wait"), (torch.autograd, "backward")):
         wrap(owner, name, wait)
+    wrap(AsyncCollectiveTensor, "trigger_wait", trigger_wait)
     wrap(dist.Work, "is_completed", poll)
     wrap(dist.Work, "get_future", get_future)
     wrap(Future, "done", poll_future)

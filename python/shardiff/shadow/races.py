@@ -127,7 +127,7 @@ class RaceWatch:
         self.end([each for each in self.unwaited if each.has_future])
 
     def note_tensor_wait(self, tensor: Tensor) -> None:
-        storage = tensor.untyped_storage()
+        storage = tensor.untyped_storage() if has_values(tensor) else None
         self.end([e for e in self.unwaited if any(s.storage() is storage for s in e.received)])
 
     def note_barrier(self, group: str) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from shardiff.compat import in_backward, storage_key, tree_leaves, tree_map
-from shardiff.format.schema import Sources
+from shardiff.format.schema import Phase, Sources
 from shardiff.record.norm_forms import default_epsilon
 from shardiff.record.obstacles import is_out_of_memory
 from shardiff.record.rules import NARROW_ARGUMENTS, Jump, Route
@@ -97,8 +97,7 @@ class Repeater:
                 use, wide = self.store_twins_again(func, len(args), use)
         if use.makes_host_wait():
             self.operands.streams.note_wait()
-        if operator.rule.finds_overflow and not self.observer.running and not in_backward():
-            self.observer.event("overflow-check", operator.name)
+        self.note_kind(use)
         if wide is not NotImplemented and not operator.is_random(named):
             if isinstance(result, float):  # .item(): Python may feed it back into both runs
                 if abs(wide - result) >= 1 and choices.has_rounded_integers(
@@ -113,6 +112,16 @@ class Repeater:
         self.nodes.add_results(use)
         self.kept_state.after_nodes(use, lineages)
         return result
+
+    def note_kind(self, use: Use) -> None:
+        """Of the operators that the judge must know to have run."""
+        operator, observer = use.operator, self.observer
+        if operator.rule.finds_overflow and not observer.running and not in_backward():
+            observer.event("overflow-check", operator.name)
+        elif operator.rule.is_singular and observer.graph.phase is Phase.FORWARD:
+            observer.event("singular", operator.name)
+        elif "fused" in operator.name and isinstance(rate := use.named.get("lr"), Tensor):
+            observer.event("constant", "a learning rate that is a tensor", dtype_name(rate.dtype))
 
     def wide_arguments(self, use: Use) -> dict[str, Any]:
         wide = self.operands.wide_arguments(use.operator, use.named, use.has_floats())

@@ -88,8 +88,19 @@ std::optional<StepCause> clip_norm_cause(const DiagnosisContext& context, Culpri
   if (clips_by([&](Index /*rank*/) { return norms.whole; })) return std::nullopt;
   if (clips_by([&](Index rank) { return norms.local.at(rank); }))
     return StepCause{Cause::missing_reduction, Basis::recomputed, why::ClipsByOwnNorm{}};
-  if (!clips_by([&](Index /*rank*/) { return all; })) return std::nullopt;
-  return StepCause{Cause::double_count, Basis::recomputed, why::NormCountsCopies{}};
+  if (clips_by([&](Index /*rank*/) { return all; }))
+    return StepCause{Cause::double_count, Basis::recomputed, why::NormCountsCopies{}};
+  // The ranks have the right norm, so it is their limit that differs.
+  const double factor = norms.factors.empty() ? 0 : norms.factors.begin()->second;
+  const auto has_it = [&](const auto& entry) {
+    return std::abs(entry.second - factor) <= kClipEpsilon * factor;
+  };
+  if (!std::ranges::all_of(norms.factors, has_it) ||
+      !ClipNumbers(context.matcher.candidate, context.step)
+           .has_any({std::sqrt(norms.whole)}, kLargestTwinNoise))
+    return std::nullopt;
+  return StepCause{Cause::wrong_scale, Basis::recomputed,
+                   why::Scaled{why::Scaled::What::clipped, factor / norms.factor}};
 }
 
 std::optional<StepCause> unseen_clip_cause(const DiagnosisContext& context, Culprit& culprit) {

@@ -62,10 +62,16 @@ class AccuracyTest {
     return lost_precision(*end, first_jump, remarks);
   }
 
-  [[nodiscard]] std::optional<Culprit> lost_update() const {
+  // A plain reference often has no master weights. That is no fault of the sharded side.
+  [[nodiscard]] std::optional<Culprit> lost_update(std::vector<remark::Any>& remarks) const {
     const auto lost = [&](const EndComparison& each) { return each.lost_of_update[side_]; };
     const auto end = std::ranges::max_element(ends_, {}, lost);
     if (end == ends_.end() || lost(*end) < kLostUpdate) return std::nullopt;
+    if (side_ == kReference) {
+      if (end->result.step == 1)
+        remarks.emplace_back(remark::ReferenceLosesUpdates{end->result.name, end->dtypes[side_]});
+      return std::nullopt;
+    }
     Culprit culprit = culprit_at(std::nullopt, &*end, Inaccuracy::Kind::update);
     culprit.fault.difference = lost(*end);
     return culprit;
@@ -216,7 +222,7 @@ std::optional<Culprit> find_inaccuracy(const MatchStatuses& statuses, const Ends
   for (const std::size_t side : {1U, 0U}) {
     AccuracyTest test(statuses, ends, side);
     if (auto fault = test.inaccuracy(remarks)) return fault;
-    if (auto fault = test.lost_update()) return fault;
+    if (auto fault = test.lost_update(remarks)) return fault;
   }
   return std::nullopt;
 }

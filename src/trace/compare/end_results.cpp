@@ -468,6 +468,8 @@ Ends EndJudge::updates(Index step) {
   }
   if (most.rate == 0) most = {step, 1, 1};  // an update with no optimizer
   Ends comparisons;
+  Noise rate_noise = matcher_.noise(kReference).in_numbers(step);
+  rate_noise.include(matcher_.noise(kCandidate).in_numbers(step));
   double gaps = 0;
   double sizes = 0;
   for (std::size_t i = 0; i < parameters_.size(); ++i) {
@@ -484,13 +486,13 @@ Ends EndJudge::updates(Index step) {
         kEndGrowth * (std::min(most.gain * gradient_gaps_[i],
                                most.rate * std::sqrt(own.count) * std::max(coherence, 1.0)) +
                       (noise.size * own.size()));
-    const double tolerance = (kTwinLimit * own.size()) + drift_[i];
+    const double change =
+        change_between(std::exchange(latest_[i], own.sums), own.sums, own.held.size() == 1);
+    drift_[i] += rate_noise.limit(kEndGrowth, 0) * change;
+    const double tolerance = (kStartLimit * own.size()) + drift_[i];
     const EndTest test(parameter, *pair, tolerance);
     EndComparison& comparison = comparisons.emplace_back(
         describe_end(parameter, *pair, ResultKind::update, step, test.gap(), tolerance));
-    const bool has_one_piece = own.held.size() == 1;
-    const double change =
-        change_between(std::exchange(latest_[i], own.sums), own.sums, has_one_piece);
     comparison.is_exactly_zero = change <= kStartLimit * own.size();
     // A bias that began at zero and has no true gradient stays all noise.
     comparison.is_zero =

@@ -101,7 +101,9 @@ std::optional<gap::Any> noise_doubt(const Matcher& matcher, const Ends& ends,
       return gap::WithinNoise{fault.tensor, difference, false};
   }
   // One operator in fp32 may be ill-conditioned, inside a model whose own rounding hides that.
-  if (matcher.has_twins() && worst > 0 && worst <= twin_error_at_most(largest_error, kFp32Unit))
+  if (matcher.has_twins() &&
+      matcher.reference.has_event(StepEvent::Kind::singular, fault.step - 1) && worst > 0 &&
+      worst <= twin_error_at_most(largest_error, kFp32Unit))
     return gap::WithinNoise{fault.tensor, difference, true};
   return std::nullopt;
 }

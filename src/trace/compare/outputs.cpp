@@ -89,10 +89,15 @@ bool has_moved_rows(const Matcher& matcher, Index value) {
     return std::abs(a.scattered - (b.scattered / factor)) <=
            2 * match.limit * std::max(size_of(a), typical);
   };
+  // An earlier stage of a pipeline has other rows altogether.
+  std::set<Index> with_other_rows;
+  for (const auto& [other, rows] : matcher.unmatched_rows_of(value)) {
+    if (rows.size() == matcher.candidate.values[other].rows.size()) with_other_rows.insert(other);
+  }
   std::map<Index, bool> rank_has_order;
   for (const Index other : matcher.counterparts(value)) {
     const StepValue& theirs = matcher.candidate.values[other];
-    if (theirs.slot != own.slot) continue;
+    if (theirs.slot != own.slot || with_other_rows.contains(other)) continue;
     const bool is_same_input =
         had_same_input(matcher.reference, own.call, matcher.candidate, theirs.call);
     const Shape& whole = theirs.declared_shape;
