@@ -393,7 +393,8 @@ std::string note_for(const remark::Any& remark) {
       },
       [](const remark::OtherFormulas& found) {
         return fmt::format(
-            "Only their twins judge {}, whose tensors do not fit the formula of a plain linear or "
+            "Only the end results judge {}, whose tensors do not fit the formula of a plain linear "
+            "or "
             "norm layer.",
             listed(found.layers, 3));
       }};

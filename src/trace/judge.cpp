@@ -181,7 +181,7 @@ class StepJudge {
     StepFault fault = diagnosed(culprit, ends, step);
     const bool is_explained =
         culprit.has_pattern || (fault.cause && fault.cause->basis == Basis::recomputed);
-    const auto doubt = is_explained ? std::nullopt : noise_doubt(matcher_, ends, fault);
+    const auto doubt = noise_doubt(matcher_, ends, fault, is_explained);
     return doubt ? give_up(*doubt) : report(std::move(fault));
   }
 
@@ -295,16 +295,16 @@ class StepJudge {
         fault = std::move(own);
     }
     if (fault) report(std::move(*fault));
+    clear_partial_sums(judgement_.gaps, judgement_.layers);
     if (!judgement_.has_empty_step) tested_.add_gaps(context, judgement_);
   }
 
-  // Noise hides a small effect, but not the setting that has it.
+  // Noise hides a small effect, and a first step hides Adam's betas. Neither hides the setting.
   void judge_settings(const Ends& updates, Index step) {
     std::optional<StepFault> fault;
     if (step == 0 && std::ranges::any_of(first_ends_, is_noisy))
       fault = fault_in_epsilons(context_of(updates, step));
-    if (!fault && std::ranges::any_of(updates, is_noisy))
-      fault = fault_in_optimizers(context_of(updates, step));
+    if (!fault) fault = fault_in_optimizers(context_of(updates, step));
     if (fault) {
       const bool is_update = fault->pass == StepPass::update;
       Culprit culprit{is_update ? Culprit::Stage::update : Culprit::Stage::forward, *fault};

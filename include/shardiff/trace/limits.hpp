@@ -32,6 +32,10 @@ inline constexpr double kFaultPerDifference = 2;
 // limit.
 inline constexpr double kUnforeseenNoise = 8;
 
+// Without twins nothing measures a step's conditioning. In fp32, a Cholesky or QR factorization in
+// the loss has put correct runs 1e-5 apart.
+inline constexpr double kUnseenConditioning = 1e-4;
+
 // A change of this share of one rounding flips the last bit of about one element in sixteen.
 inline constexpr double kSeenInBits = 0.125;
 

@@ -58,7 +58,7 @@ class EndResults:
         self.observer = observer
         self.entries: list[dict[str, Any]] = []
         self.sums: list[Tensor] = []
-        self.margins: list[Tensor] = []
+        self.margins: dict[int, Tensor] = {}
         self.tensors: dict[str, Tensor] = {}
 
     def new_start(self, values: Tensor) -> Start:
@@ -90,10 +90,20 @@ class EndResults:
         margins = margins_of(values) if values.dim() > 1 and kind != "state" else None
         if margins is not None:
             entry["margins"] = list(values.shape)
-            self.margins.append(margins)
+            self.margins[len(self.entries)] = margins
         self.entries.append(
             entry | {"shape": list(real.shape), "dtype": dtype_name(real.dtype.to_real())} | facts
         )
+
+    def replace_with_last(self, row: int) -> None:
+        """For a tensor that was read too early. The row keeps its step."""
+        self.entries[row] = self.entries.pop() | {"step": self.entries[row]["step"]}
+        self.sums[row] = self.sums.pop()
+        last = len(self.entries)
+        if last in self.margins:
+            self.margins[row] = self.margins.pop(last)
+        if f"/end/{last}" in self.tensors:
+            self.tensors[f"/end/{row}"] = self.tensors.pop(f"/end/{last}")
 
     def add_state(
         self, real: Tensor, twin: Tensor | None, facts: dict[str, Any], unless_like: int | None
@@ -109,5 +119,5 @@ class EndResults:
 
     def contents(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         sums = {"/ends": torch.stack(self.sums)} if self.sums else {}
-        sums |= {"/margins": torch.cat(self.margins)} if self.margins else {}
+        sums |= {"/margins": torch.cat(list(self.margins.values()))} if self.margins else {}
         return {"ends": self.entries}, self.tensors | sums

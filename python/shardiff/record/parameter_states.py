@@ -13,6 +13,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from shardiff.compat import (
     buffers_in,
@@ -69,6 +70,8 @@ class ParameterRecorder:
         self.unread: list[dict[str, Any]] = []
         self.updates: list[dict[str, Any]] = []
         self.hooked: dict[int, Tensor] = {}
+        self.step_hooks: dict[int, RemovableHandle] = {}  # by the optimizer's id
+        self.unused_updates: dict[str, tuple[LocalShard, int]] = {}  # with their rows
         self.loaded: WeakValueDictionary[str, Tensor] = WeakValueDictionary()
         self.by_storage: dict[int, list[LocalShard]] = {}
         # These belong to the step that is under way.
@@ -87,7 +90,8 @@ class ParameterRecorder:
             self.cleanup.callback(hook.remove)
             self.hook_parameters(name, module)
             call_when_loaded(module, partial(self.before_forward, name, module), self.cleanup)
-        self.cleanup.callback(register_optimizer_step_pre_hook(self.before_step).remove)
+        self.cleanup.callback(register_optimizer_step_pre_hook(self.hook_optimizer).remove)
+        self.cleanup.callback(lambda: [hook.remove() for hook in self.step_hooks.values()])
         self.outside.watch(lambda leaf: id(leaf) in self.hooked, self.hook_outside, self.cleanup)
         self.observer.before_write = self.before_write
         self.observer.parameter_at = self.parameter_at
@@ -157,6 +161,15 @@ class ParameterRecorder:
             for name, tensor in tensors.items():
                 if tensor is not None and not is_flat_parameter(tensor):
                     self.note_in_use(path, name, tensor, kind)
+                    self.read_late_update(dotted(path, name))
+
+    def read_late_update(self, name: str) -> None:
+        """Without twins, nothing shows that a collective was still bringing the new values."""
+        shard, row = self.unused_updates.pop(name, (None, 0))
+        with unobserved():
+            if shard is not None and self.has_changed(shard):
+                self.record_update(shard, own_runs_only=False)
+                self.results.replace_with_last(row)
 
     def note_in_use(self, path: str, name: str, tensor: Tensor, kind: str = "parameter") -> None:
         """Takes the first values of a parameter that had none when the capture began."""
@@ -269,6 +282,12 @@ class ParameterRecorder:
             facts["unclipped"] = sorted(clipping.unclipped)
         return facts
 
+    def hook_optimizer(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        """Its own hooks run after the global ones, and may still reduce or clip the gradients."""
+        if (earlier := self.step_hooks.pop(id(optimizer), None)) is not None:
+            earlier.remove()
+        self.step_hooks[id(optimizer)] = optimizer.register_step_pre_hook(self.before_step)
+
     def before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if closure is None:
@@ -292,7 +311,6 @@ class ParameterRecorder:
             pending = pending_factors(optimizer, options)
             if not self.names.only:
                 self.adopt(self.outside.adopt(lambda t: id(t) in stepped and id(t) not in held))
-            self.progress.note_step(optimizer)
             shards = self.shards()
             for shard in shards:
                 if id(shard.tensor) in stepped and shard.names[0] not in self.seen_by_optimizer:
@@ -308,6 +326,7 @@ class ParameterRecorder:
                     self.keep_flat_gradient(parameter, gradient, pending)
             if not self.flat_gradients:
                 self.record_other_gradients()
+            self.progress.note_step(optimizer)
             names = {id(h.tensor): h.names[0] for h in shards if h.run is None}
             self.updates.append({"step": self.observer.step} | describe_optimizer(optimizer, names))
         self.has_updated = True
@@ -321,11 +340,22 @@ class ParameterRecorder:
                 if gradient_of(shard) is not None:
                     self.record_gradient(shard, False)
 
+    def precision_of(self, master: Tensor) -> torch.dtype:
+        """One that has been updated and still fits 16 bits was rounded since."""
+        if not self.progress.has_moved(master) or not has_values(local := local_part(master)):
+            return master.dtype.to_real()
+        narrow = narrowest_dtype(local.detach())
+        fits = narrow != local.dtype and local.to(narrow).to(local.dtype).equal(local)
+        return narrow if fits else master.dtype.to_real()
+
     def keep_flat_gradient(self, parameter: Tensor, gradient: Tensor, pending: Pending) -> None:
         local = local_part(gradient).detach()
         if has_values(local):
             twin = self.observer.twin(local)
-            facts = {"seen_by_optimizer": True, "stepped_in": dtype_name(parameter.dtype.to_real())}
+            facts = {
+                "seen_by_optimizer": True,
+                "stepped_in": dtype_name(self.precision_of(parameter)),
+            }
             facts |= self.gradient_facts(local, pending)
             real, twin = local.flatten().clone(), None if twin is None else twin.flatten().clone()
             self.flat_gradients.append(FlatGradient(parameter, real, twin, facts))
@@ -399,6 +429,10 @@ class ParameterRecorder:
             self.note_unread(shard.names[0], "update")
 
     def before_pass(self) -> None:
+        # Only the shadow run sees a write that no optimizer makes.
+        if self.arrived and not self.has_updated and not self.observer.has_twins:
+            with unobserved():
+                self.has_updated = any(map(self.has_changed, self.shards()))
         if self.has_updated:
             self.end_step()
             self.observer.begin_step()
@@ -426,7 +460,11 @@ class ParameterRecorder:
                     elif not self.flat_gradients and shard.names[0] not in self.not_in_optimizer:
                         self.record_gradient(shard, False)
                 if has_updated:
+                    row = len(self.results.entries)
                     self.record_update(shard, is_gathered_late and shard.is_trained)
+                    is_whole = not is_gathered_late and len(self.results.entries) > row
+                    if is_whole and not self.observer.has_twins:
+                        self.unused_updates[shard.names[0]] = (shard, row)
             if not placed and not self.unread and not self.names.only:
                 self.note_unread("", "flat")
             self.kept.record(has_trained=bool(self.arrived))

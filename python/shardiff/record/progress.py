@@ -50,6 +50,9 @@ class TrainingProgress:
                 self.at_rate_zero -= tensors
             self.stepped |= tensors
 
+    def has_moved(self, tensor: Tensor) -> bool:
+        return id(tensor) in self.stepped and id(tensor) not in self.at_rate_zero
+
     def begin_step(self, shards: list[LocalShard]) -> None:
         if not self.at_rate_zero:
             self.given_a_step |= self.moving

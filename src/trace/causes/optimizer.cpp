@@ -7,8 +7,14 @@ namespace {
 struct OptimizerDifference {
   why::Any evidence;
   bool changes_update = false;  // whatever the gradients are
+  bool changes_state = false;   // which only the next update shows
   std::vector<Index> ranks{};
 };
+
+bool weighs_history(const std::string& setting) {
+  constexpr std::array kNames{"betas[0]", "betas[1]", "momentum", "dampening", "alpha", "rho"};
+  return std::ranges::count(kNames, setting) > 0;
+}
 
 struct OwnedGroup {
   const OptimizerStep* update;
@@ -62,8 +68,9 @@ std::optional<OptimizerDifference> setting_difference(const std::vector<OwnedGro
   const bool always_acts =
       std::ranges::count(names, "lr") > 0 ||
       (std::ranges::count(names, "weight_decay") > 0 && number_or_zero(settings, "lr") > 0);
-  return OptimizerDifference{found,
-                             always_acts && nearest.update->optimizer == theirs.update->optimizer};
+  const bool is_same_class = nearest.update->optimizer == theirs.update->optimizer;
+  return OptimizerDifference{found, always_acts && is_same_class,
+                             is_same_class && std::ranges::any_of(names, weighs_history)};
 }
 
 const NamedNumbers* state_of(const OptimizerStep& update, const std::string& parameter) {
@@ -153,7 +160,8 @@ std::optional<StepFault> fault_in_optimizers(const DiagnosisContext& context) {
   for (const auto& update : context.ends) {
     const auto found =
         update.is_zero ? std::nullopt : optimizer_difference(context, update.result.name);
-    if (!found || !found->changes_update) continue;
+    const bool is_noisy = update.limit_on_values > kLargestTwinNoise;
+    if (!found || !(found->changes_state || (is_noisy && found->changes_update))) continue;
     StepFault fault{{Place::Kind::optimizer},
                     update.result.name,
                     StepPass::update,

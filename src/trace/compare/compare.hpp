@@ -25,9 +25,10 @@ namespace shardiff {
 [[nodiscard]] Strings unseeded_parameters(const Matcher& matcher, const Starts& starts);
 [[nodiscard]] bool has_unequal_replicas(const SharedParameter& parameter);
 // Whether the wrong results are no further off than a lost twin or the step's conditioning may put
-// them. A limit is an estimate, and a defect needs more than to miss one narrowly.
+// them. A limit is an estimate, and a defect needs more than to miss one narrowly. `is_explained`
+// is whether the difference has a cause or a pattern, which noise seldom leaves.
 [[nodiscard]] std::optional<gap::Any> noise_doubt(const Matcher& matcher, const Ends& ends,
-                                                  const StepFault& fault);
+                                                  const StepFault& fault, bool is_explained);
 // Once the runs have parted for no fault: all that would part them, which is not in `gaps` yet.
 void add_obstacles(const Matcher& matcher, Index step, std::vector<gap::Any>& gaps);
 
@@ -62,6 +63,8 @@ class ClipNumbers {
 Strings clear_right_layers(const Matcher& matcher, const Ends& ends, Judgement& layers);
 // Where the runs part for a reason that proves no fault, operands that differ prove none either.
 void clear_operand_faults(Judgement& layers);
+// Nor does a partial sum, if the capture cannot show what the model's caller does with it.
+void clear_partial_sums(const std::vector<gap::Any>& gaps, Judgement& layers);
 // A loss scaler expects its gradients to overflow now and then.
 void clear_overflows(Judgement& layers);
 // The worst of those that are left, if there is one.

@@ -65,6 +65,26 @@ bool is_reduced_later(const StepGraph& graph, const Finding& cause) {
   return false;
 }
 
+// A layer's record can mislead where a gradient is taken twice, or a weight has copies on some
+// ranks only. End results that would have shown the fault then outrank it.
+bool is_contradicted(const Finding& cause, const Ends& ends, const Judgement& layers) {
+  const auto first =
+      std::ranges::find(layers.tensors, cause.tensors.front(), &TensorJudgement::name);
+  if (first == layers.tensors.end()) return false;
+  const auto factor = cause.fit.find("factor");
+  double size = 0;
+  if (cause.cause == Cause::wrong_scale && first->phase != Phase::forward &&
+      factor != cause.fit.end())
+    size = std::abs(factor->second - 1);
+  if (cause.cause == Cause::replicas_disagree && first->name.ends_with("/weight")) size = 1;
+  const std::string module = module_of(cause.layer);
+  return std::ranges::any_of(ends, [&](const EndComparison& end) {
+    const std::string owner = shown_name(owner_of(end.result.name));
+    return end.result.kind == ResultKind::gradient && !end.is_zero && end.result.limit < size &&
+           (owner == module || owner == owner_of(module));
+  });
+}
+
 void take_out(const std::function<bool(const TensorJudgement&)>& is_cleared, Judgement& layers) {
   std::erase_if(layers.tensors, is_cleared);
   const auto worst_in = [&](const std::optional<std::string>& layer) {
@@ -116,6 +136,8 @@ Strings clear_right_layers(const Matcher& matcher, const Ends& ends, Judgement& 
     if ((cause.cause == Cause::shard_order && are_ends_right) ||
         (cause.cause == Cause::missing_reduction && is_reduced_later(matcher.candidate, cause)))
       right.insert(cause.tensors.begin(), cause.tensors.end());
+    if (!matcher.has_twins() && are_ends_right && is_contradicted(cause, ends, layers))
+      others.insert(module_of(cause.layer));
   }
   if (!others.empty() || !right.empty())
     take_out(
@@ -133,6 +155,18 @@ void clear_operand_faults(Judgement& layers) {
   }
   if (!names.empty())
     take_out([&](const auto& each) { return names.contains(module_of(each.layer)); }, layers);
+}
+
+void clear_partial_sums(const std::vector<gap::Any>& gaps, Judgement& layers) {
+  const auto is_partial = [](const gap::Any& each) {
+    return std::holds_alternative<gap::PartialOutputs>(each);
+  };
+  std::set<std::string> names;
+  for (const Finding& cause : layers.causes) {
+    if (cause.cause == Cause::missing_reduction) names.insert(cause.layer);
+  }
+  if (!names.empty() && std::ranges::any_of(gaps, is_partial))
+    take_out([&](const auto& each) { return names.contains(each.layer); }, layers);
 }
 
 void clear_overflows(Judgement& layers) {

@@ -84,7 +84,7 @@ Strings unseeded_parameters(const Matcher& matcher, const Starts& starts) {
 }
 
 std::optional<gap::Any> noise_doubt(const Matcher& matcher, const Ends& ends,
-                                    const StepFault& fault) {
+                                    const StepFault& fault, bool is_explained) {
   double largest_limit = 0;
   double largest_error = 0;
   double worst = 0;
@@ -95,11 +95,20 @@ std::optional<gap::Any> noise_doubt(const Matcher& matcher, const Ends& ends,
     if (end.is_wrong()) worst = std::max(worst, end.result.difference);
   }
   const double difference = fault.difference.value_or(worst);
+  const gap::WithinNoise doubt{fault.tensor, difference, false};
+  // Once coarse updates have parted the weights, ReLUs and poolings choose otherwise, and whole
+  // rows change. Only one factor stands out from that.
+  if (!matcher.has_twins() && fault.step > 1 && largest_limit >= kLargestStepLimit &&
+      !fault.factor && fault.pass == StepPass::backward)
+    return doubt;
   if (largest_limit > kLargestTwinNoise) {
-    const double most = std::min(kUnforeseenNoise * largest_limit, kLargestStepLimit);
-    if (worst <= most || difference <= most)
-      return gap::WithinNoise{fault.tensor, difference, false};
+    const double most =
+        std::clamp(kUnforeseenNoise * largest_limit, kUnseenConditioning, kLargestStepLimit);
+    // Noise on one number is a factor too.
+    const bool is_slight = largest_limit < kCoarseNoise && worst <= kEndGrowth * largest_limit;
+    if (is_explained ? is_slight : worst <= most || difference <= most) return doubt;
   }
+  if (is_explained) return std::nullopt;
   // One operator in fp32 may be ill-conditioned, inside a model whose own rounding hides that.
   if (matcher.has_twins() &&
       matcher.reference.has_event(StepEvent::Kind::singular, fault.step - 1) && worst > 0 &&

@@ -296,6 +296,11 @@ class OutputTest {
       return false;
     const double difference = wanted.difference(found);
     const bool agrees = difference <= match.limit && match.limit <= kLargestTwinNoise;
+    // With noise, these sums prove little. But a row of one number per sample says nothing.
+    if (!agrees && difference <= match.limit && own.shape.size() == 1) {
+      lacking_.push_back(tensor_name(graph_, own));
+      return true;
+    }
     if (!agrees && (match.comparable || found.count != wanted.count || difference <= match.limit))
       return false;
     EndComparison& comparison = ends_.emplace_back(describe_output(matcher_, value));

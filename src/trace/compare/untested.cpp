@@ -31,20 +31,17 @@ Strings never_reduced(const DiagnosisContext& context) {
     if (!is_replicated) return {};
     names.push_back(parameter.name);
   }
-  // Shards with no gradient are those of tensor parallelism if the backward pass adds up across
-  // them.
+  // Shards with no gradient are those of tensor parallelism if the model adds up across ranks.
   const bool has_shards = std::ranges::any_of(context.parameters, [](const SharedParameter& each) {
     return !each.is_buffer && !has_replicas(each);
   });
-  const bool adds_gradients =
-      std::ranges::any_of(graph.collectives, [&](const StepCollective& each) {
-        return each.adds && graph.nodes[each.node].phase == StepNode::Phase::backward &&
-               graph.nodes[each.node].call >= 0;
-      });
+  const bool adds_in_model = std::ranges::any_of(
+      graph.collectives,
+      [&](const StepCollective& each) { return each.adds && graph.nodes[each.node].call >= 0; });
   const bool are_frozen = std::ranges::all_of(context.ends, [&](const EndComparison& end) {
     return end.is_zero || has_replicas(context.parameter(end.result.name));
   });
-  return has_shards && adds_gradients && are_frozen ? Strings{} : names;
+  return has_shards && adds_in_model && are_frozen ? Strings{} : names;
 }
 
 // For each slice of a shard of a gradient whose value shows it: its place in the whole, less its
