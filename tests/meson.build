@@ -93,7 +93,10 @@ foreach suite, names : {
     'all_reduce', 'grad_sync', 'scales', 'capture_formats', 'completion',
   ],
   'slow': ['docs', 'scenarios', 'algos', 'gpu_check'],
-  'torch': ['steps', 'frameworks', 'record', 'capture', 'verdicts', 'without_twins', 'checkpoints'],
+  'torch': [
+    'steps', 'whole_step', 'frameworks', 'record', 'capture', 'verdicts', 'without_twins',
+    'checkpoints',
+  ],
   'tutorials': ['tutorials'],
 }
   foreach name : names

@@ -1,8 +1,45 @@
 #include "shardiff/capture/walks.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 namespace shardiff {
+namespace {
+
+constexpr Index kMostLossOperators = 12;  // in a row. Paths that join again multiply the work
+
+void add_terms(const StepGraph& graph, Index node, double weight, Index depth,
+               std::vector<LossTerm>& terms) {
+  constexpr double kSameSum = 1e-7;
+  const auto value = [&](Index each) {
+    return graph.nodes[each].sums.value_or(OperatorSums{}).sum;
+  };
+  auto inputs = operators_before(graph, node);
+  std::ranges::sort(inputs);
+  double total = 0;
+  for (const Index input : inputs) total += value(input);
+  const bool are_numbers = depth > 0 && std::ranges::all_of(inputs, [&](Index input) {
+                             const auto& sums = graph.nodes[input].sums;
+                             return sums && element_count(sums->shape) == 1;
+                           });
+  const bool is_sum =
+      inputs.size() > 1 && std::abs(total - value(node)) <= kSameSum * std::abs(total);
+  if (are_numbers && is_sum) {
+    for (const Index input : inputs) add_terms(graph, input, weight, depth - 1, terms);
+    return;
+  }
+  // A factor on a sum belongs to each of its terms.
+  std::vector<LossTerm> inner;
+  if (!are_numbers || value(node) == 0) inputs.clear();
+  for (const Index input : inputs) {
+    if (inner.size() < 2 && value(input) != 0)
+      add_terms(graph, input, weight * value(node) / value(input), depth - 1, inner = {});
+  }
+  if (inner.size() < 2) inner = {{weight * value(node), node}};
+  terms.insert(terms.end(), inner.begin(), inner.end());
+}
+
+}  // namespace
 
 std::set<Index> ancestors_of(const StepGraph& graph, std::vector<Index> sources,
                              const std::function<bool(Index)>& passes) {
@@ -90,6 +127,14 @@ const StepCollective* sum_of_copy(const StepGraph& graph, Index node) {
       copies.insert(next);
   }
   return nullptr;
+}
+
+std::vector<LossTerm> terms_of_number(const StepGraph& graph, Index node) {
+  const auto makers =
+      graph.nodes[node].is_operator() ? std::vector{node} : operators_before(graph, node);
+  std::vector<LossTerm> terms;
+  if (makers.size() == 1) add_terms(graph, makers.front(), 1, kMostLossOperators, terms);
+  return terms;
 }
 
 Index outermost_call(const StepGraph& graph, Index call) {

@@ -36,7 +36,7 @@ svg .panel { fill: var(--panel); } svg .mark { fill: var(--mark); } svg .bad { f
 svg .good { fill: var(--good); } svg .cut { stroke: var(--ink); stroke-dasharray: 4 3; }
 svg .ring { fill: none; stroke: var(--ink); } svg .held { fill: var(--line); }
 .real { color: var(--mark); } .twins { color: var(--twin); } .grid { color: var(--line); }
-.fault { color: var(--bad); } circle.real, circle.twins { fill: currentColor; }
+.fault { color: var(--bad); } circle.real, circle.twins, circle.fault { fill: currentColor; }
 polyline { fill: none; stroke: currentColor; stroke-width: 1.3; } polyline.twins { stroke-dasharray: 4 2; }
 )css";
 

@@ -112,6 +112,12 @@ CauseWords words_for(const why::Race& found, Cause /*cause*/) {
   const std::string line =
       found.started_at ? fmt::format(" at {}:{}", found.started_at->file, found.started_at->line)
                        : "";
+  if (found.collective.empty() && found.writes)
+    return {
+        fmt::format("memory is written on one stream, with no wait since it was read on another{}",
+                    line),
+        "Have the stream that writes call wait_stream() first. If the tensor was freed in "
+        "between, call record_stream() on it, or keep it until that wait."};
   if (found.collective.empty())
     return {
         fmt::format(

@@ -60,7 +60,14 @@ std::string depth_chart(const StepEntry& step, StepPass pass) {
   if (fault != points.end()) {
     const double x = x_of(fault - points.begin());
     chart.line({{x, 0}, {x, 1}}, "fault");
-    chart.label(x, -0.06, x < 0.5 ? "start" : "end", "first fault");
+    // The curves have no parameters, so they stay flat at such a fault.
+    const auto size = fault->tensor == step.fault->tensor ? std::nullopt : step.fault->difference;
+    if (size)
+      chart.dot(x, height_of(*size), 4, "fault",
+                fmt::format("{}: {}", step.fault->tensor, short_number(size, 2)));
+    const bool is_gradient = size && step.fault->tensor.ends_with(".grad");
+    chart.label(x, -0.06, x < 0.5 ? "start" : "end",
+                is_gradient ? "first fault, in a weight's gradient" : "first fault");
   }
   chart.below(0, "start", pass == StepPass::forward ? "input" : "loss");
   chart.below(1, "end", pass == StepPass::forward ? "output" : "input");
@@ -101,7 +108,9 @@ std::string step_figures(const StepEntry& step) {
         "<h2>Difference against depth</h2><p>How far apart the two runs are, relative to each "
         "tensor's size: <b class=\"real\">real values</b>{}.</p><div "
         "class=\"figures\">{}{}</div>\n",
-        step.twins ? " and <b class=\"twins\">fp64 twins</b> (dashed)" : "",
+        step.twins ? " and <b class=\"twins\">fp64 twins</b> (dashed). A jump in the real values "
+                     "alone is only rounding"
+                   : "",
         depth_chart(step, StepPass::forward), depth_chart(step, StepPass::backward));
   if (!step.fault || step.fault->maps.empty()) return text;
   text += fmt::format("<h2>Where {} is wrong</h2><div class=\"figures\">",

@@ -19,6 +19,12 @@ bool is_noisy(const EndComparison& end) {
   return !end.is_zero && end.limit_on_values > kLargestTwinNoise;
 }
 
+// Those in attention rest on a sample, but on which keys are seen, and noise changes none of that.
+bool is_beyond_noise(const StepCause& found) {
+  return found.basis == Basis::recomputed || found.cause == Cause::wrong_mask ||
+         found.cause == Cause::head_mapping || found.cause == Cause::wrong_positions;
+}
+
 bool any_is_wrong(const Ends& ends) { return std::ranges::any_of(ends, &EndComparison::is_wrong); }
 
 void append(Ends& ends, const Ends& more) { ends.insert(ends.end(), more.begin(), more.end()); }
@@ -179,8 +185,7 @@ class StepJudge {
   // A difference that has no cause and no pattern may be noise that its limit did not foresee.
   Verdict report_unless_noise(const Culprit& culprit, const Ends& ends, Index step) {
     StepFault fault = diagnosed(culprit, ends, step);
-    const bool is_explained =
-        culprit.has_pattern || (fault.cause && fault.cause->basis == Basis::recomputed);
+    const bool is_explained = culprit.has_pattern || (fault.cause && is_beyond_noise(*fault.cause));
     const auto doubt = noise_doubt(matcher_, ends, fault, is_explained);
     return doubt ? give_up(*doubt) : report(std::move(fault));
   }

@@ -43,10 +43,16 @@ class CapturedJobs(Case):
                 # The layers' entries are slow to validate, and other tests do.
                 VALIDATOR.validate(report | {"tensors": report["tensors"][:3]})
                 self.assert_answer(report, want)
+                if "passes_with" in want:
+                    self.check(name, want["passes_with"], status=0)
+                if "alone" in want:
+                    alone = self.report("check", self.sides(name)[1], status=1)
+                    VALIDATOR.validate(alone)
+                    self.assertEqual(faults(alone), [want["cause"]])
                 if name.endswith("-ok-float32"):
                     MANIFEST.validate(manifest_of(self.sides(name)[1] / "rank0.safetensors"))
                 self.assertLessEqual(len(text.splitlines()), SCREEN_LINES, text)
-                if "says" in want:
+                if "says" in want and report["step"]["fault"]["difference"] is not None:
                     tensor = re.escape(report["step"]["fault"]["tensor"].removesuffix(".grad"))
                     self.assertRegex(text, rf"(?m)^(> )?{tensor} ", "its table lacks that tensor")
 
@@ -68,6 +74,8 @@ class CapturedJobs(Case):
             self.assertIn(want["line"], first_line(report), report["source"])
         if "missing" in want:
             self.assertIn(want["missing"], report["missing"][0]["what"])
+        if "also" in want:
+            self.assertIn(want["also"], report["missing"][1]["what"])
         if "sensitivity" in want:
             coverage = report["coverage"]
             self.assertLess(coverage["sensitivity"], want["sensitivity"], report["notes"])

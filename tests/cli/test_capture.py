@@ -144,8 +144,8 @@ class Evidence(Case):
     def test_gradients_of_a_reentrant_checkpoint_are_compared(self):
         self.assertEqual(self.check("reentrant", 0)["coverage"]["gradients"]["compared"], 9)
 
-    def test_compiled_code_runs_eagerly_and_a_note_says_so(self):
-        self.assertIn("ran eagerly", " ".join(self.check("compiled", 0)["notes"]))
+    def test_compiled_code_runs_eagerly_and_so_leaves_no_pass(self):
+        self.assertIn("ran eagerly", self.check("compiled", 4)["missing"][0]["what"])
 
     def test_a_capture_that_raised_keeps_what_it_had_and_nothing_older(self):
         report = self.check("raised", 4)

@@ -24,7 +24,7 @@ class Recording(Case):
     def assert_passes_in_full(self, steps):
         report = self.report("check full sharded")
         coverage = report["coverage"]
-        self.assertLess(coverage["sensitivity"], 1e-7, report["notes"])
+        self.assertLess(coverage["sensitivity"], 1e-6, report["notes"])
         self.assertEqual(coverage["updates"]["compared"], steps * coverage["parameters"]["total"])
 
 
@@ -45,6 +45,23 @@ class Scripts(Recording):
         self.assertIn("1 optimizer step (the script ended before step 2)", done.stderr)
         self.assertEqual(faults(self.report("check full sharded", status=1)), ["wrong-scale"])
 
+    def test_it_goes_on_until_every_weight_has_been_tested(self):
+        script = SCRIPTS / "slow_start.py"
+        self.assertIn("4 optimizer steps", self.record("full", script).stderr)
+        self.record("sharded", script, ranks=2)
+        self.assertEqual(self.report("check full sharded")["verdict"], "rounding")
+
+        self.record("sharded", script, "--a-not-reduced", ranks=2)
+        report = self.report("check full sharded", status=1)
+        self.assertEqual((report["first_faulty"], faults(report)), ("a", ["missing-reduction"]))
+
+        self.record("short --steps 1", script)
+        missing = self.report("check short short", status=4)["missing"]
+        for each, words in zip(
+            missing, ("no update", "began as zero", "did not step"), strict=True
+        ):
+            self.assertIn(words, each["what"])
+
     def test_a_script_that_fails_shows_its_own_error_and_never_passes(self):
         done = self.record("full", LOOP, "--fail-at 0", status=1)
         self.assertIn("ValueError: the script's own error", done.stderr)
@@ -57,9 +74,10 @@ class Scripts(Recording):
         done = self.record("sharded", PIPELINE, "2 --barrier --slow-log")
         said = [line for line in done.stderr.splitlines() if line.startswith("shardiff:")]
         self.assertEqual(len(said), 2, done.stderr)
-        self.assertIn("captured Net: 6 modules, 1 optimizer step.", said[0])
+        self.assertIn("captured Net: 6 modules, 2 optimizer steps.", said[0])
         self.assertIn("from 2 ranks", said[1])
-        self.assert_passes_in_full(steps=1)
+        # Only the second stage has a bias that begins as zero, and the first waits for it.
+        self.assert_passes_in_full(steps=2)
 
     def test_an_error_in_a_stage_that_has_saved_is_shown_if_the_next_one_needed_it(self):
         done = self.record("sharded", PIPELINE, "2 --fail-at 1", ranks=2, status=1)

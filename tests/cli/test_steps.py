@@ -100,11 +100,6 @@ class Jobs(CapturedJobs):
         report = self.check(self.folder_of("kernels-ok_thread"))
         self.assertIn("Both captures have one rank", " ".join(report["notes"]))
 
-    def test_a_pass_says_what_a_zero_bias_may_hide(self):
-        hidden = self.check(self.folder_of("own_classes-first_step_of_zero_bias_on_every_rank"))
-        self.assertIn("0.down.offset began as zero", " ".join(hidden["notes"]))
-        self.assertNotIn("as zero", " ".join(self.check(self.folder_of("own_classes-ok"))["notes"]))
-
     def test_a_fused_weight_is_suspected_but_not_blamed(self):
         fault = self.check(self.folder_of("own_classes-fused_weight_cut_whole"))["step"]["fault"]
         self.assertIn("0.up.weight is twice as wide as 0.down.weight", fault["observation"])

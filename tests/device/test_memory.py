@@ -1,11 +1,14 @@
 """What a device's memory can do that the CPU's does not: run out, and be used out of order."""
 
 import pytest
+import shardiff
 import torch
 from comparing import (
+    TESTED,
     Around,
     assert_same_function,
     checked,
+    events,
     forward_only,
     on_cpu,
     on_device,
@@ -40,6 +43,25 @@ def test_a_twin_is_kept_for_another_stream_as_its_tensor_is():
     assert_same_function(torch.clone, hand_over, (4, 8))
     recorded = {(dtype, stream) for dtype, _, stream in probes.RECORDED_STREAMS}
     assert recorded == {(torch.bfloat16, stream), (torch.float64, stream)}
+
+
+@pytest.mark.parametrize("precaution", ["none", "record_stream", "keep"])
+def test_a_tensor_that_is_freed_while_another_stream_reads_it(precaution):
+    """The watch is told of the streams directly, since only CUDA's and the CPU's are patched."""
+    model, x = torch.nn.Linear(8, 8).to(DEVICE), torch.randn(4, 8).to(DEVICE)
+    with shardiff.capture(model, TESTED) as capture, torch.no_grad():
+        streams = capture.observer.operands.streams
+        kept = [model(x).sin()]
+        streams.note_wait()
+        streams.note_switch(x.device.type, "side", is_default=False)
+        kept[0].sum()
+        if precaution == "record_stream":
+            kept[0].record_stream(torch.Stream(DEVICE))
+        streams.note_switch(x.device.type, "default", is_default=True)
+        if precaution != "keep":
+            kept.clear()
+        x.cos()
+    assert len(events("early-write")) == (precaution == "none")
 
 
 @pytest.mark.parametrize("into_a_buffer", [False, True], ids=["to", "copy_"])

@@ -39,7 +39,9 @@ def make():
 
 
 def assert_lost_and_no_fault():
-    assert checked("identical", "rounding")["step"]["lost_twins"]
+    report = checked("identical", "rounding", "inconclusive")
+    assert report["step"]["lost_twins"]
+    assert all("could be tested only to" in each["what"] for each in report.get("missing", []))
 
 
 class FusedSGD(torch.optim.Optimizer):

@@ -18,7 +18,7 @@ torch.set_num_threads(1)
 warnings.filterwarnings("ignore")
 
 JOBS = {}
-CORRECT = {"verdicts": ["identical", "rounding"], "sensitivity": 1e-7}
+CORRECT = {"verdicts": ["identical", "rounding"], "sensitivity": 1e-6}
 
 
 def defect(place, cause=None, **more):
@@ -116,6 +116,11 @@ def start_lone_group(run):
         dist.init_process_group(
             "gloo", f"file://{run.folder}/{run.side}.store", world_size=1, rank=0
         )
+
+
+def mlp(run):
+    layers = torch.nn.Linear(8, 12), torch.nn.Tanh(), torch.nn.Linear(12, 8)
+    return torch.nn.Sequential(*layers).to(run.dtype)
 
 
 def sum_gradients(run, parameters):

@@ -116,7 +116,7 @@ class RealRun(Case):
         nudge = torch.tensor([0, 1e-3]).bfloat16()
         self.assertEqual(int((x + nudge).argmax()), 0)
         twin, events = twin_of(lambda: (x + nudge).argmax().float())
-        self.assertEqual((float(twin), events), (1, {"near-tie"}))
+        self.assertEqual((float(twin), events), (1, {"earlier", "near-tie"}))
 
     def test_an_overflow_is_not_hidden_from_the_program(self):
         x = torch.tensor([6e4]).half()

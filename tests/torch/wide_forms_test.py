@@ -143,7 +143,7 @@ class WideForms(unittest.TestCase):
             with unobserved():
                 twin = shadow.twin(out).transpose(1, 2).clone()
         same(twin, by_math(*(t.double() for t in qkv), self.dy, randn(5, 7) * 0, 0.3)[0])
-        self.assertEqual([event.kind for event in shadow.events], ["fused-attention"])
+        self.assertEqual({event.kind for event in shadow.events}, {"earlier", "fused-attention"})
 
     def test_scales_for_the_tensor_for_rows_and_for_blocks(self):
         a, b, bias = randn(3, 200), randn(200, 130), randn(130)

@@ -30,6 +30,32 @@ TEST_CASE("a step with anything untested does not pass") {
   CHECK(decided({.gaps = {gap::OtherData{1}}}) == Verdict::inconclusive);
 }
 
+TEST_CASE("a result that was tested too coarsely passes only if that is accepted") {
+  const StepJudgement coarse{.has_twins = true, .results = {{.tested = {{0.05, 0.01}}}}};
+  CHECK(decided(coarse) == Verdict::inconclusive);
+  for (const auto& [sensitivity, verdict] :
+       {std::pair{0.05, Verdict::identical}, {0.01, Verdict::inconclusive}}) {
+    StepJudgement judgement = coarse;
+    decide(judgement, {}, sensitivity);
+    CHECK(judgement.verdict == verdict);
+  }
+}
+
+TEST_CASE("a wide limit does not weaken a result whose two sides are near") {
+  StepJudgement judgement{.has_twins = true, .results = {{.tested = {{0.05, 1e-6}}}}};
+  decide(judgement, {});
+  CHECK(judgement.verdict == Verdict::identical);
+  CHECK(judgement.sensitivity == 1e-3);
+}
+
+TEST_CASE("allowing eager code excuses nothing else") {
+  JudgeOptions options;
+  options.allow = {kAllowEager};
+  CHECK(decided({.gaps = {gap::RanEagerly{kCandidate}}}, options) == Verdict::identical);
+  CHECK(decided({.gaps = {gap::RanEagerly{kCandidate}, gap::OtherNorm{}}}, options) ==
+        Verdict::inconclusive);
+}
+
 TEST_CASE("a fault stands, whatever else is missing") {
   CHECK(decided({.fault = StepFault{}, .gaps = {gap::OtherData{2}}}) == Verdict::defect);
 }

@@ -29,6 +29,14 @@ namespace shardiff {
 // The collective that adds up the node's result, or a copy of it, with other ranks'. Or null.
 [[nodiscard]] const StepCollective* sum_of_copy(const StepGraph& graph, Index node);
 
+struct LossTerm {
+  double value = 0;  // as it enters the loss
+  Index node = 0;
+};
+// Goes back through the single numbers that a loss is made of, and splits it at each sum. None if
+// no one operator made it.
+[[nodiscard]] std::vector<LossTerm> terms_of_number(const StepGraph& graph, Index node);
+
 [[nodiscard]] Index outermost_call(const StepGraph& graph, Index call);
 
 // Whether the integers that a module was given mostly count up, as positions do.

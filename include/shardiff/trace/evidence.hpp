@@ -77,7 +77,7 @@ struct NeverSent {};
 struct ReplicasDrifted {};
 struct Race {
   bool writes;
-  std::string collective;  // empty for a write on another stream
+  std::string collective;  // empty for a use on another stream
   std::optional<SourceFrame> started_at{};
 };
 struct RoundedIntegers {

@@ -72,7 +72,9 @@ class Recording:
     def is_setting_up(self) -> bool:
         """Until a gradient arrives, what has run may have been a trial or an evaluation."""
         ends = None if self.capture is None else self.capture.ends
-        return ends is None or not (ends.arrived or ends.has_updated or ends.observer.step)
+        return ends is None or not (
+            ends.gradients.arrived or ends.has_updated or ends.observer.step
+        )
 
     def note_optimizer(self, optimizer: Optimizer) -> None:
         self.optimizers[self.optimizer_count] = optimizer
@@ -80,7 +82,9 @@ class Recording:
         self.has_new_optimizer = True
 
     def is_complete(self, capture: Capture) -> bool:
-        return capture.ends.progress.is_complete(capture.ends.shards(), self.optimizers.values())
+        return capture.ends.starts.progress.is_complete(
+            capture.ends.starts.shards(), self.optimizers.values()
+        )
 
     def after_update(self) -> None:
         if self.capture is not None and self.request.steps is None:

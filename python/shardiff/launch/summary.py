@@ -33,7 +33,7 @@ def work_of(capture: Capture, wanted_steps: int) -> str:
     if steps:
         early = f" (the script ended before step {wanted_steps})" if steps < wanted_steps else ""
         return counted(steps, "optimizer step") + early
-    if capture.ends.arrived:
+    if capture.ends.gradients.arrived:
         return "forward and backward, with no optimizer step"
     return "forward only"
 

@@ -118,7 +118,7 @@ class Observer:
         return []
 
     def note_race(self, writes: bool, collective: str, after: int) -> None:
-        """With no collective, `after` is a write on another stream."""
+        """With no collective, `after` is a use on another stream."""
         event = self.event_like("early-write" if writes else "early-read", collective)
         event.after = event.after if event.count else after
         event.count += 1

@@ -71,7 +71,7 @@ class Capture:
         self.losses = LossRecorder(observer, self.cleanup)
         observer.note_attention = self.attentions.note
         self.calls.before_pass = self.ends.before_pass
-        self.layers.note_in_use = self.ends.note_in_use
+        self.layers.note_in_use = self.ends.starts.note_in_use
         self.ends.before_update = self.layers.settle_gradients
 
     def watch(self) -> None:

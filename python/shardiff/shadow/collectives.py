@@ -150,7 +150,7 @@ class Collectives:
             )
             memory = self.operands.memory_of(tensor)
             memory.sources, memory.step_written = sources, self.observer.step
-            self.operands.streams.note_write(tensor, entry["node"])
+            self.operands.streams.note_written(tensor, entry["node"])
         self.in_flight.add(
             result, written, twin_operands, is_blocking=not operator.rule.is_point_to_point
         )

@@ -95,6 +95,7 @@ class TwinMode(TorchDispatchMode):
             self.collectives.messages.note_tensor_wait(result)
             in_flight.note_wait(tensor=result)
         elif operator.name == "aten::record_stream" and has_values(args[0]):
+            self.operands.streams.note_record_stream(args[0])
             memory = self.operands.twins.find(args[0])
             if memory is not None and memory.twin is not None:
                 func(memory.twin, *args[1:], **kwargs)

@@ -27,7 +27,7 @@ class OperatorNodes:
         node = self.graph.add(Kind.OPERATOR, name, inputs, at)
         memory.sources, memory.marked_slice = frozenset([node]), None
         memory.step_written = self.graph.step
-        self.operands.streams.note_write(tensor, node)
+        self.operands.streams.note_written(tensor, node)
         # An optimizer's operators are as large as the model, and mostly share one line.
         if at[2] is not Phase.UPDATE or tensor.requires_grad:
             self.summarise(node, tensor)
@@ -50,6 +50,7 @@ class OperatorNodes:
             inputs = use.sources | use.by_position.get(position, NOTHING)
             for tensor in tensors_in(result):
                 if id(tensor) in new:
+                    self.operands.streams.note_new(tensor)
                     events = self.operands.memory_of(tensor).sources
                     node = self.add(operator.name, tensor, inputs | events, at)
                     if operator.rule.is_product:

@@ -87,8 +87,7 @@ class Operands:
     def note_use(self, tensor: Tensor, writes: bool, queued_in: str | None = None) -> None:
         """By the program itself. The capture's own reads need no wait."""
         self.races.note_use(tensor, writes, queued_in)
-        if not writes:
-            self.streams.note_read(tensor)
+        self.streams.note_use(tensor, writes)
 
     def read(self, tensor: Tensor, overwritten: bool = False) -> Sources:
         """Call before an operator uses the tensor. Returns where its values came from."""

@@ -17,7 +17,7 @@ from shardiff.shadow.attention_watch import AttentionWatch
 from shardiff.shadow.clipping import ClipWatch
 from shardiff.shadow.kept_state import KeptStateWatch
 from shardiff.shadow.nodes import OperatorNodes
-from shardiff.shadow.operands import Operands, wide_dtype
+from shardiff.shadow.operands import Operands, is_rounded, wide_dtype
 from shardiff.shadow.operators import Operator, Use
 from shardiff.shadow.twins import NOTHING, Memory, byte_range
 from shardiff.shadow.wide_forms import WIDE_FORMS, NoWideForm
@@ -121,7 +121,9 @@ class Repeater:
         elif operator.rule.is_singular and observer.graph.phase is Phase.FORWARD:
             observer.event("singular", operator.name)
         elif "fused" in operator.name and isinstance(rate := use.named.get("lr"), Tensor):
-            observer.event("constant", "a learning rate that is a tensor", dtype_name(rate.dtype))
+            if is_rounded(rate):
+                what = "a learning rate that is a tensor"
+                observer.event("constant", what, dtype_name(rate.dtype), value=float(rate))
 
     def wide_arguments(self, use: Use) -> dict[str, Any]:
         wide = self.operands.wide_arguments(use.operator, use.named, use.has_floats())

@@ -1,4 +1,4 @@
-"""Notices a tensor that is written on one stream and read on another, with no wait in between.
+"""Notices two streams that use one tensor, or one block of memory, with no wait in between.
 
 Any wait at all counts, for whatever stream or event, since C++ can chain them unseen. So does a
 backward pass, in which autograd orders the streams. PyTorch's own use of streams is trusted.
@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -44,15 +44,26 @@ def is_called_by_pytorch() -> bool:
     return frame is None or str(frame.f_globals.get("__name__")).startswith("torch.")
 
 
+class Access(NamedTuple):
+    stream: Any
+    span: Span
+    node: int
+
+
 class StreamWatch:
     def __init__(self, observer: Observer) -> None:
         self.observer = observer
         self.current = CurrentStreams()
-        # Since the last wait, each storage's latest write: its stream, its bytes and its node.
-        self.writes: WeakKeyDictionary[Any, tuple[Any, Span, int]] = WeakKeyDictionary()
+        # The stream that each storage was allocated on, which alone gets its memory afterwards.
+        self.owners: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+        self.note_wait()
 
     def note_wait(self) -> None:
-        self.writes = WeakKeyDictionary()
+        # Since the last wait: each storage's latest write and read, and the reads on another
+        # stream than the owner, each with that owner.
+        self.writes: WeakKeyDictionary[Any, Access] = WeakKeyDictionary()
+        self.reads: WeakKeyDictionary[Any, Access] = WeakKeyDictionary()
+        self.borrowed: list[tuple[Any, Access]] = []
 
     def note_switch(self, device_type: str, stream: Any, is_default: bool) -> None:
         if is_called_by_pytorch():
@@ -64,17 +75,39 @@ class StreamWatch:
         streams = self.current.by_device
         return streams.get(tensor.device.type) if streams else None
 
-    def note_write(self, tensor: Tensor, node: int) -> None:
+    def note_written(self, tensor: Tensor, node: int) -> None:
         if not in_backward():
-            self.writes[tensor.untyped_storage()] = self.stream_of(tensor), Span.of(tensor), node
+            access = Access(self.stream_of(tensor), Span.of(tensor), node)
+            self.writes[tensor.untyped_storage()] = access
 
-    def note_read(self, tensor: Tensor) -> None:
-        if not self.current.by_device or not has_values(tensor) or in_backward():
+    def note_use(self, tensor: Tensor, writes: bool) -> None:
+        if not has_values(tensor) or in_backward():
             return
-        write = self.writes.get(tensor.untyped_storage())
-        if write is not None and write[0] != self.stream_of(tensor) and write[1].overlaps(tensor):
-            self.observer.note_race(False, "", write[2])
+        storage, stream = tensor.untyped_storage(), self.stream_of(tensor)
+        other = (self.reads if writes else self.writes).get(storage)
+        if other is not None and other.stream != stream and other.span.overlaps(tensor):
+            self.observer.note_race(writes, "", other.node)
             self.note_wait()
+        elif not writes:
+            self.reads[storage] = Access(stream, Span.of(tensor), len(self.observer.graph))
+            if self.owners.get(storage, stream) != stream:
+                self.borrowed.append((self.owners[storage], self.reads[storage]))
+
+    def note_new(self, tensor: Tensor) -> None:
+        """A device's allocator hands a freed block out again at once, on its owner's stream."""
+        if tensor.is_cpu or in_backward():
+            return
+        stream = self.owners[tensor.untyped_storage()] = self.stream_of(tensor)
+        for owner, read in self.borrowed:
+            if owner == stream and read.span.storage() is None:
+                self.observer.note_race(True, "", read.node)
+                return self.note_wait()
+
+    def note_record_stream(self, tensor: Tensor) -> None:
+        """The allocator then waits by itself."""
+        storage = tensor.untyped_storage()
+        self.owners.pop(storage, None)
+        self.borrowed = [each for each in self.borrowed if each[1].span.storage() is not storage]
 
 
 def watch_streams(

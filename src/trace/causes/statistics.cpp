@@ -78,48 +78,12 @@ std::optional<StepCause> local_statistic(const DiagnosisContext& context, Culpri
   return std::nullopt;
 }
 
-struct LossTerm {
-  double value = 0;  // as it enters the loss
-  Index node = 0;
-};
-
-// Goes back through the single numbers that a loss is made of, and splits it at each sum.
-void add_terms(const StepGraph& graph, Index node, double weight, std::vector<LossTerm>& terms) {
-  const auto value = [&](Index each) {
-    return graph.nodes[each].sums.value_or(OperatorSums{}).sum;
-  };
-  auto inputs = operators_before(graph, node);
-  std::ranges::sort(inputs);
-  double total = 0;
-  for (const Index input : inputs) total += value(input);
-  const bool are_numbers =
-      std::ranges::all_of(inputs, [&](Index input) { return count_of(graph.nodes[input]) == 1; });
-  const bool is_sum =
-      inputs.size() > 1 && std::abs(total - value(node)) <= kLargestTwinNoise * std::abs(total);
-  if (are_numbers && is_sum) {
-    for (const Index input : inputs) add_terms(graph, input, weight, terms);
-    return;
-  }
-  // A factor on a sum belongs to each of its terms.
-  std::vector<LossTerm> inner;
-  for (const Index input : are_numbers&& value(node) != 0 ? inputs : std::vector<Index>{}) {
-    if (inner.size() < 2 && value(input) != 0)
-      add_terms(graph, input, weight * value(node) / value(input), inner = {});
-  }
-  if (inner.size() < 2) inner = {{weight * value(node), node}};
-  terms.insert(terms.end(), inner.begin(), inner.end());
-}
-
 // Each added up over the ranks and the micro-batches. None unless all have equally many.
 std::vector<LossTerm> terms_of_loss(const StepGraph& graph, Index step) {
   std::vector<LossTerm> totals;
   for (const StepLoss& loss : graph.losses) {
     if (loss.step != step || loss.inputs.size() != 1) continue;
-    const Index last = loss.inputs.front();
-    const auto makers =
-        graph.nodes[last].is_operator() ? std::vector{last} : operators_before(graph, last);
-    std::vector<LossTerm> terms;
-    if (makers.size() == 1) add_terms(graph, makers.front(), 1, terms);
+    const auto terms = terms_of_number(graph, loss.inputs.front());
     if (!totals.empty() && totals.size() != terms.size()) return {};
     for (std::size_t i = 0; i < totals.size(); ++i) totals[i].value += terms[i].value;
     if (totals.empty()) totals = terms;

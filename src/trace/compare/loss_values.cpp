@@ -15,6 +15,7 @@ struct LossPart {
   double weight = 1;  // its gradient
   double error = 0;   // of the real value
   std::vector<Index> nodes{};
+  bool had_collective = false;
 };
 using LossParts = std::vector<LossPart>;
 
@@ -63,12 +64,43 @@ double least_difference(const LossParts& own, const LossParts& theirs,
   return least;
 }
 
+// One term may be a rank's share, and another, such as a balance loss, the same on several ranks.
+// This leaves each rank a share of that one too.
+LossParts with_shared_terms(const StepGraph& graph, LossParts parts, double limit) {
+  std::vector<std::vector<LossTerm>> terms;
+  for (const LossPart& part : parts)
+    terms.push_back(part.nodes.size() == 1 ? terms_of_number(graph, part.nodes.front())
+                                           : std::vector<LossTerm>{});
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    for (std::size_t term = 0; term < terms[i].size(); ++term) {
+      const double value = terms[i][term].value;
+      std::set<Index> ranks{parts[i].rank};
+      for (std::size_t other = 0; other < parts.size(); ++other) {
+        if (term < terms[other].size() &&
+            std::abs(terms[other][term].value - value) <= limit * std::abs(value))
+          ranks.insert(parts[other].rank);
+      }
+      parts[i].value -= value - (value / static_cast<double>(ranks.size()));
+    }
+  }
+  return parts;
+}
+
 // Such as where a second backward pass is on a stand-in for the loss.
 bool every_rank_has(const LossParts& theirs, double wanted, double tolerance) {
   std::map<Index, bool> has_it;
   for (const LossPart& part : theirs)
     has_it[part.rank] |= std::abs(part.value - wanted) <= tolerance;
   return std::ranges::all_of(has_it, &std::pair<const Index, bool>::second);
+}
+
+// Whether the ranks have made one number of theirs. A count can be the same on all by chance.
+bool is_shared(const LossParts& parts) {
+  std::set<Index> ranks;
+  return parts.size() > 1 && std::ranges::all_of(parts, [&](const LossPart& part) {
+           return part.had_collective && part.value == parts.front().value &&
+                  ranks.insert(part.rank).second && std::fmod(part.value * 1024, 1) != 0;
+         });
 }
 
 class LossTest {
@@ -82,6 +114,7 @@ class LossTest {
   Ends run() {
     const StepGraph& graph = matcher_.reference;
     std::set<std::pair<std::string, std::string>> seen;
+    bool returns_loss = false;
     for (const StepValue& value : graph.values) {
       if (!is_model_loss(graph, value) || !seen.emplace(graph.module_of(value), value.slot).second)
         continue;
@@ -90,10 +123,12 @@ class LossTest {
         return std::ranges::none_of(side, [](const auto& part) { return part.weight == 0; });
       });
       // A number that has no gradient may be any statistic of a rank's own samples.
-      if (has_gradient ? !factors_.empty() : ran_alike(graph, matcher_.candidate))
+      if (has_gradient ? !factors_.empty()
+                       : ran_alike(graph, matcher_.candidate) || is_shared(parts[kCandidate]))
         test(tensor_name(graph, value), in_module(graph.module_of(value)), parts);
+      returns_loss = returns_loss || has_gradient;
     }
-    if (ends_.empty() && !factors_.empty())
+    if (!returns_loss && !factors_.empty())
       test("loss", {Place::Kind::loss},
            {given_to_backward(graph), given_to_backward(matcher_.candidate)});
     return std::move(ends_);
@@ -118,7 +153,8 @@ class LossTest {
                          row.by_column.front(),
                          0,
                          std::sqrt(row.totals.error_squares),
-                         {value.node}});
+                         {value.node},
+                         value.from.has_collective});
       } else if (value.role == StepValue::Role::grad_output && by_call.contains(value.call)) {
         parts[by_call[value.call]].weight += row.by_column.front();
       }
@@ -136,6 +172,21 @@ class LossTest {
     return parts;
   }
 
+  [[nodiscard]] double gap_by_terms(const std::array<LossParts, 2>& parts, double limit) const {
+    const auto total = [&](std::size_t side) {
+      double sum = 0;
+      for (const LossPart& part : with_shared_terms(matcher_.side(side), parts[side], limit))
+        sum += part.value * part.weight;
+      return sum;
+    };
+    const std::array totals{total(kReference), total(kCandidate)};
+    double least = HUGE_VAL;
+    if (totals[0] == 0) return least;
+    for (const double factor : factors_)
+      least = std::min(least, std::abs((totals[1] / factor) - totals[0]));
+    return least / std::abs(parts[kReference].front().weight);
+  }
+
   void test(const std::string& name, const Place& place, const std::array<LossParts, 2>& parts) {
     const auto& [own, theirs] = parts;
     if (own.empty() || theirs.empty()) return;
@@ -150,9 +201,10 @@ class LossTest {
     const double tolerance = std::max(limit_ * size, matcher_.twin_error_beside(error, 0));
     if (!(size > tolerance)) return;
     const double limit = tolerance / size;
-    const double difference = every_rank_has(theirs, own.front().value, tolerance)
-                                  ? 0
-                                  : least_difference(own, theirs, factors_, limit, size);
+    double difference = every_rank_has(theirs, own.front().value, tolerance)
+                            ? 0
+                            : least_difference(own, theirs, factors_, limit, size);
+    if (difference > limit) difference = std::min(difference, gap_by_terms(parts, limit) / size);
     const bool same_bits =
         difference <= kTwinLimit && std::ranges::all_of(theirs, [&](const auto& part) {
           return std::abs(part.error - own.front().error) <= kStoredErrorNoise * part.error ||

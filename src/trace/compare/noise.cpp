@@ -72,6 +72,9 @@ std::map<Index, double> rounded_otherwise(const StepGraph& graph, const StepGrap
 double coarsest_unit(const StepGraph& graph) {
   std::set<std::string> dtypes{"float32"};
   for (const StepValue& value : graph.values) dtypes.insert(value.dtype);
+  for (const ShardSummary& piece : graph.ends) {
+    if (piece.kind == ShardSummary::Kind::parameter) dtypes.insert(piece.dtype);
+  }
   return unit_of(std::ranges::max(dtypes, {}, unit_of));
 }
 

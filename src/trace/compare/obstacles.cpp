@@ -86,13 +86,16 @@ Strings unseeded_parameters(const Matcher& matcher, const Starts& starts) {
 std::optional<gap::Any> noise_doubt(const Matcher& matcher, const Ends& ends,
                                     const StepFault& fault, bool is_explained) {
   double largest_limit = 0;
+  double least_limit = HUGE_VAL;  // of the wrong ones
   double largest_error = 0;
   double worst = 0;
   for (const EndComparison& end : ends) {
     if (end.is_zero) continue;
     largest_limit = std::max(largest_limit, end.result.limit);
     largest_error = std::max(largest_error, end.errors[kReference]);
-    if (end.is_wrong()) worst = std::max(worst, end.result.difference);
+    if (!end.is_wrong()) continue;
+    worst = std::max(worst, end.result.difference);
+    least_limit = std::min(least_limit, end.result.limit);
   }
   const double difference = fault.difference.value_or(worst);
   const gap::WithinNoise doubt{fault.tensor, difference, false};
@@ -101,7 +104,11 @@ std::optional<gap::Any> noise_doubt(const Matcher& matcher, const Ends& ends,
   if (!matcher.has_twins() && fault.step > 1 && largest_limit >= kLargestStepLimit &&
       !fault.factor && fault.pass == StepPass::backward)
     return doubt;
-  if (largest_limit > kLargestTwinNoise) {
+  // Limits also grow after a small fault. Then the results that it reached first are held to fp64.
+  const bool is_exact = matcher.has_twins() && least_limit <= kLargestTwinNoise &&
+                        !matcher.reference.has_event(StepEvent::Kind::lost, fault.step - 1) &&
+                        !matcher.candidate.has_event(StepEvent::Kind::lost, fault.step - 1);
+  if (largest_limit > kLargestTwinNoise && !is_exact) {
     const double most =
         std::clamp(kUnforeseenNoise * largest_limit, kUnseenConditioning, kLargestStepLimit);
     // Noise on one number is a factor too.

@@ -92,7 +92,7 @@ class Block(nn.Module):
     ok_thread=CORRECT,
     ok_raw_permutation=LOST,
     ok_reentrant=CORRECT,
-    ok_compiled=CORRECT,
+    compiled=inconclusive("ran eagerly", passes_with="--allow eager"),
     ok_literal_weight=CORRECT,
     ok_earlier_weight={"verdicts": ["identical", "rounding"]} | FP32,
     raw_and_scaled=defect("1"),
@@ -108,7 +108,7 @@ def kernels(run):
     model, x = nn.Sequential(Block(), Block(), Block()).to(run.dtype), run.randn(24, 16)
     model[1].activation = ACTIVATIONS.get(run.case, torch.tanh) if run.sharded else torch.tanh
     model = model.bfloat16().float() if run.has("rounded_weights") else model
-    model = torch.compile(model) if run.has("ok_compiled") else model
+    model = torch.compile(model) if run.has("compiled") else model
     third = torch.tensor(1 / 3) if run.has("ok_earlier_weight") else 1 / 3
     with run.capture(model):
         third = torch.tensor(1 / 3) if run.has("ok_literal_weight") else third

@@ -48,7 +48,9 @@ class Gated(nn.Module):
     ok=CORRECT,
     bias_on_every_rank=defect("0.down", "bias-per-rank", says="each of the 3 ranks"),
     zero_bias_on_every_rank=defect("0.down", "bias-per-rank", says="each of the 3 ranks"),
-    first_step_of_zero_bias_on_every_rank=CORRECT,
+    first_step_of_zero_bias_on_every_rank=defect(
+        "0.down", "bias-per-rank", says="each of the 3 ranks"
+    ),
     fused_weight_cut_whole=defect("0", unnamed=True),
 )
 def own_classes(run):
