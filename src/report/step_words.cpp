@@ -34,7 +34,7 @@ const char* remedy_for(const TwinLoss& loss) {
     return "Make it with torch.tensor(), after the capture has begun.";
   if (loss.kind == StepEvent::Kind::earlier) return "Compute it after the capture has begun.";
   if (loss.kind == StepEvent::Kind::imported)
-    return "Keep those values in tensors: use clone() in place of NumPy, pickle or deepcopy.";
+    return "Keep those values in tensors: use clone() in place of NumPy or pickle.";
   if (loss.what.starts_with("c10d::"))
     return "Enter the capture on every rank, and send floats as floats.";
   if (loss.what.find("::") != std::string::npos)

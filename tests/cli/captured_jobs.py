@@ -52,7 +52,7 @@ class CapturedJobs(Case):
                 if name.endswith("-ok-float32"):
                     MANIFEST.validate(manifest_of(self.sides(name)[1] / "rank0.safetensors"))
                 self.assertLessEqual(len(text.splitlines()), SCREEN_LINES, text)
-                if "says" in want and report["step"]["fault"]["difference"] is not None:
+                if "says" in want and "difference" in report["step"]["fault"]:
                     tensor = re.escape(report["step"]["fault"]["tensor"].removesuffix(".grad"))
                     self.assertRegex(text, rf"(?m)^(> )?{tensor} ", "its table lacks that tensor")
 

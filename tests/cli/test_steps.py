@@ -88,8 +88,8 @@ class Jobs(CapturedJobs):
         self.assertAlmostEqual(fault["factor"], 1.000001, 12)
 
     def test_the_sides_can_be_exchanged_or_both_sharded(self):
-        for case in ("gated_mlp-ok", "convolutions-ok", "flat_zero-ok"):
-            sharded = self.root / self.folder_of(case) / "sharded"
+        for case in ("gated_mlp-ok-bfloat16", "convolutions-ok-bfloat16", "flat_zero-ok-float32"):
+            sharded = self.root / case / "sharded"
             twice = self.report("check", sharded, sharded)
             self.assertEqual(twice["verdict"], "identical")
             self.assertIn("the same capture", " ".join(twice["notes"]))

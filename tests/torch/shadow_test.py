@@ -197,6 +197,12 @@ class Twins(Case):
     def test_a_ratio_of_integers_is_wide(self):
         self.assertEqual(float(twin_of(lambda: torch.tensor(1) / torch.tensor(3))[0]), 1 / 3)
 
+    def test_a_deep_copy_has_the_twin_too(self):
+        x = torch.randn(5)
+        twin, events = twin_of(lambda x: copy.deepcopy((x / 3)[1:]) + 0, x)
+        self.assertNotIn("lost", events)
+        self.assertTrue(twin.equal(x[1:].double() / 3))
+
     def test_a_twin_that_is_lost_is_noticed(self):
         def through_numpy(x):
             y = x / 3
@@ -207,7 +213,7 @@ class Twins(Case):
             return (x / 3).view(torch.uint8).clone().view(torch.float32)
 
         x = torch.randn(5)
-        for function in (through_numpy, through_bytes, lambda x: copy.deepcopy(x / 3) + 0):
+        for function in (through_numpy, through_bytes):
             twin, events = twin_of(function, x)
             self.assertIn("lost", events, function)
             torch.testing.assert_close(twin.float(), function(x))

@@ -57,7 +57,6 @@ class ParameterRecorder:
             self.gradients.hook_parameters(name, module)
             call_when_loaded(module, partial(self.before_forward, name, module), self.cleanup)
         self.cleanup.callback(register_optimizer_step_pre_hook(self.hook_optimizer).remove)
-        self.cleanup.callback(lambda: [hook.remove() for hook in self.step_hooks.values()])
         self.starts.outside.watch(
             self.gradients.is_of_the_model, self.gradients.hook_outside, self.cleanup
         )
@@ -80,6 +79,7 @@ class ParameterRecorder:
         if (earlier := self.step_hooks.pop(id(optimizer), None)) is not None:
             earlier.remove()
         self.step_hooks[id(optimizer)] = optimizer.register_step_pre_hook(self.before_step)
+        self.cleanup.callback(self.step_hooks[id(optimizer)].remove)
 
     def before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
         closure = args[1] if len(args) > 1 else kwargs.get("closure")

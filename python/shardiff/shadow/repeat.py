@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from shardiff.compat import in_backward, storage_key, tree_leaves, tree_map
@@ -14,12 +15,13 @@ from shardiff.record.obstacles import is_out_of_memory
 from shardiff.record.rules import NARROW_ARGUMENTS, Jump, Route
 from shardiff.shadow import choices
 from shardiff.shadow.attention_watch import AttentionWatch
+from shardiff.shadow.checksums import storage_as
 from shardiff.shadow.clipping import ClipWatch
 from shardiff.shadow.kept_state import KeptStateWatch
 from shardiff.shadow.nodes import OperatorNodes
 from shardiff.shadow.operands import Operands, is_rounded, wide_dtype
 from shardiff.shadow.operators import Operator, Use
-from shardiff.shadow.twins import NOTHING, Memory, byte_range
+from shardiff.shadow.twins import NOTHING, Memory, byte_range, covers_storage
 from shardiff.shadow.wide_forms import WIDE_FORMS, NoWideForm
 from shardiff.tensors import dtype_name, has_values, is_float, tensors_in
 
@@ -77,11 +79,27 @@ class Repeater:
                     use.sources |= sources
         return use
 
+    def as_floats(self, target: Tensor, source: Any) -> tuple[Tensor, ...]:
+        """deepcopy() copies a whole storage as bytes. If these are such, gives their floats."""
+        pair = (target, source)
+        if not all(
+            isinstance(t, Tensor) and t.dtype == torch.uint8 and has_values(t) for t in pair
+        ):
+            return ()
+        memory = self.twins.find(source)
+        is_whole = all(t.is_contiguous() and covers_storage(t) for t in pair)
+        if memory is None or memory.dtype is None or not is_whole or target.shape != source.shape:
+            return ()
+        return tuple(storage_as(each, memory.dtype, 0, memory.size) for each in pair)
+
     def repeat(self, func: Any, operator: Operator, args: Any, kwargs: Any) -> Any:
         """The host waits for a device once, at the end, for all checksums and counts together.
 
         So no twin is still being computed when the program goes on to another stream.
         """
+        if operator.name == "aten::copy_" and (floats := self.as_floats(*args[:2])):
+            self.repeat(func, operator, floats, {})
+            return args[0]
         named = operator.bind(args, kwargs)
         with self.twins.readback.batch():
             use = self.read_operands(operator, named)
@@ -120,10 +138,10 @@ class Repeater:
             observer.event("overflow-check", operator.name)
         elif operator.rule.is_singular and observer.graph.phase is Phase.FORWARD:
             observer.event("singular", operator.name)
-        elif "fused" in operator.name and isinstance(rate := use.named.get("lr"), Tensor):
-            if is_rounded(rate):
-                what = "a learning rate that is a tensor"
-                observer.event("constant", what, dtype_name(rate.dtype), value=float(rate))
+        rate = use.named.get("lr") if "fused" in operator.name else None
+        if isinstance(rate, Tensor) and is_rounded(rate):
+            what = "a learning rate that is a tensor"
+            observer.event("constant", what, dtype_name(rate.dtype), value=float(rate))
 
     def wide_arguments(self, use: Use) -> dict[str, Any]:
         wide = self.operands.wide_arguments(use.operator, use.named, use.has_floats())

@@ -1,4 +1,5 @@
 // Code that couples the samples of a batch, and that each rank runs on its own samples alone.
+#include "../align/batches.hpp"
 #include "../align/operators.hpp"
 #include "hypotheses.hpp"
 
@@ -95,21 +96,32 @@ std::vector<LossTerm> terms_of_loss(const StepGraph& graph, Index step) {
 
 std::optional<StepCause> batch_norm_cause(const DiagnosisContext& context, Culprit& culprit) {
   const Matcher& matcher = context.matcher;
-  if (!culprit.value || matcher.follows_collective(*culprit.value, kCandidate)) return std::nullopt;
+  if (!culprit.value) return std::nullopt;
   const StepValue& own = matcher.reference.values[*culprit.value];
   const auto is_training = [](const ModuleCall& call) {
     return call.settings.contains("training") && call.settings.at("training") != 0;
+  };
+  const StepGraph& graph = matcher.candidate;
+  const auto is_synchronised = [&](Index call) {
+    return std::ranges::any_of(graph.collectives, [&](const StepCollective& each) {
+      return graph.nodes[each.node].call == call;
+    });
   };
   const auto& others = matcher.counterparts(*culprit.value);
   const bool fits =
       own.role == StepValue::Role::output && is_training(matcher.reference.calls[own.call]) &&
       !others.empty() && std::ranges::all_of(others, [&](Index other) {
         const StepValue& theirs = matcher.candidate.values[other];
-        return is_training(matcher.candidate.calls[theirs.call]) && theirs.shape.size() > 1 &&
-               theirs.shape.size() == own.shape.size() && theirs.shape[1] == own.shape[1] &&
-               element_count(theirs.shape) < element_count(own.shape);
+        return is_training(graph.calls[theirs.call]) && !is_synchronised(theirs.call) &&
+               theirs.shape.size() > 1 && theirs.shape.size() == own.shape.size() &&
+               theirs.shape[1] == own.shape[1] &&
+               (element_count(theirs.shape) < element_count(own.shape) ||
+                !had_same_input(matcher.reference, own.call, matcher.candidate, theirs.call));
       });
   if (!fits) return std::nullopt;
+  if (const auto makers = operators_before(graph, graph.values[others.front()].node);
+      !makers.empty())
+    culprit.wrong_operator = {makers.front(), FaultSource::Kind::last};
   return StepCause{Cause::local_statistics, Basis::allowed, why::LocalStatistics{What::batch_norm}};
 }
 

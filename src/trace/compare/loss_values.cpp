@@ -103,6 +103,18 @@ bool is_shared(const LossParts& parts) {
          });
 }
 
+// How many times larger than the loss the numbers that it adds up may be, all taken as positive.
+double cancellation_in(const StepGraph& graph, const LossPart& part) {
+  std::vector<Index> inputs = part.nodes;
+  while (inputs.size() == 1 &&
+         element_count(graph.nodes[inputs.front()].sums.value_or(OperatorSums{}).shape) == 1)
+    inputs = operators_before(graph, inputs.front());
+  if (inputs.size() != 1) return 1;
+  const OperatorSums sums = graph.nodes[inputs.front()].sums.value_or(OperatorSums{});
+  const auto count = static_cast<double>(element_count(sums.shape));
+  return sums.sum == 0 ? 1 : std::sqrt(count * sums.squares) / std::abs(sums.sum);
+}
+
 class LossTest {
  public:
   LossTest(const MatchStatuses& statuses, Index step, double limit)
@@ -190,15 +202,16 @@ class LossTest {
   void test(const std::string& name, const Place& place, const std::array<LossParts, 2>& parts) {
     const auto& [own, theirs] = parts;
     if (own.empty() || theirs.empty()) return;
-    // Its terms may cancel, as those of a policy's loss do. The real value's error shows by how
-    // much.
+    // Its terms may cancel, as those of a policy's loss do.
     double size = 0;
+    double terms = 0;
     double error = 0;
     for (const LossPart& part : own) {
       size += std::abs(part.value);
+      terms += std::abs(part.value) * cancellation_in(matcher_.reference, part);
       error += part.error;
     }
-    const double tolerance = std::max(limit_ * size, matcher_.twin_error_beside(error, 0));
+    const double tolerance = std::max(limit_ * terms, matcher_.twin_error_beside(error, 0));
     if (!(size > tolerance)) return;
     const double limit = tolerance / size;
     double difference = every_rank_has(theirs, own.front().value, tolerance)

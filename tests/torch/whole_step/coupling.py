@@ -10,11 +10,14 @@ from torch import nn
     2,
     ok_as_micro_batches=CORRECT | {"dtype": "float32"},
     local=defect("1", "local-statistics", says="BatchNorm"),
+    local_under_ddp=defect("1", "local-statistics", says="BatchNorm"),
 )
 def batch_norm(run):
-    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8, track_running_stats=False), mlp(run))
+    norm = nn.BatchNorm1d(8, track_running_stats="local" in run.case)
+    model = nn.Sequential(nn.Linear(8, 8), norm, mlp(run))
     model, x = model.to(run.dtype), run.randn(16, 8)
-    parts = [run.share(x)] if run.sharded or run.case == "local" else x.chunk(2)
+    model = nn.parallel.DistributedDataParallel(model) if run.has("local_under_ddp") else model
+    parts = [run.share(x)] if run.sharded or "local" in run.case else x.chunk(2)
     with run.capture(model):
         for part in parts:
             model(part).float().square().sum().backward()

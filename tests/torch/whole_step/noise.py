@@ -49,7 +49,7 @@ def advantages(run):
     deviation = (moments[1] - moments[0] ** 2).sqrt() if run.sharded else rewards.std(correction=0)
     weights = (rewards - moments[0]) / deviation
     with run.capture(model):
-        (model(run.share(x)).log_softmax(1)[:, 0] * weights).sum().backward()
+        ((model(run.share(x)).log_softmax(1)[:, 0] - 20) * weights).sum().backward()
         sum_gradients(run, model.parameters())
 
 
