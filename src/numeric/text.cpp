@@ -102,7 +102,8 @@ std::string counted(Index count, std::string_view noun) {
 
 std::string percent(double share) {
   const double value = 100 * share;
-  if (std::abs(value) >= 1000) return fmt::format("{:.3g}%", value);
+  if (std::abs(value) >= 1e5) return fmt::format("{:.3g}%", value);
+  if (std::abs(value) >= 1000) return fmt::format("{:.0f}%", value);
   return std::abs(value) >= 1 ? fmt::format("{:.1f}%", value) : fmt::format("{:.2g}%", value);
 }
 

@@ -3,6 +3,9 @@
 
 #include <fmt/format.h>
 
+#include "describe.hpp"
+#include "shardiff/trace/limits.hpp"
+
 namespace shardiff {
 namespace {
 
@@ -404,8 +407,9 @@ std::string note_for(const remark::Any& remark) {
 std::string note_for(const TwinLoss& loss, double sensitivity) {
   return fmt::format(
       "On the {} side, rounding entered the twins through {} ({}). From there on, only differences "
-      "above {:.1g} are sure to be found. {}",
-      kSideNames[loss.side], loss.what, listed(place_names(loss.modules), 2), sensitivity,
+      "above {} are sure to be found. {}",
+      kSideNames[loss.side], loss.what, listed(place_names(loss.modules), 2),
+      sensitivity < kWantedSensitivity ? short_number(sensitivity, 1) : percent(sensitivity),
       remedy_for(loss));
 }
 

@@ -41,6 +41,14 @@ std::map<Index, bool> unshared_ancestors(const StepGraph& graph, const std::vect
   return found;
 }
 
+bool is_statistic(const std::string& name) {
+  static const std::set<std::string> kNames{
+      "sum",      "mean",  "var",   "std", "var_mean",  "std_mean",
+      "amax",     "amin",  "max",   "min", "logsumexp", "linalg_vector_norm",
+      "bincount", "histc", "median"};
+  return name.starts_with("aten::") && kNames.contains(name.substr(name.rfind(':') + 1));
+}
+
 std::optional<What> statistic_in(const StepGraph& graph, Index node, const StepGraph& reference,
                                  Index other) {
   const OperatorSums& own = graph.nodes[node].sums.value_or(OperatorSums{});
@@ -52,7 +60,9 @@ std::optional<What> statistic_in(const StepGraph& graph, Index node, const StepG
     const Index terms = largest_input(graph, node);
     const bool has_fewer_terms =
         terms < largest_input(reference, other) && terms != count_of(graph.nodes[node]);
-    return differs && has_fewer_terms ? std::optional(What::sum) : std::nullopt;
+    return differs && has_fewer_terms && is_statistic(graph.operators[graph.nodes[node].name])
+               ? std::optional(What::sum)
+               : std::nullopt;
   }
   const bool has_fewer_pairs = own.shape.size() == 2 && whole.shape.size() == 2 &&
                                own.shape[0] < whole.shape[0] &&
