@@ -63,14 +63,14 @@ endif
 subdir('src')
 shardiff = executable(
   'shardiff',
-  commands + [capture_script],
+  commands + [capture_script, sitecustomize],
   dependencies: core,
   link_args: link_arguments,
   override_options: lightly,
   install: true,
 )
 caches = []
-foreach folder : ['', 'format', 'frameworks', 'launch', 'record', 'rendezvous', 'shadow', 'shadow/references']
+foreach folder : ['', 'follow', 'format', 'frameworks', 'launch', 'record', 'rendezvous', 'shadow', 'shadow/references']
   caches += folder / '__pycache__'
 endforeach
 install_subdir('python/shardiff', install_dir: package_dir, exclude_directories: caches)

@@ -48,7 +48,16 @@ class Importer:
 if "shardiff" not in sys.modules:
     sys.meta_path.insert(0, Importer())
 
-from shardiff import ShardiffError, assert_same, capture, check, wide_form
+import shardiff
+
+__all__ = shardiff.__all__
+
+
+def __getattr__(name):
+    """The recorder takes seconds to import, so that waits until it is asked for."""
+    if name not in __all__:
+        raise AttributeError(name)
+    return getattr(shardiff, name)
 '''
 
 

@@ -192,6 +192,7 @@ describing = files(
   'study/models.cpp',
   'study/plan.cpp',
   'study/planned_case.cpp',
+  'study/process_tree.cpp',
   'study/remedies.cpp',
   'study/replay.cpp',
   'study/run.cpp',
@@ -201,6 +202,7 @@ describing = files(
   'study/sweep.cpp',
   'study/trials.cpp',
   'study/vectors.cpp',
+  'study/verify.cpp',
 )
 steps = files(
   'capture/capture.cpp',
@@ -250,6 +252,7 @@ steps = files(
   'trace/compare/obstacles.cpp',
   'trace/compare/outputs.cpp',
   'trace/compare/proofs.cpp',
+  'trace/compare/random_numbers.cpp',
   'trace/compare/rounding.cpp',
   'trace/compare/states.cpp',
   'trace/compare/status.cpp',
@@ -258,6 +261,7 @@ steps = files(
   'trace/judge.cpp',
   'trace/locate/fault_map.cpp',
   'trace/locate/first_fault.cpp',
+  'trace/locate/parting.cpp',
   'trace/locate/place.cpp',
   'trace/locate/slices.cpp',
   'trace/locate/source.cpp',
@@ -329,6 +333,12 @@ capture_script = custom_target(
   output: 'capture_script.o',
   command: [embed, '-DSYMBOL=shardiff_capture_script'],
 )
+sitecustomize = custom_target(
+  'sitecustomize.o',
+  input: package / 'launch' / 'sitecustomize.py',
+  output: 'sitecustomize.o',
+  command: [embed, '-DSYMBOL=shardiff_sitecustomize'],
+)
 commands = files(
   'cli/algos.cpp',
   'cli/arguments.cpp',
@@ -347,4 +357,5 @@ commands = files(
   'cli/show.cpp',
   'cli/sweep.cpp',
   'cli/unused_flags.cpp',
+  'cli/verify.cpp',
 )

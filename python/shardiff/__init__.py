@@ -10,14 +10,14 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from shardiff.binary import assert_same, check
+from shardiff.binary import assert_same, check, verify
 from shardiff.errors import ShardiffError
 
 if TYPE_CHECKING:
     from shardiff.api import capture
     from shardiff.shadow.wide_forms import wide_form
 
-__all__ = ["ShardiffError", "assert_same", "capture", "check", "wide_form"]
+__all__ = ["ShardiffError", "assert_same", "capture", "check", "verify", "wide_form"]
 
 # These import torch, which a script that only checks does not need.
 _LAZY = {"capture": "shardiff.api", "wide_form": "shardiff.shadow.wide_forms"}

@@ -7,6 +7,8 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
+from collections.abc import Sequence
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -65,6 +67,27 @@ def check(full: Folder, sharded: Folder, *flags: str) -> dict[str, Any]:
         raise ShardiffError(text)
     report: dict[str, Any] = json.loads(text)
     return report
+
+
+def verify(command: Sequence[str | os.PathLike[str]], *flags: str) -> dict[str, Any]:
+    """Runs `shardiff verify FLAGS -- COMMAND`, and returns its JSON report if that is a pass.
+
+    Otherwise it raises AssertionError with the report's text.
+    """
+    __tracebackhide__ = True
+    if isinstance(command, str):
+        raise TypeError('verify takes a list of words, such as ["torchrun", "train.py"]')
+    with tempfile.TemporaryDirectory() as folder:
+        report = Path(folder, "report.json")
+        own = ["--dir", str(Path(folder, "runs")), *flags, "--json", str(report)]
+        words = [find_binary(), "verify", *own, "--", *map(os.fspath, command)]
+        done = subprocess.run(words, capture_output=True, encoding="utf-8", errors="replace")
+        if done.returncode not in WITH_REPORT:
+            raise ShardiffError(done.stderr.strip())
+        if done.returncode != PASSED:
+            raise AssertionError(short_report(done.stdout))
+        passed: dict[str, Any] = json.loads(report.read_bytes())
+        return passed
 
 
 def assert_same(full: Folder, sharded: Folder, *flags: str) -> None:

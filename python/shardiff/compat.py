@@ -53,6 +53,15 @@ def is_mode_on(mode: TorchDispatchMode) -> bool:
     return mode in _get_current_dispatch_mode_stack()
 
 
+def is_innermost_mode(mode: TorchDispatchMode) -> bool:
+    return _get_current_dispatch_mode_stack()[-1:] == [mode]
+
+
+def is_mode_enabled() -> bool:
+    """False inside unobserved(), and so for the capture's own arithmetic."""
+    return not torch._C._dispatch_tls_is_dispatch_key_excluded(DispatchKey.Python)
+
+
 @contextmanager
 def mode_in_this_thread(mode: TorchDispatchMode) -> Iterator[None]:
     """`with mode` would also change flags that all threads share."""
@@ -143,6 +152,7 @@ def is_placeholder(tensor: Tensor) -> bool:
 
 # ---- Modules. The public iterators leave out a child or a parameter that has two names.
 
+FUNCTIONS_OF_NN: Any = vars(torch)["_VF"]  # where nn.functional finds dropout and the LSTM
 MODULE_CALL = "_call_impl"  # the method that runs a module's hooks and its forward()
 
 
@@ -187,6 +197,11 @@ def on_eager_call(see: Callable[[], object]) -> Iterator[None]:
     with patch.object(eval_frame, "_callback_from_stance", callback_from_stance):
         yield
 
+
+# ---- Data loaders
+
+LoaderIterator = torch.utils.data.dataloader._BaseDataLoaderIter
+LOADER_COLLATE = "_collate_fn"  # of an iterator, which hands it to its workers after __init__
 
 # ---- Process groups
 

@@ -109,6 +109,7 @@ class RankReader {
     read_attentions();
     read_terms();
     read_updates();
+    read_dropouts();
     for (const auto& entry : step_.at("losses"))
       graph_.losses.push_back({step_of(entry), entry.at("real"), entry.at("twin"),
                                entry.at("dtype"), rank_, nodes_in(entry, "inputs"),
@@ -385,6 +386,16 @@ class RankReader {
     }
   }
 
+  void read_dropouts() {
+    for (const auto& entry : step_.value("dropouts", Json::array())) {
+      const Index call = entry.at("call");
+      graph_.dropouts.push_back(
+          {rank_, call < 0 ? -1 : calls_ + within(call, std::ssize(step_["calls"]), "call"),
+           stack_at(entry.at("stack")), step_of(entry), entry.at("recomputed"), entry.at("rate"),
+           entry.value("input", 0.0), entry.value("mask", 0.0)});
+    }
+  }
+
   void read_updates() {
     for (const auto& entry : step_.at("updates")) {
       OptimizerStep& update = graph_.optimizer_steps.emplace_back(OptimizerStep{
@@ -405,6 +416,21 @@ class RankReader {
   Index values_;
   Index ends_;
 };
+
+LaunchFacts launch_from(const Json& launch) {
+  LaunchFacts facts{.skipped = launch.value("skipped", Index{0}),
+                    .is_verified = launch.value("verified", false),
+                    .is_repeated = launch.value("repeated", false),
+                    .is_loaded_only_here = launch.value("loaded_only_here", false),
+                    .guessed_layouts = launch.value("guessed_layouts", Strings{}),
+                    .unfollowed_weights = launch.value("unfollowed_weights", Strings{}),
+                    .has_same_masks = launch.contains("same_masks")};
+  for (const auto& entry : launch.value("adjusted", Json::array()))
+    facts.adjusted.emplace_back(entry.at("what"), entry.at("detail"));
+  for (const auto& frame : launch.value("same_noise", Json::array()))
+    facts.same_noise.push_back({frame.at("file"), frame.at("line"), frame.at("function")});
+  return facts;
+}
 
 }  // namespace
 
@@ -446,7 +472,10 @@ void add_rank(StepGraph& graph, const Json& manifest, std::vector<StepNode> node
   graph.is_whole_model = manifest.value("only", Strings{}).empty();
   graph.has_states = step.contains("idle");
   graph.is_open_ended = step.value("open_ended", false);
-  if (graph.global_ranks.empty()) graph.seed = step.value("seed", "");
+  if (graph.global_ranks.empty()) {
+    graph.seed = step.value("seed", "");
+    graph.launch = launch_from(manifest.value("launch", Json::object()));
+  }
   graph.outside.merge(manifest.value("outside", std::set<std::string>{}));
   graph.global_ranks.push_back(manifest.at("global_rank"));
 }

@@ -1,6 +1,7 @@
 // The flags and operands that several commands share.
 
 #include <algorithm>
+#include <cmath>
 #include <filesystem>
 
 #include "command.hpp"
@@ -30,6 +31,20 @@ Flag layout_flag() {
 }
 
 Flag mesh_flag() { return {"mesh", "AXIS=N,...", "The grid of the ranks, such as dp=2,tp=4"}; }
+
+Flag sensitivity_flag() {
+  return {"sensitivity", "X",
+          "Pass a step whose results were tested to this share of their size [0.1%]"};
+}
+
+double sensitivity_from(const std::string& text) {
+  const bool is_percent = text.ends_with('%');
+  double number = 0;
+  parse_value(text.substr(0, text.size() - (is_percent ? 1 : 0)), number);
+  if (!(number > 0) || !std::isfinite(number))
+    throw InputError("--sensitivity takes a share above zero, such as 0.05 or 5%, not '{}'", text);
+  return is_percent ? number / 100 : number;
+}
 
 Json config_from(const Arguments& arguments, const Strings& lists) {
   Json config = typed_settings(arguments.settings);

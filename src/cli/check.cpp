@@ -1,7 +1,6 @@
 #include "shardiff/study/check.hpp"
 
 #include <algorithm>
-#include <cmath>
 #include <filesystem>
 
 #include "command.hpp"
@@ -37,15 +36,6 @@ bool names_captures(const Strings& words) {
   const bool names_operator = std::ranges::count(operator_names(), words.front()) > 0;
   return std::filesystem::is_directory(words.front()) &&
          (!names_operator || std::filesystem::is_directory(words.back()));
-}
-
-double sensitivity_from(const std::string& text) {
-  const bool is_percent = text.ends_with('%');
-  double number = 0;
-  parse_value(text.substr(0, text.size() - (is_percent ? 1 : 0)), number);
-  if (!(number > 0) || !std::isfinite(number))
-    throw InputError("--sensitivity takes a share above zero, such as 0.05 or 5%, not '{}'", text);
-  return is_percent ? number / 100 : number;
 }
 
 int check(const Arguments& arguments) {
@@ -109,8 +99,7 @@ Command check_command() {
                    "post-norm"},
       .flags = with_report_flags(
           {{"name", "ROLE=NAME", "The files call this tensor NAME", true},
-           {"sensitivity", "X",
-            "Pass a step whose results were tested to this share of their size [0.1%]"},
+           sensitivity_flag(),
            layout_flag(),
            mesh_flag(),
            {"norms", "", "Judge two logged gradient norms, given --ranks and --dtype"}}),

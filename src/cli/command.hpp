@@ -47,6 +47,7 @@ struct Command {
 };
 inline constexpr std::size_t kAnyNumber = ~std::size_t{0};
 
+[[nodiscard]] Command verify_command();
 [[nodiscard]] Command run_command();
 [[nodiscard]] Command check_command();
 [[nodiscard]] Command compare_command();
@@ -74,6 +75,8 @@ inline constexpr std::size_t kAnyNumber = ~std::size_t{0};
 [[nodiscard]] Flag layout_flag();
 [[nodiscard]] Flag mesh_flag();
 [[nodiscard]] Flag format_flag();
+[[nodiscard]] Flag sensitivity_flag();
+[[nodiscard]] double sensitivity_from(const std::string& text);
 // The settings, and those of the repeatable flags `lists` that were given.
 [[nodiscard]] Json config_from(const Arguments& arguments, const Strings& lists);
 

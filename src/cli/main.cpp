@@ -19,9 +19,7 @@ std::string overview(const std::vector<Command>& commands) {
     text += fmt::format("  {:16}{}\n", command.name, command.summary);
   return text +
          "\nWhy does my script's loss differ on two ranks?\n"
-         "  python -m shardiff record runs/full train.py\n"
-         "  torchrun --nproc-per-node 2 -m shardiff record runs/sharded train.py\n"
-         "  shardiff check runs/full runs/sharded\n"
+         "  shardiff verify -- torchrun --nproc-per-node 2 train.py\n"
          "\nHow far may a sharded layer of this shape differ?\n"
          "  shardiff run row-linear --in 4096 --out 1024 --ranks 8 --dtype bf16\n\n"
          "shardiff COMMAND --help lists a command's flags.\n"
@@ -62,9 +60,9 @@ int dispatch(Strings words) {
 }  // namespace
 
 std::vector<Command> all_commands() {
-  return {run_command(),    check_command(),          compare_command(),   algos_command(),
-          sweep_command(),  diff_command(),           replay_command(),    show_command(),
-          doctor_command(), capture_script_command(), completion_command()};
+  return {verify_command(), run_command(),    check_command(),          compare_command(),
+          algos_command(),  sweep_command(),  diff_command(),           replay_command(),
+          show_command(),   doctor_command(), capture_script_command(), completion_command()};
 }
 
 }  // namespace shardiff

@@ -93,6 +93,11 @@ constexpr std::array kCauses{
     CauseRow{Cause::missing_wait, "missing-wait", Verdict::defect,
              "Call wait() on the collective's handle before that line, or give each collective a "
              "buffer of its own."},
+    CauseRow{Cause::duplicate_data, "duplicate-data", Verdict::defect,
+             "Give each data-parallel rank its own samples, as DistributedSampler does."},
+    CauseRow{Cause::nondeterministic, "nondeterministic", Verdict::rounding,
+             "Fix the order of its terms. For PyTorch's kernels, call "
+             "torch.use_deterministic_algorithms(True)."},
 };
 
 constexpr bool rows_follow_the_enumeration() {

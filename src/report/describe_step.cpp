@@ -82,7 +82,7 @@ std::string step_summary(const Report& report, const StepEntry& step) {
       report.missing.empty())
     return "The two runs compute the same function, but one loses more precision than its dtypes "
            "suggest.";
-  if (report.as<JudgedBody>()->one_side == true)
+  if (report.as<JudgedBody>()->one_side == true && step.fault)
     return "This run is wrong by itself, whatever the reference computes.";
   const bool ends_differ =
       std::ranges::count(step.results, Verdict::defect, &EndResult::verdict) > 0;
@@ -193,6 +193,9 @@ void describe_step(const Report& report, const StepEntry& step, Document& docume
     document.statements.push_back({kLineLabel, line_text(*step.fault->line, *source)});
     document.tables.push_back(source_table(*source));
   }
+  if (!step.fault && source && !source->empty())
+    document.statements.push_back(
+        {kLineLabel, frame_text(source->front()) + " is where the two runs first part."});
   const auto is_named = [](const CauseEntry& cause) { return is_bad(cause.verdict); };
   if (step.fault && (step.fault->observation.empty() || step.fault->line) &&
       std::ranges::none_of(report.causes, is_named))

@@ -50,6 +50,8 @@ Document describe(const Report& report) {
   add_each_kind_once("Missing", missing, document);
   if (!report.missing.empty() && report.verdict == Outcome::inconclusive)
     document.summary = "No fault was found, but there is too little evidence for a pass.";
+  for (const auto& [what, detail] : report.adjusted)
+    document.statements.push_back({"Adjusted", detail});
   add_each_kind_once("Note", report.notes, document);
   Table environment{"Environment", {"setting", "value"}, {}, report.as<DoctorBody>() == nullptr};
   for (const auto& [key, value] : report.environment) environment.rows.push_back({key, value});

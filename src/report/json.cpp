@@ -135,6 +135,12 @@ void fields(Field& field, Suggestion& entry) {
 }
 
 template <class Field>
+void fields(Field& field, AdjustedEntry& entry) {
+  field("what", entry.what);
+  field("detail", entry.detail);
+}
+
+template <class Field>
 void fields(Field& field, Missing& entry) {
   field("what", entry.what);
   field("remedy", entry.remedy);
@@ -559,6 +565,7 @@ void fields(Field& field, Report& report) {
   field.newer("causes", report.causes);
   std::visit([&](auto& body) { fields(field, body); }, report.body);
   field.if_set("missing", report.missing);
+  field.if_set("adjusted", report.adjusted);
   field.newer("notes", report.notes);
   field("case", report.number);
   field("point", report.point);

@@ -129,6 +129,32 @@ CauseWords words_for(const why::Race& found, Cause /*cause*/) {
                   found.writes ? "written" : "read", operator_text(found.collective), line)};
 }
 
+CauseWords words_for(const why::SameData& found, Cause /*cause*/) {
+  if (!found.is_noise)
+    return {"these ranks have the same samples, and then average their gradients"};
+  return {"the ranks have other samples, but draw the same noise for them",
+          "Once the model is built, seed each data-parallel rank with a number of its own."};
+}
+
+CauseWords words_for(const why::OtherMasks& found, Cause /*cause*/) {
+  if (found.is_recomputed)
+    return {"its recomputation draws another dropout mask than its forward pass did",
+            "Restore the generator's state before recomputing, as preserve_rng_state=True does."};
+  return {"these ranks have the same tensor, and draw other dropout masks for it",
+          "Seed the ranks that share a tensor alike."};
+}
+
+CauseWords words_for(const why::OtherInput& found, Cause /*cause*/) {
+  return {fmt::format("with equally many ranks, each run has {} that the other lacks",
+                      found.name.empty() ? "tokens" : "rows of " + found.name),
+          "Check the sampler and the seeds. A resumed run must restore its epoch and position."};
+}
+
+CauseWords words_for(const why::OtherBits& found, Cause /*cause*/) {
+  return {fmt::format("the same command gave other bits, first in {}",
+                      operator_text(found.operator_name))};
+}
+
 CauseWords words_for(const why::RoundedIntegers& found, Cause /*cause*/) {
   return {
       fmt::format("whole numbers were rounded to others in {}, and are used as indices or counts. "

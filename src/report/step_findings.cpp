@@ -76,6 +76,13 @@ std::vector<Finding> causes_of(const StepJudgement& step) {
     cause->allowed = true;
     causes.push_back(*cause);
   }
+  if (step.parting) {
+    const std::string tensor =
+        step.rounding.value_or(RoundingAccount{}).first_different.value_or("model");
+    causes.push_back(finding_for({Cause::nondeterministic, Basis::recomputed,
+                                  why::OtherBits{step.parting->operator_name}})
+                         .found_in("both", tensor));
+  }
   if (step.near_ties.count > 0 && !step.fault) {
     const Strings places = place_names(step.near_ties.modules);
     causes.push_back(finding_for({Cause::near_tie, Basis::recomputed, step.near_ties})
@@ -150,7 +157,7 @@ JudgedBody& add_step(Report& report, const StepJudgement& step) {
   body.coverage = {count(step.modules), count(step.parameters), count(step.gradients),
                    count(step.updates), figure(step.sensitivity)};
   body.step = step_entry(step);
-  body.source = step.fault ? source_entries(*step.fault) : std::vector<SourceEntry>{};
+  body.source = step.fault ? source_entries(*step.fault) : source_entries({.source = step.parting});
   return body;
 }
 

@@ -234,6 +234,29 @@ Missing missing_for(const gap::RanEagerly& found) {
       "Switch torch.compile off on both sides, or pass --allow eager."};
 }
 
+Missing missing_for(const gap::NotFollowed& found) {
+  return {fmt::format("That data{} comes from no DataLoader, and from no random draw that the "
+                      "reference could take over",
+                      found.call ? fmt::format(", which the model gets at {}:{},", found.call->file,
+                                               found.call->line)
+                                 : ""),
+          "Give a --reference whose batch is that of all ranks together."};
+}
+
+Missing missing_for(const gap::GuessedLayouts& found) {
+  return {fmt::format("The forward passes differ, but each rank drew its own shard of {}, and "
+                      "those were joined by a guess",
+                      listed(found.names, 2)),
+          "Draw each weight whole before you shard it, or load a checkpoint."};
+}
+
+Missing missing_for(const gap::SkippedSteps& /*found*/) {
+  return {
+      "The weights differ after the steps that were skipped, as rounding makes them on other "
+      "numbers of ranks",
+      "Start both runs from a checkpoint of that step, in place of --skip."};
+}
+
 Missing missing_for(const gap::OtherNorm& /*found*/) {
   return {
       "The gradients agree after clipping, but nothing shows that the ranks had the same norm "
@@ -388,6 +411,11 @@ std::string note_for(const remark::Any& remark) {
             "The unsharded side steps its weights in {}, which rounds away most of the update of "
             "{}. The sharded side keeps it, so the two will drift apart.",
             found.dtype, found.name);
+      },
+      [](const remark::SameMasks&) {
+        return std::string(
+            "Ranks with other samples draw the same masks. To vary them, seed each data-parallel "
+            "rank with a number of its own.");
       },
       [](const remark::BothRoundIntegers&) {
         return std::string(

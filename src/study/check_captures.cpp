@@ -40,6 +40,8 @@ Strings notes_on_sides(const Capture& full, const Capture& sharded, bool same_fi
   if (same_files || (!full.run.empty() && full.run == sharded.run))
     return {"Both sides are the same capture. Record each run into a folder of its own."};
   if (sharded.ranks.size() > 1) return {};
+  if (full.graph && full.graph->launch.is_repeated)
+    return {"The command has one rank, so it was compared with itself, and with its own twins."};
   if (full.ranks.size() == 1)
     return {
         "Both captures have one rank. The report calls the first unsharded, and the second "
@@ -76,21 +78,39 @@ std::vector<Missing> gaps_in(const Capture& capture, std::string_view which, boo
   return missing;
 }
 
+void add_adjustments(const Capture& capture, Report& report) {
+  if (!capture.graph) return;
+  for (const auto& [what, detail] : capture.graph->launch.adjusted) {
+    if (std::ranges::count(report.adjusted, what, &AdjustedEntry::what) == 0)
+      report.adjusted.push_back({what, detail});
+  }
+}
+
+Report report_on_one(const Capture& capture, const Json& config) {
+  Environment facts;
+  add_settings(capture, "", facts);
+  Report report = new_report("check", config, facts);
+  add_adjustments(capture, report);
+  return report;
+}
+
+void add_lone_step(const Capture& capture, const StepJudgement& step, Report& report) {
+  report.problem = fmt::format("check  {}  {}", counted(step.steps, "step"),
+                               counted(std::ssize(capture.ranks), "rank"));
+  JudgedBody& body = add_step(report, step);
+  body.one_side = true;
+  body.coverage.reset();
+}
+
 // With no other side, the ranks are held to each other, and each layer to its formula.
 Report check_alone(const Capture& capture, const Json& config) {
   if (config.contains("mesh"))
     throw InputError("--mesh needs the unsharded capture too, which gives the full shapes");
-  Environment facts;
-  add_settings(capture, "", facts);
-  Report report = new_report("check", config, facts);
+  Report report = report_on_one(capture, config);
   const JudgeOptions options = judge_settings(parse_case(config));
   if (const auto step = capture.graph && !capture.incomplete ? judge_alone(*capture.graph, options)
                                                              : std::nullopt) {
-    report.problem = fmt::format("check  {}  {}", counted(step->steps, "step"),
-                                 counted(std::ssize(capture.ranks), "rank"));
-    JudgedBody& body = add_step(report, *step);
-    body.one_side = true;
-    body.coverage.reset();
+    add_lone_step(capture, *step, report);
     return report;
   }
   Evidence evidence;
@@ -186,6 +206,18 @@ StepJudgement judge_captures(Capture& full, Capture& sharded, const Json& config
 
 }  // namespace
 
+Report check_without_reference(const Strings& files, const Json& config, const Missing& why) {
+  const Capture capture = read_capture(files);
+  const StepGraph graph = capture.graph.value_or(StepGraph{});
+  StepJudgement step =
+      judge_alone(graph, judge_settings(parse_case(config)))
+          .value_or(StepJudgement{Verdict::inconclusive, graph.has_twins, graph.step_count()});
+  step.gaps = {why};
+  Report report = report_on_one(capture, config);
+  add_lone_step(capture, step, report);
+  return report;
+}
+
 Report check_captures(const Strings& files, const Json& config) {
   const auto split_at = files.begin() + std::clamp(config.at("unsharded-files").get<Index>(),
                                                    Index{1}, std::ssize(files));
@@ -203,6 +235,8 @@ Report check_captures(const Strings& files, const Json& config) {
       fmt::format("check  {}  {}  {}", counted(step.modules.total, "module"),
                   counted(step.steps, "step"), counted(std::ssize(sharded.ranks), "rank"));
   add_step(report, step).one_side = false;
+  add_adjustments(full, report);
+  add_adjustments(sharded, report);
   if (config.value("fail-on", "") == "tolerance" && report.verdict == Outcome::rounding &&
       !tests_any_tolerance(report))
     add_notes(report, {"--fail-on tolerance has nothing to test, since no layer's shards could be "

@@ -29,12 +29,20 @@ bool any_is_wrong(const Ends& ends) { return std::ranges::any_of(ends, &EndCompa
 
 void append(Ends& ends, const Ends& more) { ends.insert(ends.end(), more.begin(), more.end()); }
 
-// Sets the fault, or else the allowed one.
-void add_race(const StepGraph& graph, std::size_t side, const JudgeOptions& options,
-              StepJudgement& judgement) {
-  if (auto race = first_race(graph, side))
-    (is_allowed(options, Cause::missing_wait) ? judgement.allowed_fault : judgement.fault) =
-        std::move(race);
+// Sets the fault, or else the allowed one. The first stays.
+void add_proof(std::optional<StepFault> found, const JudgeOptions& options,
+               StepJudgement& judgement) {
+  if (!found || !found->cause) return;
+  auto& kept = is_allowed(options, found->cause->cause) ? judgement.allowed_fault : judgement.fault;
+  if (!kept) kept = std::move(found);
+}
+
+void add_proofs_of_one_run(const StepGraph& graph, const JudgeOptions& options,
+                           StepJudgement& judgement) {
+  add_proof(first_race(graph, kCandidate), options, judgement);
+  auto duplicates = duplicate_samples(graph);
+  // Ranks with the same samples are no replicas that must share their masks.
+  add_proof(duplicates ? std::move(duplicates) : other_masks(graph), options, judgement);
 }
 
 // Goes through the steps, and stops at the first that is wrong: later ones only inherit from it.
@@ -54,8 +62,12 @@ class StepJudge {
 
   StepJudgement run() {
     const std::array counts{matcher_.reference.step_count(), matcher_.candidate.step_count()};
-    for (const std::size_t side : {kReference, kCandidate})
-      add_race(matcher_.side(side), side, options_.judge, judgement_);
+    add_proofs_of_one_run(matcher_.candidate, options_.judge, judgement_);
+    add_proof(first_race(matcher_.reference, kReference), options_.judge, judgement_);
+    add_proof(duplicate_noise(matcher_.reference), options_.judge, judgement_);
+    add_proof(other_dropout_rate(matcher_), options_.judge, judgement_);
+    if (matcher_.reference.launch.has_same_masks || has_same_masks(matcher_.candidate))
+      judgement_.remarks.emplace_back(remark::SameMasks{});
     has_ended_ = judgement_.fault.has_value();
     judge_starts();
     for (Index step = 0; step < std::ranges::min(counts) && (step == 0 || !has_ended_); ++step) {
@@ -112,8 +124,8 @@ class StepJudge {
   }
 
   void judge_starts() {
-    const Strings unseeded = unseeded_parameters(matcher_, starts_);
-    if (!unseeded.empty()) judgement_.gaps.emplace_back(gap::Unseeded{unseeded});
+    const auto doubt = doubt_about_starts(matcher_, starts_);
+    if (doubt) judgement_.gaps.push_back(*doubt);
     std::set<std::string> compared;
     for (const auto& parameter : starts_.shared) {
       if (!parameter.adds_up || (parameter.may_follow_batch && parameter.comparison.is_wrong()))
@@ -121,9 +133,8 @@ class StepJudge {
       if (!parameter.is_buffer) compared.insert(parameter.first_name);
       EndResult& result = judgement_.results.emplace_back(parameter.comparison.result);
       if (const auto& mismatch = parameter.comparison.mismatch) {
-        result.verdict = unseeded.empty()
-                             ? diagnose({Culprit::Stage::start, mismatch->fault}, {}, 0)
-                             : Verdict::inconclusive;
+        result.verdict = !doubt ? diagnose({Culprit::Stage::start, mismatch->fault}, {}, 0)
+                                : Verdict::inconclusive;
         has_ended_ = true;
       }
     }
@@ -201,7 +212,13 @@ class StepJudge {
         first.result.kind >= ResultKind::loss
             ? Culprit{Culprit::Stage::result, first.mismatch.value_or(Mismatch{}).fault, {}, &first}
             : find_first_fault(statuses_, ends, step);
-    if (const auto doubt = doubt_about(culprit, step)) return give_up(*doubt);
+    if (const auto doubt = doubt_about(culprit, step)) {
+      const auto* data = std::get_if<gap::OtherData>(&*doubt);
+      if (data == nullptr || !must_have_same_data(matcher_)) return give_up(*doubt);
+      StepFault fault = culprit.fault;
+      fault.cause = {Cause::inputs_differ, Basis::recomputed, why::OtherInput{data->input}};
+      return report(std::move(fault));
+    }
     for (const SharedParameter& buffer : starts_.shared) {
       const Place& place = culprit.fault.place;
       if (buffer.may_follow_batch && buffer.comparison.mismatch &&
@@ -344,6 +361,8 @@ class StepJudge {
         });
     if (twins_agree && judgement_.verdict == Verdict::rounding && !judgement_.allowed_fault)
       account = account_for_rounding(statuses_, first_ends_);
+    if (judgement_.verdict == Verdict::rounding && matcher_.reference.launch.is_repeated)
+      judgement_.parting = first_parting(matcher_.reference, matcher_.candidate);
     const auto& fault = judgement_.fault;
     const std::string named = account ? account->first_different.value_or("") : "";
     judgement_.depth =
@@ -366,7 +385,7 @@ class StepJudge {
 
 std::optional<StepJudgement> judge_alone(const StepGraph& graph, const JudgeOptions& options) {
   StepJudgement judgement{.has_twins = graph.has_twins, .steps = graph.step_count()};
-  add_race(graph, kCandidate, options, judgement);
+  add_proofs_of_one_run(graph, options, judgement);
   const ShardIndex index(graph);
   if (!judgement.fault)
     judgement.fault = fault_in_replicas(graph, index, replicas_in(graph, index));

@@ -298,6 +298,31 @@ struct StepLoss {
   bool is_complete = false;  // these numbers are all that the step's gradients come from
 };
 
+// One that was left out. The two numbers are fingerprints, and 0 where no mask was drawn.
+struct Dropout {
+  Index rank = 0;
+  Index call = -1;
+  Index stack = 0;
+  Index step = 0;
+  bool is_recomputed = false;
+  double rate = 0;
+  double input = 0;
+  double mask = 0;
+};
+
+// What record or verify did to a run. docs/capture.schema.json defines each.
+struct LaunchFacts {
+  std::vector<std::pair<std::string, std::string>> adjusted;
+  Index skipped = 0;
+  bool is_verified = false;
+  bool is_repeated = false;
+  bool is_loaded_only_here = false;
+  Strings guessed_layouts;
+  Strings unfollowed_weights;
+  std::vector<SourceFrame> same_noise;
+  bool has_same_masks = false;
+};
+
 using NodeLists = std::vector<std::vector<Index>>;
 
 struct StepGraph {
@@ -318,6 +343,8 @@ struct StepGraph {
   std::vector<AttentionCall> attentions;
   std::vector<GradientTerm> terms;
   std::vector<StepLoss> losses;
+  std::vector<Dropout> dropouts;
+  LaunchFacts launch;             // of rank 0
   std::set<Index> vocabulary;     // sizes that are known to be one, where the calls do not show it
   std::set<std::string> outside;  // classes of modules that ran beside a model that was guessed
   std::set<std::string> idle;     // parameters whose optimizer never stepped, while another did

@@ -53,6 +53,8 @@ enum class Cause : std::uint8_t {
   head_mapping,
   padding,
   missing_wait,
+  duplicate_data,
+  nondeterministic,
 };
 template <>
 Strings spellings<Cause>();

@@ -12,6 +12,12 @@ namespace shardiff {
 inline constexpr int kSchemaVersion = 1;
 
 // What a command found. json.hpp writes and reads it, and everything else sees these types.
+// Something that record or verify changed in a run.
+struct AdjustedEntry {
+  std::string what{};
+  std::string detail{};
+};
+
 struct Report {
   // monostate means that this process is not rank 0, and prints no report.
   using Body = std::variant<std::monostate, JudgedBody, NotRunBody, NormsBody, ComparedBody,
@@ -29,6 +35,7 @@ struct Report {
   std::vector<CauseEntry> causes;
   Body body;
   std::vector<Missing> missing;
+  std::vector<AdjustedEntry> adjusted;
   Strings notes;
   // Of a config's case: its number, and its value on each axis.
   std::optional<Index> number;

@@ -13,6 +13,10 @@ namespace shardiff {
 // The first "unsharded-files" of them are the unsharded capture, and the rest the sharded one.
 [[nodiscard]] Report check_captures(const Strings& files, const Json& config);
 
+// What one capture proves by itself, or else `why` there is no other.
+[[nodiscard]] Report check_without_reference(const Strings& files, const Json& config,
+                                             const Missing& why);
+
 [[nodiscard]] Report check_norms(const std::string& expected, const std::string& actual,
                                  const Json& config);
 

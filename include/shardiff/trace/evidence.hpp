@@ -80,6 +80,18 @@ struct Race {
   std::string collective;  // empty for a use on another stream
   std::optional<SourceFrame> started_at{};
 };
+struct SameData {
+  bool is_noise;
+};
+struct OtherMasks {
+  bool is_recomputed;
+};
+struct OtherInput {
+  std::string name;  // empty for the tokens
+};
+struct OtherBits {
+  std::string operator_name;
+};
 struct RoundedIntegers {
   std::string dtype;
 };
@@ -218,7 +230,7 @@ using Any =
                  DroppedSummand, MisplacedSlices, StaleGradient, WrongTerms, ClipsByOwnNorm,
                  NormCountsCopies, OptimizerSettings, OptimizerState, OtherUpdate, Overflowed,
                  LostPrecision, NearTies, Finding, UnequalStarts, NeverSent, Race, RoundedIntegers,
-                 LocalStatistics, LostUpdate>;
+                 LocalStatistics, LostUpdate, SameData, OtherMasks, OtherInput, OtherBits>;
 
 }  // namespace why
 
@@ -358,6 +370,13 @@ struct SkippedStep {
 struct RanEagerly {
   std::size_t side;
 };
+struct NotFollowed {
+  std::optional<SourceFrame> call;  // of the model
+};
+struct GuessedLayouts {
+  Strings names;
+};
+struct SkippedSteps {};
 struct OtherNorm {};
 struct PartialOutputs {
   Strings names;
@@ -373,7 +392,7 @@ using Any =
                  UnmatchedOutputs, UnpairedParameters, OtherSizes, Unread, OutsideModel,
                  PartAtAllowed, Missing, Unseeded, WeakTests, WithinNoise, NoUpdate,
                  BlockedGradients, UnknownShardOrder, NeverReduced, IdleOptimizer, SkippedStep,
-                 RanEagerly, OtherNorm, PartialOutputs>;
+                 RanEagerly, OtherNorm, PartialOutputs, NotFollowed, GuessedLayouts, SkippedSteps>;
 
 }  // namespace gap
 
@@ -393,6 +412,7 @@ struct OtherOutputs {
 };
 struct RanEagerly {};
 struct BothRoundIntegers {};
+struct SameMasks {};
 struct ReferenceLosesUpdates {
   std::string name;
   std::string dtype;
@@ -401,8 +421,8 @@ struct OtherFormulas {
   Strings layers;
 };
 
-using Any = std::variant<ExcusedError, OtherBuffers, OtherOutputs, RanEagerly, BothRoundIntegers,
-                         ReferenceLosesUpdates, OtherFormulas>;
+using Any = std::variant<ExcusedError, OtherBuffers, OtherOutputs, RanEagerly, SameMasks,
+                         BothRoundIntegers, ReferenceLosesUpdates, OtherFormulas>;
 
 }  // namespace remark
 

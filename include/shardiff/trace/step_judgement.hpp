@@ -128,6 +128,7 @@ struct StepJudgement {
   std::optional<StepFault> fault;
   std::optional<StepFault> allowed_fault;  // by --allow
   std::optional<Place> faulty_layer;       // with no fault in the graph, if its sigmas show one
+  std::optional<FaultSource> parting;      // where two runs of one command first differ
   Judgement layers;                        // without the faults that the graph has cleared
   std::vector<EndResult> results;
   std::vector<DepthPoint> depth;  // in the order of execution

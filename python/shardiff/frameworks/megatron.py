@@ -18,6 +18,12 @@ def axis_name(description: str) -> str | None:
     return MEGATRON_AXES.get(description) if "_GROUP" in description else description
 
 
+def sections_of(parameter: Tensor) -> int | None:
+    """How many parts of a fused weight are each cut among the ranks. None if it does not say."""
+    is_cut = getattr(parameter, "tensor_model_parallel", False)
+    return int(getattr(parameter, "partition_stride", 1)) if is_cut else None
+
+
 def main_gradient(parameter: Tensor) -> Tensor | None:
     """Gradients are added up in a buffer of its own, and .grad is freed."""
     gradient: Tensor | None = getattr(parameter, "main_grad", None)

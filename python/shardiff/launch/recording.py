@@ -6,6 +6,7 @@ import os
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -15,6 +16,7 @@ from torch.optim import Optimizer
 
 from shardiff.binary import BAD_INPUT, PASSED
 from shardiff.errors import ShardiffError, warn
+from shardiff.follow.following import Following
 from shardiff.launch.ending import Ending
 from shardiff.launch.giving_up import GivingUp
 from shardiff.launch.last_step import LastStep
@@ -26,7 +28,10 @@ from shardiff.launch.model_search import (
 )
 from shardiff.launch.request import Request
 from shardiff.launch.saved_ranks import SavedRanks
+from shardiff.launch.seeds import FIRST_SEED
 from shardiff.launch.summary import saved_by
+from shardiff.record.dropout import leave_dropout_out
+from shardiff.record.names import Names
 from shardiff.record.observer import Observer
 from shardiff.record.obstacles import is_out_of_memory, stopped_by
 from shardiff.record.recorder import Capture, record
@@ -41,6 +46,10 @@ def close(stack: ExitStack, error: BaseException | None) -> None:
         stack.__exit__(type(error), error, error.__traceback__)
 
 
+def own_rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
 def lacks_process_group() -> bool:
     return os.environ.get("WORLD_SIZE", "1") != "1" and not dist.is_initialized()
 
@@ -52,6 +61,9 @@ class Recording:
         self.request, self.before_exit = request, before_exit
         self.giving_up = GivingUp(before_exit)
         self.last_step = LastStep()
+        self.following: Following | None = None
+        self.skipped = 0  # steps
+        self.has_updated = False  # since the last pass, while steps are skipped
         self.signals: list[str] = []  # that the script has handled, from its first line on
         self.optimizers: WeakValueDictionary[int, Optimizer] = WeakValueDictionary()
         self.optimizer_count = 0
@@ -80,13 +92,28 @@ class Recording:
         self.optimizers[self.optimizer_count] = optimizer
         self.optimizer_count += 1
         self.has_new_optimizer = True
+        if self.following is not None:
+            self.following.begin_training()
 
     def is_complete(self, capture: Capture) -> bool:
         return capture.ends.starts.progress.is_complete(
             capture.ends.starts.shards(), self.optimizers.values()
         )
 
+    def is_skipping(self) -> bool:
+        """Call between two passes."""
+        self.skipped += self.has_updated and self.skipped < self.request.skip
+        self.has_updated = False
+        return self.skipped < self.request.skip
+
+    def tell_progress(self, text: str) -> None:
+        if self.request.job is not None and own_rank() == 0:
+            self.request.job.tell("progress", text)
+
     def after_update(self) -> None:
+        self.has_updated = True
+        if self.capture is not None:
+            self.tell_progress(f"step {self.capture.updated_steps()}")
         if self.capture is not None and self.request.steps is None:
             self.last_step.tell(self.capture.updated_steps(), self.is_complete(self.capture))
 
@@ -103,6 +130,10 @@ class Recording:
         """Also before a receive, which is how a later stage of a pipeline begins its step."""
         if self.is_saved or lacks_process_group():
             return
+        if self.following is not None:
+            self.following.begin_shadow()
+        if self.is_skipping():
+            return
         self.giving_up.listen()
         # Since an earlier pass, the model may have been cast, loaded or sharded.
         if self.has_new_optimizer and self.is_setting_up():
@@ -113,6 +144,7 @@ class Recording:
             self.observer = ShadowRun() if self.request.shadow else Observer()
             self.observer.on_obstacle = lambda obstacle: self.give_up(str(obstacle))
             self.shadow_exit.enter_context(self.observer.active())
+            leave_dropout_out(self.observer, self.shadow_exit)
 
     def before_pass(self, module: nn.Module) -> None:
         """Before each call of a module that is inside no other."""
@@ -124,9 +156,11 @@ class Recording:
             return self.ending.stop()
         self.begin_shadow()
         trains = torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
+        if trains and self.following is not None and self.following.takes_more_passes():
+            self.give_up("the reference takes more passes for a step than a rank does")
         if trains and not self.has_trained and self.is_setting_up():
             self.discard_capture()
-        if self.capture is None:
+        if self.capture is None and self.observer is not None:
             try:
                 self.begin_capture(module)
             except ShardiffError as error:
@@ -154,6 +188,10 @@ class Recording:
         if model is None or self.observer is None:
             return
         self.modules = set(map(id, model.modules()))
+        if request.job is not None:
+            request.job.begin_capture(own_rank())
+        if self.following is not None:
+            self.following.begin_capture(Names(model, (), request.rename))
         self.capture = self.capture_exit.enter_context(
             record(
                 model,
@@ -176,6 +214,21 @@ class Recording:
             self.capture.observer.forget_calls()
         self.capture, self.modules, self.has_trained = None, set(), False
 
+    def facts_for_the_judge(self) -> dict[str, Any]:
+        job, adjusted = self.request.job, {}
+        facts: dict[str, Any] = {"skipped": self.skipped, "verified": job is not None}
+        facts["repeated"] = job is not None and job.is_repeated
+        if torch.initial_seed() == FIRST_SEED + own_rank():
+            adjusted["seeds"] = "The script does not seed PyTorch, so each rank was given a seed."
+        if self.observer is not None and any(each["rate"] for each in self.observer.dropouts):
+            adjusted["dropout"] = "Dropout's masks were drawn and compared, but not applied."
+        if self.following is not None:
+            facts, adjusted = (
+                facts | self.following.trail.facts,
+                adjusted | self.following.trail.adjusted,
+            )
+        return facts | {"adjusted": [{"what": k, "detail": v} for k, v in adjusted.items()]}
+
     def finish(self, error: BaseException | None = None) -> None:
         """Saves the capture, as incomplete if the script raised `error`."""
         capture, self.capture = self.capture, None
@@ -188,6 +241,8 @@ class Recording:
         saved = saved_by(capture, steps)
         if self.signals and capture.updated_steps() < steps:
             capture.observer.obstacle = stopped_by(self.signals[0])
+        capture.launch = self.facts_for_the_judge()
+        self.tell_progress("saving")
         saved_ranks = SavedRanks()
         try:
             self.capture_exit.close()

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import argparse
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from shardiff.errors import ShardiffError
+
+if TYPE_CHECKING:
+    from shardiff.launch.verify_job import VerifyJob
 
 EXAMPLES = """examples:
   python -m shardiff record runs/full train.py --tp 1
@@ -21,15 +25,17 @@ class Request:
     folder: Path  # absolute, since the script may change the working directory
     shown_folder: str
     steps: int | None  # None for as many as the evidence needs
-    script: str
-    is_module: bool
-    arguments: list[str]
+    skip: int
     model: str | None
     only: list[str]
     renames: list[tuple[str, str]]
     compact: bool
     shadow: bool
-    earlier_jobs: frozenset[str | None] = frozenset()  # that had captures in the folder
+    script: str = ""
+    is_module: bool = False
+    arguments: list[str] = field(default_factory=list)
+    earlier_jobs: frozenset[str | None] | None = None  # that had captures in the folder
+    job: VerifyJob | None = None  # in place of a script
 
     def rename(self, name: str) -> str:
         for old, new in self.renames:
@@ -41,6 +47,10 @@ def step_count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"give a whole number of 1 or more, not '{text}'")
     return int(text)
+
+
+def skip_count(text: str) -> int:
+    return 0 if text == "0" else step_count(text)
 
 
 def old_and_new(text: str) -> tuple[str, str]:
@@ -67,6 +77,7 @@ def make_parser() -> argparse.ArgumentParser:
         metavar="N",
         help="end after N optimizer steps [as many as it takes to test every weight, up to 8]",
     )
+    add("--skip", type=skip_count, default=0, metavar="N", help="let N steps go by first [0]")
     add("--model", metavar="CLASS", help="capture the module of this class")
     add("--only", action="append", metavar="PATTERN", help="capture only such modules: layers.0.*")
     add(
@@ -102,13 +113,20 @@ def parse_request(words: list[str], launcher_flags: list[str]) -> Request:
         is_launcher = script.startswith("python") or script in ("torchrun", "accelerate")
         hint = f" Start with it instead:\n{EXAMPLES}" if is_launcher else ""
         raise ShardiffError(f"there is no script '{script}'.{hint}")
+    request = request_of(folder, flags)
+    return replace(request, script=script, is_module=flags.m, arguments=launcher_flags + words)
+
+
+def request_from_flags(folder: str, words: list[str]) -> Request:
+    return request_of(folder, make_parser().parse_args(words))
+
+
+def request_of(folder: str, flags: argparse.Namespace) -> Request:
     return Request(
         folder=Path(folder).resolve(),
         shown_folder=folder,
         steps=flags.steps,
-        script=script,
-        is_module=flags.m,
-        arguments=launcher_flags + words,
+        skip=flags.skip,
         model=flags.model,
         only=flags.only or [],
         renames=flags.rename or [],

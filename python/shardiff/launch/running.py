@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import multiprocessing.process
 import os
 import runpy
@@ -25,15 +26,19 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from shardiff.compat import MODULE_CALL, in_backward
 from shardiff.errors import ShardiffError
+from shardiff.follow.following import Following
 from shardiff.format.folder import rank_files
 from shardiff.format.folder_claim import clear_before_script
 from shardiff.launch.recording import Recording, lacks_process_group
 from shardiff.launch.request import Request
+from shardiff.launch.seeds import seed_generators
 from shardiff.launch.started_ranks import StartedRanks
+from shardiff.launch.startup import SIGNS
 from shardiff.record.signals import STOP_SIGNALS, watch_signals
 
 # How long rank 0 waits, at the script's end, to add up the other ranks' files.
 LAST_WAIT_SECONDS = 60.0
+SEED_AT_IMPORT = torch.initial_seed()
 PATCHES = ExitStack()  # a forked rank undoes its parent's
 
 
@@ -42,7 +47,7 @@ class Watch:
 
     def __init__(self, request: Request, parent: Connection | None) -> None:
         """`parent` is the process that started this rank, if it runs the script too."""
-        self.recording, self.parent = Recording(request, self.tell_parent), parent
+        self.recording, self.parent = Recording(request, self.before_exit), parent
         self.thread = threading.current_thread()
         self.depth = 0
         self.started_ranks: StartedRanks | None = None
@@ -51,6 +56,12 @@ class Watch:
         if self.parent is not None:
             with suppress(OSError):  # it has ended
                 self.parent.send_bytes(b"cut short")
+
+    def before_exit(self) -> None:
+        job, ending = self.recording.request.job, self.recording.ending
+        if job is not None:
+            job.end("" if ending and not ending.status else "could not be captured")
+        self.tell_parent()
 
     def install(self) -> None:
         def wrap(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
@@ -62,7 +73,9 @@ class Watch:
 
             PATCHES.enter_context(patch.object(owner, name, patched))
 
+        SIGNS.close()
         PATCHES.close()
+        atexit.unregister(end_at_exit)
         # An alarm may be only a timer, so it counts only for a script that ends early.
         self.recording.signals = PATCHES.enter_context(watch_signals([*STOP_SIGNALS, "SIGALRM"]))
         # A global hook would be too late: a call lists its hooks before it runs the first.
@@ -76,6 +89,10 @@ class Watch:
         wrap(multiprocessing.process.BaseProcess, "start", self.start_process)
         # Dynamo would trace the patch, and a capture runs compiled code eagerly anyway.
         PATCHES.enter_context(torch.compiler.set_stance("force_eager"))
+        job = self.recording.request.job
+        if job is not None and (job.leads or job.follows > 1):
+            self.recording.following = Following(job, lambda: self.depth > 0)
+            self.recording.following.watch(PATCHES)
 
     def is_between_passes(self) -> bool:
         return not self.depth and threading.current_thread() is self.thread and not in_backward()
@@ -154,9 +171,23 @@ def run_watched(
     return watch
 
 
+def end_at_exit(watch: Watch) -> None:
+    watch.end(getattr(sys, "last_value", None))
+
+
+def watch_this_process(request: Request) -> None:
+    """From inside a script that Python itself runs."""
+    watch = Watch(request, None)
+    watch.install()
+    atexit.register(end_at_exit, watch)
+
+
 def record_rank(
     request: Request, parent: Connection, target: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> None:
+    # Under verify it was seeded as it began. A forked rank has its parent's state, as it would.
+    if request.job is None and torch.initial_seed() == SEED_AT_IMPORT:
+        seed_generators({})
     run_watched(request, parent, partial(target, *args, **kwargs))
 
 
@@ -195,6 +226,7 @@ def record_script(request: Request) -> None:
     if request.is_module and find_spec(request.script.partition(".")[0]) is None:
         raise ShardiffError(f"there is no module '{request.script}'")
     request = replace(request, earlier_jobs=clear_before_script(request.folder))
+    seed_generators({})
     try:
         watch = run_watched(request, None, partial(run_as_main, request))
     except ShardiffError:

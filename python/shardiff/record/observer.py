@@ -58,6 +58,7 @@ class Observer:
 
     def __init__(self) -> None:
         self.events: list[Event] = []
+        self.dropouts: list[dict[str, Any]] = []  # that were left out
         self.graph = Graph()
         self.running: list[str] = []  # the modules whose forward has begun, outermost first
         self.last_module: str | None = None  # the one whose gradient was recorded last
@@ -126,6 +127,7 @@ class Observer:
     def forget_calls(self) -> None:
         """Says that the recorded calls are gone, and that their numbers will be used again."""
         self.since_last = frozenset()
+        self.dropouts.clear()
         self.graph.forget_calls()
 
     def begin_step(self) -> None:

@@ -62,6 +62,7 @@ class Capture:
         self.outside: set[str] = set()  # classes of modules that belong in it, and were not found
         self.is_discarded = False
         self.is_open_ended = False  # it goes on until its evidence is complete
+        self.launch: dict[str, Any] = {}  # what record or verify has to tell the judge
         self.seed = torch.initial_seed()
         self.signals: list[str] = []
         self.calls = CallRecorder(names, observer, self.cleanup)
@@ -121,6 +122,7 @@ class Capture:
             "compact": self.compact,
             "open_ended": self.is_open_ended,
             "events": [vars(event) for event in self.observer.events],
+            "dropouts": self.observer.dropouts,
             "axes": named_axes(self.names),
             "seed": str(self.seed),
         }
@@ -129,6 +131,7 @@ class Capture:
             step, tensors = step | entries, tensors | summaries
         manifest |= {"format": FORMAT, "settings": torch_settings(), "only": self.names.only}
         manifest |= {"outside": sorted(self.outside)} if self.outside else {}
+        manifest |= {"launch": self.launch} if self.launch else {}
         manifest |= facts | {"step": step}
         if (obstacle := self.why_incomplete()) is not None:
             manifest["incomplete"] = vars(obstacle)

@@ -61,6 +61,20 @@ def relative_path(frame: FrameType) -> str:
     return file
 
 
+def frame_entry(frame: FrameType) -> Frame:
+    function = getattr(frame.f_code, "co_qualname", frame.f_code.co_name)
+    return {"file": relative_path(frame), "line": frame.f_lineno or 0, "function": function}
+
+
+def users_frames(frame: FrameType | None) -> list[Frame]:
+    """The innermost first. For code that runs too seldom to need SourceLines' caches."""
+    frames: list[Frame] = []
+    while frame is not None and len(frames) < MOST_FRAMES:
+        frames += [frame_entry(frame)] if kind_of(frame) is Code.USERS else []
+        frame = frame.f_back
+    return frames
+
+
 class SourceLines:
     def __init__(self) -> None:
         self.frames: list[Frame] = []
@@ -74,16 +88,12 @@ class SourceLines:
         self.latest: Stack = ()
 
     def number_of(self, frame: FrameType) -> int:
-        code = frame.f_code
-        key = (
-            relative_path(frame),
-            frame.f_lineno or 0,
-            getattr(code, "co_qualname", code.co_name),
-        )
+        entry = frame_entry(frame)
+        key = (entry["file"], entry["line"], entry["function"])
         if key not in self.line_numbers:
             self.line_numbers[key] = len(self.frames)
-            self.frames.append({"file": key[0], "line": key[1], "function": key[2]})
-        self.frame_numbers[id(code), frame.f_lasti] = self.line_numbers[key]
+            self.frames.append(entry)
+        self.frame_numbers[id(frame.f_code), frame.f_lasti] = self.line_numbers[key]
         return self.line_numbers[key]
 
     def walk(

@@ -20,9 +20,12 @@ namespace shardiff {
                                   const std::array<ShardIndex, 2>& pieces, const EndJudge& ends,
                                   Index step, const StepOptions& options, StepJudgement& judgement);
 
-// obstacles.cpp: the parameters that start from other values, if that is only since each side drew
-// its own.
-[[nodiscard]] Strings unseeded_parameters(const Matcher& matcher, const Starts& starts);
+// obstacles.cpp: why starting values that differ prove no fault, such as that each side drew its
+// own.
+[[nodiscard]] std::optional<gap::Any> doubt_about_starts(const Matcher& matcher,
+                                                         const Starts& starts);
+// Under verify, only another number of ranks explains other data.
+[[nodiscard]] bool must_have_same_data(const Matcher& matcher);
 [[nodiscard]] bool has_unequal_replicas(const SharedParameter& parameter);
 // Whether the wrong results are no further off than a lost twin or the step's conditioning may put
 // them. A limit is an estimate, and a defect needs more than to miss one narrowly. `is_explained`

@@ -49,16 +49,6 @@ Index more_writes(const SharedParameter& parameter) {
   return parameter.candidate.first().writes - parameter.reference.first().writes;
 }
 
-}  // namespace
-
-bool has_unequal_replicas(const SharedParameter& parameter) {
-  const auto& held = parameter.candidate.held;
-  return std::ranges::any_of(held, [&](const WeightedShard& each) {
-    return each.piece->count == std::llround(parameter.reference.count) &&
-           each.replica_class != held.front().replica_class;
-  });
-}
-
 // Where most agree, the rest may be a new head, or a layer that was never loaded. Loading writes a
 // parameter once more, so that layer then stands out from the others.
 Strings unseeded_parameters(const Matcher& matcher, const Starts& starts) {
@@ -83,8 +73,40 @@ Strings unseeded_parameters(const Matcher& matcher, const Starts& starts) {
   return nearly_all || (has_other_seed && !was_left_out) ? names : Strings{};
 }
 
+}  // namespace
+
+bool has_unequal_replicas(const SharedParameter& parameter) {
+  const auto& held = parameter.candidate.held;
+  return std::ranges::any_of(held, [&](const WeightedShard& each) {
+    return each.piece->count == std::llround(parameter.reference.count) &&
+           each.replica_class != held.front().replica_class;
+  });
+}
+
+std::optional<gap::Any> doubt_about_starts(const Matcher& matcher, const Starts& starts) {
+  const LaunchFacts& launch = matcher.reference.launch;
+  if (launch.is_loaded_only_here || std::ranges::none_of(starts.shared, [](const auto& each) {
+        return each.comparison.is_wrong();
+      }))
+    return std::nullopt;
+  if (launch.skipped > 0 && matcher.candidate.launch.skipped > 0 &&
+      matcher.reference.rank_count() != matcher.candidate.rank_count())
+    return gap::SkippedSteps{};
+  const Strings names = launch.unfollowed_weights.empty() ? unseeded_parameters(matcher, starts)
+                                                          : launch.unfollowed_weights;
+  return names.empty() ? std::nullopt : std::optional<gap::Any>(gap::Unseeded{names});
+}
+
+bool must_have_same_data(const Matcher& matcher) {
+  return matcher.reference.launch.is_verified && matcher.candidate.launch.is_verified &&
+         matcher.reference.rank_count() == matcher.candidate.rank_count();
+}
+
 std::optional<gap::Any> noise_doubt(const Matcher& matcher, const Ends& ends,
                                     const StepFault& fault, bool is_explained) {
+  if (const Strings& guessed = matcher.reference.launch.guessed_layouts;
+      !guessed.empty() && fault.pass == StepPass::forward && fault.step == 1 && !fault.factor)
+    return gap::GuessedLayouts{guessed};
   double largest_limit = 0;
   double least_limit = HUGE_VAL;  // of the wrong ones
   double largest_error = 0;
@@ -133,6 +155,15 @@ void add_obstacles(const Matcher& matcher, Index step, std::vector<gap::Any>& ga
     add(gap::OtherData{step + 1, *input});
   } else if (const double ratio = batch_ratio(matcher, step); ratio >= kLargerBatch) {
     add(gap::MoreData{step + 1, ratio});
+  }
+  const auto is_of_data = [](const gap::Any& each) {
+    return std::holds_alternative<gap::OtherData>(each) ||
+           std::holds_alternative<gap::MoreData>(each);
+  };
+  if (const StepGraph& graph = matcher.candidate;
+      graph.launch.is_verified && !graph.calls.empty() && std::ranges::any_of(gaps, is_of_data)) {
+    const auto frames = graph.frames_of(graph.calls.front().stack);
+    add(gap::NotFollowed{frames.empty() ? std::nullopt : std::optional(frames.front())});
   }
   for (const std::size_t side : {kReference, kCandidate}) {
     for (const StepEvent& event : matcher.side(side).events) {

@@ -2,7 +2,7 @@
 
 #include "../context.hpp"
 
-// Faults that the graph shows by itself, and no value does. All but the last two need only one run.
+// Faults that the graph shows by itself, and no value does.
 namespace shardiff {
 
 // The first tensor that was used while a collective, or another stream, still had it.
@@ -16,6 +16,16 @@ using Replicas = std::vector<std::pair<std::string, Whole>>;
 [[nodiscard]] std::optional<StepFault> fault_in_replicas(const StepGraph& graph,
                                                          const ShardIndex& index,
                                                          const Replicas& replicas);
+
+// random_numbers.cpp. Ranks that did the very same work, and then reduced their gradients. Only
+// under verify, since a test may do that on purpose.
+[[nodiscard]] std::optional<StepFault> duplicate_samples(const StepGraph& graph);
+// The reference noticed that as it took over the ranks' numbers.
+[[nodiscard]] std::optional<StepFault> duplicate_noise(const StepGraph& reference);
+// Replicas of a tensor, or a recomputation, that drew another mask.
+[[nodiscard]] std::optional<StepFault> other_masks(const StepGraph& graph);
+[[nodiscard]] bool has_same_masks(const StepGraph& graph);
+[[nodiscard]] std::optional<StepFault> other_dropout_rate(const Matcher& matcher);
 
 // Integers that only one side has rounded. The capture went on with the right ones.
 [[nodiscard]] std::optional<StepFault> rounded_integers(const Matcher& matcher);

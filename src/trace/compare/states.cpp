@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "../verdict.hpp"
 #include "compare.hpp"
 #include "shardiff/trace/limits.hpp"
 
@@ -97,6 +98,11 @@ StateGap gap_between(const ShardList& own, const ShardList& theirs, double toler
   return found;
 }
 
+bool is_batch_norm(const StepGraph& graph, const std::string& module) {
+  const auto call = std::ranges::find(graph.calls, module, &ModuleCall::module);
+  return call != graph.calls.end() && call->settings.contains("training");
+}
+
 class StateTest {
  public:
   StateTest(const MatchStatuses& statuses, const std::array<ShardIndex, 2>& pieces,
@@ -121,9 +127,13 @@ class StateTest {
 
   Ends run(const StepOptions& options, StepJudgement& judgement) {
     std::map<Role, Strings> lacking;
+    // Each rank then has running statistics of its own.
+    const bool allows_local = is_allowed(options.judge, Cause::local_statistics);
     for (const StateName& name : names_) {
       const auto& [role, of] = name;
       if (!options.is_wanted(owner_of(of))) continue;
+      if (role == Role::buffer && allows_local && is_batch_norm(matcher_.candidate, owner_of(of)))
+        continue;
       const std::size_t count = role == Role::buffer ? 1 : most_on_a_rank(kReference, name);
       for (std::size_t number = 0; number < count; ++number) {
         if (role == Role::input) {

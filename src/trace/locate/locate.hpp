@@ -23,4 +23,8 @@ void locate_operator(const DiagnosisContext& context, Culprit& culprit);
 // Once the cause is known, which may have moved the place.
 void add_source(const DiagnosisContext& context, Culprit& culprit);
 
+// parting.cpp.
+[[nodiscard]] std::optional<FaultSource> first_parting(const StepGraph& reference,
+                                                       const StepGraph& candidate);
+
 }  // namespace shardiff
