@@ -190,7 +190,8 @@ Missing missing_for(const gap::WithinNoise& found) {
 Missing missing_for(const gap::NoUpdate& found) {
   return {fmt::format("The optimizer did not change {}, so no update was tested",
                       listed(found.names, 3)),
-          "Capture until the learning rate is above zero, as record does without --steps."};
+          "Capture until the learning rate is above zero, as record does without --steps, or raise "
+          "it."};
 }
 
 Missing missing_for(const gap::BlockedGradients& found) {

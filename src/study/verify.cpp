@@ -28,12 +28,14 @@ void tell_user(const std::string& text) {
   std::fputs(fmt::format("shardiff: {}\n", printable(text)).c_str(), stderr);
 }
 
-void show_end_of(const path& log) {
-  constexpr std::streamoff kMostBytes = 8000;
-  constexpr Index kMostLines = 60;  // torchrun's own summary takes half of them
-  std::ifstream file(log, std::ios::binary | std::ios::ate);
-  file.seekg(std::max<std::streamoff>(std::streamoff(file.tellg()) - kMostBytes, 0));
-  std::string text(std::istreambuf_iterator<char>(file), {});
+// Up to that many bytes.
+void show_end_of(const path& log, std::uintmax_t size) {
+  constexpr std::uintmax_t kMostBytes = 8000;
+  constexpr Index kMostLines = 20;
+  std::ifstream file(log, std::ios::binary);
+  std::string text(std::min(size, kMostBytes), '\n');
+  file.seekg(static_cast<std::streamoff>(size - text.size()));
+  file.read(text.data(), std::ssize(text));
   std::ranges::replace(text, '\r', '\n');
   Strings lines = split(text, '\n');
   std::erase(lines, "");
@@ -100,6 +102,8 @@ struct RunResult {
   Index ranks = 0;  // 0 without a whole capture
   std::string failure{};
   std::optional<Invocation> in_one_process{};
+  // Of the log, when the first process raised an error. Its launcher says much more after that.
+  std::optional<std::uintmax_t> telling_size{};
   bool has_joined = false;  // it took several ranks' batches as one
 };
 
@@ -143,7 +147,7 @@ class Verification {
     }
     if (plan_.reference || is_repeated) require(kReferenceRun, result);
     if (result.ranks > 0) return std::nullopt;
-    show_end_of(log_of(kReferenceRun));
+    show_failure(kReferenceRun, result);
     return Missing{"With the same arguments in one process, the script " + result.failure,
                    "Give a command that runs unsharded with --reference, as in 'python train.py "
                    "--tp 1'."};
@@ -158,9 +162,13 @@ class Verification {
     return {plan_.reference ? Strings{"/bin/sh", "-c", *plan_.reference} : plan_.command};
   }
 
+  void show_failure(std::string_view run, const RunResult& result) const {
+    show_end_of(log_of(run), result.telling_size.value_or(std::filesystem::file_size(log_of(run))));
+  }
+
   void require(std::string_view run, const RunResult& result) const {
     if (result.ranks > 0) return;
-    show_end_of(log_of(run));
+    show_failure(run, result);
     throw InputError("the {} {}. Its output is in {}", run == kCandidateRun ? "command" : run,
                      result.failure, log_of(run).string());
   }
@@ -198,6 +206,8 @@ class Verification {
       const auto progress = work_.take("progress");
       if (progress) tell_user(fmt::format("  {}: {}", role.name, *progress));
       const auto size = std::filesystem::file_size(log_of(role.name));
+      if (work_.take("raised") && !result.telling_size)
+        result.telling_size = std::filesystem::file_size(log_of(role.name));
       if (std::exchange(logged, size) != size || progress) last_sign = VerifyClock::now();
       if (DeferredSignals::has_arrived()) return "was interrupted";
       if (const auto ended = work_.take("ended")) return *ended;
@@ -219,13 +229,12 @@ class Verification {
       ProcessTree tree(invocation, std::filesystem::absolute(log_of(role.name)));
       result.failure = wait_for(tree, role, result);
     }
-    std::ignore = work_.take("ended");  // which another rank may have said again
-    std::ignore = work_.take("progress");
+    for (const char* name : {"ended", "progress", "raised"}) std::ignore = work_.take(name);
     result.has_joined = work_.take("joined").has_value();
     const auto files = captures_in(plan_.folder_of(role.name));
     if (result.failure.empty() && files.empty())
       result.failure =
-          "ended without running an nn.Module that has parameters, or its Python ignores "
+          "ended before it trained or ran an nn.Module, or its Python ignores "
           "PYTHONPATH";
     if (result.failure.empty() && files.begin()->second != std::ssize(files))
       result.failure = "ended before all of its ranks had saved";

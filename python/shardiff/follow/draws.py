@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import sys
+import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -52,6 +53,16 @@ FEWEST_TELLING = 16  # elements. Fewer may be equal by chance
 
 def is_noise(name: str) -> bool:
     return "randn" in name or "normal" in name
+
+
+def is_for_a_sampler() -> bool:
+    """Its batches are followed, so its seed and its order need not be."""
+    packages = (
+        str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    return next(name for name in packages if not name.startswith("shardiff.")).startswith(
+        "torch.utils.data"
+    )
 
 
 def joined_to(shape: torch.Size, parts: list[Tensor]) -> tuple[Tensor, int] | None:
@@ -123,7 +134,7 @@ class Draws:
     def exchange(self, name: str, own: Tensor, may_grow: bool) -> Tensor | None:
         """What the script gets in place of its own draw, or None if that cannot be followed."""
         frames = users_frames(sys._getframe())
-        if not frames or not has_values(own):
+        if not frames or not has_values(own) or is_for_a_sampler():
             return None
         line = f"{frames[0]['file']}:{frames[0]['line']}"
         # One rank alone may evaluate, and a checkpoint draws again.

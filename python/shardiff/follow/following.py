@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
+from unittest.mock import patch
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
@@ -147,7 +148,9 @@ class Following:
 
         def normalise(part: Tensor, keeps_statistics: bool) -> Any:
             running = (running_mean, running_var) if keeps_statistics else (None, None)
-            return original(part, *running, weight, bias, training, *args, **kwargs)
+            # A function mode calls it again by its name.
+            with patch.object(torch.nn.functional, "batch_norm", original):
+                return original(part, *running, weight, bias, training, *args, **kwargs)
 
         trail, stream = self.trail, f"batch norm {torch.is_grad_enabled()}"
         if training and trail.leads:

@@ -34,7 +34,9 @@ from shardiff.record.dropout import leave_dropout_out
 from shardiff.record.names import Names
 from shardiff.record.observer import Observer
 from shardiff.record.obstacles import is_out_of_memory, stopped_by
+from shardiff.record.progress import held_by
 from shardiff.record.recorder import Capture, record
+from shardiff.rendezvous.presence import note_delay
 from shardiff.shadow.run import ShadowRun
 
 
@@ -146,6 +148,14 @@ class Recording:
             self.shadow_exit.enter_context(self.observer.active())
             leave_dropout_out(self.observer, self.shadow_exit)
 
+    def is_early_evaluation(self, module: nn.Module) -> bool:
+        """It may take hundreds of passes, which training would then drop."""
+        if self.request.job is None or self.observer is not None:
+            return False
+        is_evaluation = not module.training and not torch.is_grad_enabled()
+        trained = held_by(self.optimizers.values()) if is_evaluation else set()
+        return not trained.isdisjoint(map(id, module.parameters()))
+
     def before_pass(self, module: nn.Module) -> None:
         """Before each call of a module that is inside no other."""
         if self.is_saved or not (id(module) in self.modules or has_parameters(module)):
@@ -154,6 +164,8 @@ class Recording:
             self.finish()
             assert self.ending is not None
             return self.ending.stop()
+        if self.is_early_evaluation(module):
+            return note_delay()
         self.begin_shadow()
         trains = torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
         if trains and self.following is not None and self.following.takes_more_passes():

@@ -5,6 +5,7 @@ Launchers import torch too. They must not wait for the recorder, which takes sec
 
 from __future__ import annotations
 
+import atexit
 import multiprocessing.process
 import sys
 import threading
@@ -53,6 +54,12 @@ def arm(environment: dict[str, str], folder: str, first_states: dict[str, Any]) 
     """`environment` and `folder` are those that the process began with."""
     seed_generators(first_states)
     job = VerifyJob.of_this_process(environment, folder)
+
+    def tell_of_error() -> None:
+        if hasattr(sys, "last_value"):
+            job.tell("raised")
+
+    atexit.register(tell_of_error)
 
     def wait_in(owner: Any, name: str) -> None:
         original = getattr(owner, name)

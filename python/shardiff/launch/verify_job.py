@@ -10,6 +10,7 @@ import multiprocessing
 import os
 import sys
 import time
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -78,8 +79,9 @@ class VerifyJob:
 
     def tell(self, name: str, text: str = "") -> None:
         draft = self.work / f"{name}.{os.getpid()}"
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(self.work / name)
+        with suppress(FileNotFoundError):  # verify has ended, and this process is on another node
+            draft.write_text(text, encoding="utf-8")
+            draft.replace(self.work / name)
 
     def begin_capture(self, rank: int) -> None:
         os.environ["SHARDIFF_VERIFY"] = ""  # a process that a rank starts from now on is no rank

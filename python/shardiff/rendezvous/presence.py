@@ -26,6 +26,12 @@ USES: Counter[Channel] = Counter()
 ABANDONED: set[Channel] = set()
 
 
+def note_delay() -> None:
+    """This rank is at work, as on an evaluation of its own, and will enter its capture later."""
+    if has_process_group():
+        shared_store("presence").add("delays", 1)
+
+
 class Presence:
     def __init__(self) -> None:
         self.store: Store | None = None
@@ -54,8 +60,11 @@ class Presence:
         def absent() -> list[int]:
             return [rank for rank in channel[1] if store.add(f"inside/{rank}", 0) == 0]
 
-        wait_until(lambda: not absent() or store.check([key]), PATIENCE_SECONDS)
-        return absent()
+        while True:
+            delays = store.add("delays", 0)
+            has_ended = wait_until(lambda: not absent() or store.check([key]), PATIENCE_SECONDS)
+            if has_ended or store.add("delays", 0) == delays:
+                return absent()
 
     def all_inside(self, channel: Channel) -> bool:
         """Call once for each collective."""

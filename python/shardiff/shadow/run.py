@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardiff.compat import is_mode_on, tree_map, unobserved
+from shardiff.compat import is_mode_enabled, is_mode_on, tree_map, unobserved
 from shardiff.format.schema import Sources
 from shardiff.frameworks.dtensor import local_part
 from shardiff.record.observer import Clipping, KeptState, Observer
@@ -132,7 +132,7 @@ class ShadowRun(Observer):
 
     def is_followed(self, tensor: Any) -> bool:
         is_plain = isinstance(tensor, Tensor) and has_values(tensor) and is_float(tensor)
-        return is_plain and not self.mode.is_over
+        return is_plain and not self.mode.is_over and is_mode_enabled()
 
     def make_literal(self, make: Callable[[], Tensor], data: Any) -> Tensor:
         """torch.tensor(0.1) has been rounded before any operator sees it."""
@@ -165,9 +165,10 @@ class ShadowRun(Observer):
 
     def note_export(self, tensor: Tensor) -> None:
         self.note_pointer()
+        is_followed = self.is_followed(tensor)
         with unobserved():
             self.operands.note_use(tensor, writes=False)
-            if self.is_followed(tensor) and self.twin(tensor.detach()) is not None:
+            if is_followed and self.twin(tensor.detach()) is not None:
                 self.event("exported", "NumPy or pickle")
 
     def note_resize(self, storage: torch.UntypedStorage) -> None:
