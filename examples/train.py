@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn import functional as F
+from torch.utils.data import DataLoader, TensorDataset
 
 VOCABULARY, WIDTH, HEAD_SIZE, LAYERS = 96, 64, 16, 2
 
@@ -41,7 +42,7 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.attention(self.norm1(x))
-        x = x + self.down(F.gelu(self.up(self.norm2(x))))
+        x = x + F.dropout(self.down(F.gelu(self.up(self.norm2(x)))), 0.1)
         return x
 
 
@@ -68,17 +69,25 @@ def shard(model: Transformer, ranks: int) -> None:
         parallelize_module(block, mesh, {name: RowwiseParallel() for name in by_row})
 
 
+def share_randomness() -> None:
+    """Tensor-parallel ranks need the same weights, batches and dropout masks."""
+    state = torch.get_rng_state()
+    dist.broadcast(state, 0)
+    torch.set_rng_state(state)
+
+
 def main() -> None:
-    torch.manual_seed(0)
-    model = Transformer().bfloat16()
     ranks = int(os.environ.get("WORLD_SIZE", "1"))
     if ranks > 1:
         dist.init_process_group("gloo")
+        share_randomness()
+    model = Transformer().bfloat16()
+    if ranks > 1:
         shard(model, ranks)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, foreach=False)
-    data = torch.Generator().manual_seed(1)
-    for step in range(1, 31):
-        tokens = torch.randint(1, 4, (4, 17), generator=data).cumsum(1) % VOCABULARY
+    sequences = torch.randint(1, 4, (120, 17)).cumsum(1) % VOCABULARY
+    loader = DataLoader(TensorDataset(sequences), batch_size=4, shuffle=True)
+    for step, (tokens,) in enumerate(loader, 1):
         loss = model(tokens)
         loss.backward()
         optimizer.step()

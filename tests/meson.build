@@ -95,7 +95,7 @@ foreach suite, names : {
   'slow': ['docs', 'scenarios', 'algos', 'gpu_check'],
   'torch': [
     'steps', 'whole_step', 'frameworks', 'record', 'capture', 'verdicts', 'without_twins',
-    'checkpoints',
+    'checkpoints', 'verify',
   ],
   'tutorials': ['tutorials'],
 }
@@ -107,7 +107,7 @@ foreach suite, names : {
       env: environment,
       depends: programs,
       suite: [suite] + (name in with_blas ? ['blas'] : []) + (name in quick ? ['quick'] : []),
-      timeout: 900,
+      timeout: 1200,
       priority: suite == 'torch' ? 1 : 0,  # the longest start first
     )
   endforeach

@@ -80,7 +80,7 @@ def verify(command: Sequence[str | os.PathLike[str]], *flags: str) -> dict[str, 
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.json")
         own = ["--dir", str(Path(folder, "runs")), *flags, "--json", str(report)]
-        words = [find_binary(), "verify", *own, "--", *map(os.fspath, command)]
+        words = [find_binary(), "verify", *own, "--", *(os.fspath(word) for word in command)]
         done = subprocess.run(words, capture_output=True, encoding="utf-8", errors="replace")
         if done.returncode not in WITH_REPORT:
             raise ShardiffError(done.stderr.strip())

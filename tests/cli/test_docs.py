@@ -14,12 +14,12 @@ class Docs(Case):
         (self.dir / "configs").symlink_to(ROOT / "configs")
         (self.dir / "tests").symlink_to(ROOT / "tests")
         ran = 0
-        # test_tutorials.py follows the tutorials, and makes the captures in runs/.
+        # test_tutorials.py follows the tutorials, runs verify, and makes the captures in runs/.
         for page in (page for page in PAGES if not page.name.startswith("tutorial")):
             for block, shown in re.findall(
                 r"```sh\n(.*?)```\n(?:\n```text\n(.*?)```)?", page.read_text(), re.DOTALL
             ):
-                for line in re.findall(r"^shardiff (?!.*runs/)(.*)", block, re.MULTILINE):
+                for line in re.findall(r"^shardiff (?!verify|.*runs/)(.*)", block, re.MULTILINE):
                     with self.subTest(page=page.name, command=line):
                         # As Paths, each is kept as one word.
                         arguments = map(Path, shlex.split(line, comments=True))

@@ -25,21 +25,25 @@ class Tutorials(Case):
         shutil.copytree(ROOT / "examples", self.dir / "examples")
         python = shutil.which(TORCH_PYTHON)
         self.env |= WITHOUT_PERTURBING | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-        self.prelude = f'torchrun() {{ python {TORCHRUN} "$@"; }}\n'
+        programs = {"torchrun": f"{shlex.quote(python)} {TORCHRUN}"}
         if IS_INSTALLED:
             self.env["PATH"] = os.path.dirname(python)
             for name in ("SHARDIFF", "PYTHONPATH"):
                 self.env.pop(name, None)
         else:
             self.env |= {"SHARDIFF": SHARDIFF, "PYTHONPATH": str(ROOT / "python")}
-            for name, program in {"python": python, "shardiff": SHARDIFF}.items():
-                self.prelude += f'{name}() {{ {shlex.quote(program)} "$@"; }}\n'
+            programs |= {"python": shlex.quote(python), "shardiff": shlex.quote(SHARDIFF)}
+        (self.dir / "bin").mkdir()
+        self.env["PATH"] = f"{self.dir / 'bin'}:{self.env['PATH']}"
+        for name, words in programs.items():
+            (self.dir / "bin" / name).write_text(f'#!/bin/sh\nexec {words} "$@"\n')
+            (self.dir / "bin" / name).chmod(0o755)
 
     def run_commands(self, block):
         printed = ""
         for line in block.splitlines():
             done = subprocess.run(
-                [shutil.which("bash"), "-c", self.prelude + line],
+                [shutil.which("bash"), "-c", line],
                 cwd=self.dir,
                 env=self.env,
                 capture_output=True,

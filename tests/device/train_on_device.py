@@ -38,6 +38,11 @@ class Distributed:
     def init_process_group(self, backend):
         join_ranks(int(os.environ["RANK"]))
 
+    def broadcast(self, state, source):
+        on_device = state.to(DEVICE)
+        dist.broadcast(on_device, source)
+        state.copy_(on_device)
+
     def __getattr__(self, name):
         return getattr(dist, name)
 

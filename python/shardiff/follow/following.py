@@ -101,7 +101,7 @@ class Following:
             self.classes[kind] += 1
             self.streams[optimizer] = f"rates {kind} {self.classes[kind]}"
         stream, groups = self.streams[optimizer], optimizer.param_groups
-        own = [group.get("lr") for group in groups]
+        own: list[Any] = [group.get("lr") for group in groups]
         if not all(isinstance(rate, (int, float)) for rate in own):
             return
         if self.trail.leads:
@@ -160,4 +160,6 @@ class Following:
         if len(parts) < 2 or sum(parts) != len(input):
             return normalise(input, True)
         trail.adjusted["batch-norm"] = "The reference's BatchNorm took each rank's samples alone."
-        return torch.cat([normalise(part, i == 0) for i, part in enumerate(input.split(parts))])
+        return torch.cat(
+            [normalise(part, i == 0) for i, part in enumerate(torch.split(input, parts))]
+        )

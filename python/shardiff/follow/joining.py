@@ -46,7 +46,7 @@ def with_padding(tensors: list[Tensor], padded: Any) -> Tensor:
     if not fits or len(padded) != sum(map(len, tensors)):
         raise CannotJoinError("their shapes differ")
     whole: Tensor = padded.clone()
-    for block, rows in zip(tensors, whole.split([len(t) for t in tensors]), strict=True):
+    for block, rows in zip(tensors, torch.split(whole, [len(t) for t in tensors]), strict=True):
         if any(own > room for own, room in zip(block.shape, rows.shape, strict=True)):
             raise CannotJoinError("their shapes differ")
         at_start = rows[tuple(slice(0, size) for size in block.shape)]

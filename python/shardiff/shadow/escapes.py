@@ -42,7 +42,8 @@ def wrap_attribute(
     def patched(*args: Any, **kwargs: Any) -> Any:
         return replacement(original, *args, **kwargs)
 
-    patched.__name__ = name
+    # Lightning builds a DataLoader again from the signature of its __init__.
+    patched.__name__, vars(patched)["__wrapped__"] = name, original
     cleanup.enter_context(patch.object(owner, name, patched))
 
 

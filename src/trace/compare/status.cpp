@@ -9,11 +9,16 @@ namespace shardiff {
 namespace {
 
 // Masks hide a key with minus infinity or any huge number, so they say nothing by differing.
-bool is_mask(const StepValue& value) {
-  const bool may_be = value.from.values.empty() || value.slot.find("mask") != std::string::npos;
-  return may_be && std::ranges::any_of(value.rows, [](const RowSums& row) {
-           return row.totals.non_finite > 0 || row.totals.magnitudes > kSmallestMaskValue;
-         });
+bool is_mask(const StepGraph& graph, const StepValue& value) {
+  const bool has_huge_numbers = std::ranges::any_of(value.rows, [](const RowSums& row) {
+    return row.totals.non_finite > 0 || row.totals.magnitudes > kSmallestMaskValue;
+  });
+  // One module hands it to the next, perhaps without its name.
+  const auto is_handed_on = [&](Index source) {
+    return &graph.values[source] < &value && is_mask(graph, graph.values[source]);
+  };
+  return has_huge_numbers && (value.slot.find("mask") != std::string::npos ||
+                              std::ranges::all_of(value.from.values, is_handed_on));
 }
 
 }  // namespace
@@ -118,7 +123,7 @@ MatchStatus MatchStatuses::work_out(Index value) const {
   using enum StepValue::Role;
   const StepValue& own = matcher_.reference.values[value];
   const Match& match = matcher_.match_of(value);
-  if (own.is_scalar() || is_mask(own)) return MatchStatus::unknown;
+  if (own.is_scalar() || is_mask(matcher_.reference, own)) return MatchStatus::unknown;
   if (own.role == grad_output && matcher_.counterparts(value).empty() &&
       matcher_.candidate_ran(own, output) && typical_row(own.rows) > 0)
     return MatchStatus::absent;
