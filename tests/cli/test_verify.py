@@ -84,6 +84,9 @@ class Following(Verifying):
         again = self.report(*report["argv"])
         self.assertEqual((again["step"], again["adjusted"]), (report["step"], report["adjusted"]))
 
+    def test_a_collator_that_gives_a_sample_two_rows(self):
+        self.verify(command("masked_words", "pairs"))
+
     def test_samples_and_rates_hide_no_fault(self):
         self.assert_fault("masked_words", "same_samples", "duplicate-data")
         self.assert_fault("masked_words", "rate_by_rank", "wrong-update")
@@ -218,7 +221,7 @@ class Usage(Case):
             ("--steps 0 -- true", "1 or more, not '0'"),
             ("--rename blocks -- true", "OLD=NEW"),
             ("-- train.py", "Put python or torchrun before it"),
-            ("-- true", "ended without running an nn.Module"),
+            ("-- true", "ended before it trained"),
         ):
             self.assertIn(reason, self.shardiff("verify", arguments, status=2).stderr)
 

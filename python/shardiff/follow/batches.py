@@ -8,15 +8,15 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, default_collate
 
 from shardiff.compat import LOADER_COLLATE, LoaderIterator, unobserved
-from shardiff.follow.joining import CannotJoinError, joined
-from shardiff.follow.trail import Items, Trail, distinct
+from shardiff.follow.joining import stacked, with_their_rows
+from shardiff.follow.trail import Items, Trail, are_equal, distinct
 from shardiff.shadow.escapes import wrap_attribute
 from shardiff.tensors import named_tensors
 
@@ -110,7 +110,7 @@ class Batches:
         stream = f"batches {number} {self.epochs[number]}"
         self.epochs[number] += 1
         iterator.shardiff_epoch = Epoch(stream, self.followed(stream, collate))
-        if self.trail.leads and collate is not default_collate:
+        if self.trail.leads and loader.batch_sampler is not None and collate is not default_collate:
             setattr(iterator, LOADER_COLLATE, KeepingSamples(collate))
 
     def next_batch(self, original: Any, iterator: Any) -> Any:
@@ -161,11 +161,17 @@ class Batches:
         return f"The reference took the {len(batches)} batches of the ranks' loaders {how}."
 
     def join(self, batches: list[Batch], collate: Callable[[Any], Any]) -> Any:
-        @cache
-        def padded() -> Any:
-            if any(batch.samples is None for batch in batches):
-                raise CannotJoinError("their shapes differ")
-            return collate([s for batch in batches for s in pickle.loads(batch.samples or b"")])
-
+        collated = [batch.collated for batch in batches]
         with self.loading():
-            return joined([batch.collated for batch in batches], padded, self.trail.share_size)
+            if any(batch.samples is None for batch in batches):
+                return stacked(collated)
+
+            def again(some: list[Batch]) -> Any:
+                return collate([s for batch in some for s in pickle.loads(batch.samples or b"")])
+
+            whole = again(batches)
+            is_repeatable = all(are_equal(again([batch]), batch.collated) for batch in batches)
+            if is_repeatable and are_equal(whole, again(batches)):
+                return whole
+            sizes = [len(pickle.loads(batch.samples or b"")) for batch in batches]
+            return with_their_rows(whole, collated, sizes)

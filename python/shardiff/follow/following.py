@@ -45,6 +45,7 @@ class Following:
         self.own_rates: dict[int, list[Any]] = {}  # of an optimizer that is stepping
         self.passes = 0  # that can have gradients, in the first step
         self.has_stepped = False
+        self.turns = 0
 
     def watch(self, cleanup: ExitStack) -> None:
         cleanup.push(self.cleanup)
@@ -72,16 +73,18 @@ class Following:
         self.begin_training()
         self.draws.has_passes = True
 
-    def begin_capture(self, names: Names) -> None:
-        """`names` are of the whole model, whatever part is captured."""
+    def exchange_weights(self, names: Names) -> bool:
+        """Returns whether any has changed. `names` are of the whole model."""
         if not self.trail.leads and not self.trail.follows:
-            return
+            return False
         own = {id(p) for _, module in names.modules for p in module.parameters(recurse=False)}
         made = [module for _, module in sorted(self.modules.items()) if is_initialised(module)]
         roots = filter(has_parameters, outermost(made))
         others = [root for root in roots if own.isdisjoint(map(id, root.parameters()))]
-        exchange = leave_weights if self.trail.leads else take_weights
-        exchange(self.trail, self.origins, shards_by_name(names, others))
+        shards = shards_by_name(names, others)
+        if self.trail.leads:
+            leave_weights(self.trail, self.origins, shards)
+        return self.trail.follows and take_weights(self.trail, self.origins, shards)
 
     def takes_more_passes(self) -> bool:
         """Call before each that can have gradients.
@@ -93,6 +96,14 @@ class Following:
             return False
         most = max(self.trail.items("passes", 0).values(), default=math.inf)
         return bool(self.passes > most) and (self.trail.job.work / "joined").exists()
+
+    def begins_a_ranks_first_pass(self) -> bool:
+        """Call before each pass that follows a backward pass.
+
+        A rank prepared its first batch before it had twins, so the reference must round it too.
+        """
+        self.turns += 1
+        return self.trail.job.in_turn and self.turns < len(self.trail.shares)
 
     def before_step(self, optimizer: Optimizer, *_: Any) -> None:
         """A schedule's length, and often the rate itself, is computed from the number of ranks."""

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from shardiff.follow.trail import are_equal
+from shardiff.tensors import named_tensors
+
 
 class CannotJoinError(ValueError):
-    pass
+    def __init__(self) -> None:
+        super().__init__("shardiff cannot make one batch of the ranks' batches")
 
 
 def rebuilt(like: Any, parts: dict[Any, Any]) -> Any:
@@ -37,51 +40,40 @@ def parts_of(value: Any) -> dict[Any, Any] | None:
     return dict(enumerate(value)) if isinstance(value, (list, tuple)) else None
 
 
-def with_padding(tensors: list[Tensor], padded: Any) -> Tensor:
-    """`padded` has the same samples, collated together, and so the collator's own padding.
+def parts_at(batches: Sequence[Any], key: Any) -> list[Any]:
+    return [(parts_of(batch) or {})[key] for batch in batches]
 
-    Each rank's block replaces its part, since the collator may have drawn other masks this time.
+
+def stacked(batches: Sequence[Any]) -> Any:
+    """For batches that default_collate made, or that a data set gave whole."""
+    first, parts = batches[0], parts_of(batches[0])
+    if isinstance(first, Tensor) and first.dim():
+        return torch.cat(list(batches))
+    if isinstance(first, (list, tuple)) and all(isinstance(each, (str, bytes)) for each in first):
+        return type(first)(text for batch in batches for text in batch)
+    if parts is None:
+        if not all(are_equal(first, each) for each in batches):
+            raise CannotJoinError
+        return first
+    return rebuilt(first, {key: stacked(parts_at(batches, key)) for key in parts})
+
+
+def with_their_rows(whole: Any, batches: Sequence[Any], sizes: list[int]) -> Any:
+    """For a collator that draws masks. `whole` has the same samples, collated together.
+
+    It gives the padding, and each rank's batch replaces its rows, with the masks that it drew.
     """
-    fits = isinstance(padded, Tensor) and all(t.dim() == padded.dim() for t in tensors)
-    if not fits or len(padded) != sum(map(len, tensors)):
-        raise CannotJoinError("their shapes differ")
-    whole: Tensor = padded.clone()
-    for block, rows in zip(tensors, torch.split(whole, [len(t) for t in tensors]), strict=True):
-        if any(own > room for own, room in zip(block.shape, rows.shape, strict=True)):
-            raise CannotJoinError("their shapes differ")
+    if (parts := parts_of(whole)) is not None and any(named_tensors(whole)):
+        own = {k: with_their_rows(part, parts_at(batches, k), sizes) for k, part in parts.items()}
+        return rebuilt(whole, own)
+    if not isinstance(whole, Tensor) or not whole.dim():
+        return whole
+    if [len(batch) for batch in batches] != sizes or len(whole) != sum(sizes):
+        raise CannotJoinError
+    whole = whole.clone()
+    for block, rows in zip(batches, torch.split(whole, sizes), strict=True):
         at_start = rows[tuple(slice(0, size) for size in block.shape)]
         at_end = rows[tuple(slice(-size, None) for size in block.shape)]
         is_padded_on_left = (at_end == block).sum() > (at_start == block).sum()
         (at_end if is_padded_on_left else at_start).copy_(block)
     return whole
-
-
-def joined(values: Sequence[Any], padded: Callable[[], Any], size: int) -> Any:
-    """`padded` gives the same part of all samples collated again. `size` is the first batch's."""
-    first = values[0]
-    if isinstance(first, np.ndarray) and first.ndim:
-        arrays = [torch.as_tensor(each) for each in values]
-        return joined(arrays, lambda: torch.as_tensor(padded()), size).numpy()
-    if isinstance(first, Tensor) and first.dim():
-        if all(each.shape[1:] == first.shape[1:] for each in values):
-            is_per_sample = all(len(each) % size == 0 for each in values[:1])
-            return torch.cat(list(values)) if is_per_sample else padded()
-        return with_padding(list(values), padded())
-    parts = parts_of(first)
-    if parts is None:  # such as a count of tokens, or the longest length
-        return first if all(each == first for each in values) and not is_number(first) else padded()
-    is_list = isinstance(first, (list, tuple))
-    if is_list and first and len(first) == size and not isinstance(first[0], (Tensor, Mapping)):
-        return type(first)(item for each in values for item in each)  # one item for each sample
-    others = [parts_of(each) or {} for each in values]
-    if any(each.keys() != parts.keys() for each in others):
-        return padded()
-
-    def part(key: Any) -> Any:
-        return joined([each[key] for each in others], lambda: (parts_of(padded()) or {})[key], size)
-
-    return rebuilt(first, {key: part(key) for key in parts})
-
-
-def is_number(value: Any) -> bool:
-    return isinstance(value, (int, float, Tensor)) and not isinstance(value, bool)

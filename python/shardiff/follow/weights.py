@@ -119,7 +119,8 @@ def replace_copies(
                     run.copy_(new.flatten())
 
 
-def take_weights(trail: Trail, origins: Origins, shards: dict[str, LocalShard]) -> None:
+def take_weights(trail: Trail, origins: Origins, shards: dict[str, LocalShard]) -> bool:
+    """Returns whether it took any."""
     by_rank = trail.items("weights", 0)
     changes: list[tuple[Tensor, Tensor]] = []
     lacking: list[str] = []
@@ -149,3 +150,4 @@ def take_weights(trail: Trail, origins: Origins, shards: dict[str, LocalShard]) 
         trail.adjusted["weights"] = (
             f"The reference took {len(changes)} weights that the ranks drew."
         )
+    return bool(changes)

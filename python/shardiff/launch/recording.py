@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from shardiff.binary import BAD_INPUT, PASSED
 from shardiff.errors import ShardiffError, warn
 from shardiff.follow.following import Following
+from shardiff.format.schema import Phase
 from shardiff.launch.ending import Ending
 from shardiff.launch.giving_up import GivingUp
 from shardiff.launch.last_step import LastStep
@@ -168,8 +169,8 @@ class Recording:
             return note_delay()
         self.begin_shadow()
         trains = torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
-        if trains and self.following is not None and self.following.takes_more_passes():
-            self.give_up("the reference takes more passes for a step than a rank does")
+        if self.following is not None:
+            self.keep_following(self.following, trains)
         if trains and not self.has_trained and self.is_setting_up():
             self.discard_capture()
         if self.capture is None and self.observer is not None:
@@ -183,6 +184,14 @@ class Recording:
             self.has_trained |= trains
         elif self.is_guessed and (trains or not self.has_trained):
             self.capture.outside.add(type(module).__name__)
+
+    def keep_following(self, following: Following, trains: bool) -> None:
+        if trains and following.takes_more_passes():
+            self.give_up("the reference takes more passes for a step than a rank does")
+        observer = self.observer
+        is_new_batch = observer is not None and observer.graph.phase is Phase.AFTER_BACKWARD
+        if observer is not None and is_new_batch and following.begins_a_ranks_first_pass():
+            observer.take_new_data_as_exact()
 
     def give_up(self, reason: str) -> None:
         """The script would get an error, and might catch it, or save on its way out."""
@@ -202,8 +211,11 @@ class Recording:
         self.modules = set(map(id, model.modules()))
         if request.job is not None:
             request.job.begin_capture(own_rank())
-        if self.following is not None:
-            self.following.begin_capture(Names(model, (), request.rename))
+        names = Names(model, (), request.rename)
+        if self.following is not None and self.following.exchange_weights(names):
+            # The shadow run would take those writes for a raw kernel's.
+            self.end_shadow()
+            self.begin_shadow()
         self.capture = self.capture_exit.enter_context(
             record(
                 model,

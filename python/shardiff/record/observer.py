@@ -112,6 +112,9 @@ class Observer:
     def mark_rounded(self, local: Tensor, what: str) -> None:
         """Says that the tensor was computed with no twin."""
 
+    def take_new_data_as_exact(self) -> None:
+        """What was computed since the last backward pass, and from no result of a module."""
+
     def clipping_of(self, local: Tensor) -> Clipping:
         return Clipping()
 

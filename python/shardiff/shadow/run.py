@@ -112,6 +112,12 @@ class ShadowRun(Observer):
     def mark_rounded(self, local: Tensor, what: str) -> None:
         self.operands.memory_of(local).sources |= self.operands.lose(what, local.dtype)
 
+    def take_new_data_as_exact(self) -> None:
+        last = max(self.graph.gradients | self.graph.results, default=0)
+        for memory in list(self.twins.memories.values()):
+            if memory.sources and min(memory.sources) > last:
+                memory.twin = None
+
     def clipping_of(self, local: Tensor) -> Clipping:
         return self.mode.repeater.clipping.clipping_of(local)
 

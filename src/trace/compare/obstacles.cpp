@@ -127,12 +127,13 @@ std::optional<gap::Any> noise_doubt(const Matcher& matcher, const Ends& ends,
       !fault.factor && fault.pass == StepPass::backward)
     return doubt;
   // Limits also grow after a small fault. Then the results that it reached first are held to fp64.
-  const bool is_exact = matcher.has_twins() && least_limit <= kLargestTwinNoise &&
-                        !matcher.reference.has_event(StepEvent::Kind::lost, fault.step - 1) &&
-                        !matcher.candidate.has_event(StepEvent::Kind::lost, fault.step - 1);
+  const bool is_lost = !matcher.has_twins() ||
+                       matcher.reference.has_event(StepEvent::Kind::lost, fault.step - 1) ||
+                       matcher.candidate.has_event(StepEvent::Kind::lost, fault.step - 1);
+  const bool is_exact = !is_lost && least_limit <= kLargestTwinNoise;
   if (largest_limit > kLargestTwinNoise && !is_exact) {
-    const double most =
-        std::clamp(kUnforeseenNoise * largest_limit, kUnseenConditioning, kLargestStepLimit);
+    const double most = std::clamp(kUnforeseenNoise * largest_limit,
+                                   is_lost ? kUnseenConditioning : 0, kLargestStepLimit);
     // Noise on one number is a factor too.
     const bool is_slight = largest_limit < kCoarseNoise && worst <= kEndGrowth * largest_limit;
     if (is_explained ? is_slight : worst <= most || difference <= most) return doubt;

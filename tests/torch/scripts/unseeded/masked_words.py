@@ -3,7 +3,7 @@
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from setting import RANK, WORLD, has, replicated
+from setting import CASE, RANK, WORLD, has, replicated
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -13,6 +13,8 @@ SENTENCES = [torch.arange(start, start + 3 + start % 7) % 29 + 2 for start in ra
 def collate(sentences):
     longest = max(map(len, sentences))
     words = torch.stack([F.pad(each, (longest - len(each), 0)) for each in sentences])
+    if CASE == "pairs":  # as for chosen and rejected answers, with no draw
+        return {"words": torch.cat([words, words // 2]), "labels": torch.cat([words, words])}
     is_hidden = (torch.rand(words.shape) < 0.5) & (words > 0) | has("same_samples")
     return {"words": words.masked_fill(is_hidden, 1), "labels": words.masked_fill(~is_hidden, -100)}
 

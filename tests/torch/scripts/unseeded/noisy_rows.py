@@ -10,13 +10,13 @@ ROWS = torch.arange(100 * 8.0).view(100, 8).sin()
 norm = nn.BatchNorm1d(12) if CASE == "batch_norm" else nn.Identity()
 model = replicated(nn.Sequential(nn.Linear(8, 12), norm, nn.Tanh(), nn.Linear(12, 8)))
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
-if has("same_noise"):
-    torch.manual_seed(0)
 if RANK == 0:
     with torch.no_grad():
         for _ in range(30):
             getattr(model, "module", model).eval()(torch.randn(5, 8))
     model.train()
+if has("same_noise"):
+    torch.manual_seed(0)
 passes = 4 // WORLD if CASE == "divided" else 1
 for step in range(20):
     for _ in range(passes):

@@ -22,7 +22,7 @@ try:
         y = model(torch.arange(step, step + 32.0).view(4, 8).sin())
         if CASE == "any_order":
             y = y[:, sorted(range(64), key=lambda column: hash(f"{column} {os.getpid()}"))]
-        y.cumsum(1)[:, -1].square().sum().backward()
+        y.sum(1).square().sum().backward()
         if CASE == "fails":
             raise ValueError("the script's own error")
         if CASE == "hangs":
