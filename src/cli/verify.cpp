@@ -80,18 +80,32 @@ Strings same_check(const Arguments& arguments, const VerifyPlan& plan) {
   return words;
 }
 
+Strings files_of_both(const VerifyPlan& plan, Json& config) {
+  Strings files = capture_files(plan.folder_of(kReferenceRun));
+  config["unsharded-files"] = files.size();
+  std::ranges::copy(capture_files(plan.folder_of(kCandidateRun)), std::back_inserter(files));
+  return files;
+}
+
+std::optional<double> wrong_factor(const VerifyPlan& plan, Json config) {
+  const Strings files = files_of_both(plan, config);
+  const Report report = check_captures(files, config);
+  const auto& step = report.as<JudgedBody>()->step;
+  return step && step->fault ? step->fault->factor : std::nullopt;
+}
+
 int verify(const Arguments& arguments) {
   Json config = config_from(arguments, {"layout"});
   if (arguments.has("sensitivity"))
     config["sensitivity"] = sensitivity_from(arguments.value("sensitivity"));
-  const VerifyPlan plan = verify_plan(arguments, config);
+  VerifyPlan plan = verify_plan(arguments, config);
+  plan.wrong_factor = [&] { return wrong_factor(plan, config); };
   Arguments shown = arguments;
   shown.all = same_check(arguments, plan);
   Output output(shown);
   const auto no_reference = record_both(plan);
-  Strings files = no_reference ? Strings{} : capture_files(plan.folder_of(kReferenceRun));
-  config["unsharded-files"] = files.size();
-  std::ranges::copy(capture_files(plan.folder_of(kCandidateRun)), std::back_inserter(files));
+  const Strings files =
+      no_reference ? capture_files(plan.folder_of(kCandidateRun)) : files_of_both(plan, config);
   if (no_reference) {
     config["unsharded-files"] = files.size();
     shown.all.erase(shown.all.begin() + 1);

@@ -97,7 +97,7 @@ std::vector<Finding> causes_of(const StepJudgement& step) {
 Strings notes_of(const StepJudgement& step) {
   Strings notes;
   for (const auto& remark : step.remarks) notes.push_back(note_for(remark));
-  if (step.sensitivity > kTwinGrowth * kTwinLimit) {
+  if (step.sensitivity > kTwinGrowth * kTwinLimit && std::isfinite(step.sensitivity)) {
     for (const TwinLoss& loss : step.lost_twins) notes.push_back(note_for(loss, step.sensitivity));
   }
   if (!step.fault) notes.insert(notes.end(), step.layers.notes.begin(), step.layers.notes.end());

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <chrono>
+#include <cmath>
 #include <cstring>
 #include <filesystem>
 #include <fstream>
@@ -16,6 +17,7 @@
 #include "shardiff/io/tensor_file.hpp"
 #include "shardiff/io/text_file.hpp"
 #include "shardiff/numeric/error.hpp"
+#include "shardiff/trace/limits.hpp"
 
 namespace shardiff {
 namespace {
@@ -44,19 +46,30 @@ void show_end_of(const path& log, std::uintmax_t size) {
     std::fputs(fmt::format("  | {}\n", printable(*line)).c_str(), stderr);
 }
 
+Json manifest_in(const path& file) {
+  const TensorFile contents = read_tensor_file(file);
+  if (!contents.metadata.contains("shardiff"))
+    throw InputError("{} is not a capture. Give another --dir", file.string());
+  return parse_json(contents.metadata.at("shardiff"), file.string());
+}
+
 // Each of a folder's files that is named as a rank's, with how many the capture should have.
 std::map<path, Index> captures_in(const path& folder) {
   std::map<path, Index> found;
   for (const auto& entry : std::filesystem::directory_iterator(folder)) {
-    if (!name_matches("rank*.safetensors", entry.path().filename().string())) continue;
-    const TensorFile file = read_tensor_file(entry.path());
-    if (!file.metadata.contains("shardiff"))
-      throw InputError("{} is not a capture. Give another --dir", entry.path().string());
-    found[entry.path()] =
-        parse_json(file.metadata.at("shardiff"), entry.path().string()).at("world");
+    if (name_matches("rank*.safetensors", entry.path().filename().string()))
+      found[entry.path()] = manifest_in(entry.path()).at("world");
   }
   return found;
 }
+
+// The number that backward() was first called on, or NaN.
+double first_loss(const Json& manifest) {
+  const Json& losses = manifest.at("step").at("losses");
+  return losses.empty() ? NAN : losses.front().at("twin").get<double>();
+}
+
+bool is_same_loss(double a, double b) { return std::abs(a - b) <= kSameSetting * std::abs(a); }
 
 void remove_captures(const path& folder) {
   for (const auto& [file, world] : captures_in(folder)) std::filesystem::remove(file);
@@ -146,6 +159,11 @@ class Verification {
       result = run(*reference, role);
     }
     if (plan_.reference || is_repeated) require(kReferenceRun, result);
+    if (result.ranks > 0 && has_loss_that_grows(*reference, role))
+      return Missing{
+          "The loss is no mean over the samples that it is given, so one process cannot "
+          "simply take the batches of all ranks as one",
+          "Give a --reference whose own batch size is that of all ranks together."};
     if (result.ranks > 0) return std::nullopt;
     show_failure(kReferenceRun, result);
     return Missing{"With the same arguments in one process, the script " + result.failure,
@@ -160,6 +178,31 @@ class Verification {
 
   [[nodiscard]] Invocation given_reference() const {
     return {plan_.reference ? Strings{"/bin/sh", "-c", *plan_.reference} : plan_.command};
+  }
+
+  // A loss that divides by a flag's batch size grows with the batch that the reference was given.
+  // One that the ranks divide by their number looks the same, until it is run on rank 0's batch.
+  [[nodiscard]] bool has_loss_that_grows(const Invocation& reference, RunRole role) const {
+    const auto manifest_of = [&](std::string_view run) {
+      return manifest_in(rank_file(plan_.folder_of(run), 0));
+    };
+    const Json whole = manifest_of(kReferenceRun);
+    const double times = whole.value("launch", Json::object()).value("enlarged", 1.0);
+    if (times < 2) return false;
+    double mean = 0;
+    for (const auto& [file, world] : captures_in(plan_.folder_of(kCandidateRun)))
+      mean += first_loss(manifest_in(file)) / static_cast<double>(world);
+    if (!is_same_loss(first_loss(whole), times * mean)) return false;
+    if (!is_same_loss(plan_.wrong_factor().value_or(0), 1 / times)) return false;
+    const path folder = plan_.folder_of(kReferenceRun);
+    std::filesystem::rename(rank_file(folder, 0), work_ / "whole");
+    role.in_turn = true;
+    const bool grows =
+        run(reference, role).ranks > 0 && is_same_loss(first_loss(manifest_of(kReferenceRun)),
+                                                       first_loss(manifest_of(kCandidateRun)));
+    remove_captures(folder);
+    if (!grows) std::filesystem::rename(work_ / "whole", rank_file(folder, 0));
+    return grows;
   }
 
   void show_failure(std::string_view run, const RunResult& result) const {

@@ -100,6 +100,11 @@ class Following(Verifying):
     def test_draws_hide_no_fault(self):
         self.assert_fault("noisy_rows", "same_noise", "duplicate-data", "randn_like")
 
+    def test_a_loss_that_grows_with_the_batch_is_told_from_one_that_is_divided_twice(self):
+        report = self.verify(command("noisy_rows", "by_the_flags_size"), status=4)
+        self.assertIn("no mean over the samples", report["missing"][0]["what"])
+        self.assert_fault("noisy_rows", "divided_twice", "wrong-scale")
+
     def test_data_that_cannot_be_followed_is_named(self):
         missing = self.verify(command("noisy_rows", "in_order"), status=4)["missing"]
         self.assertIn("noisy_rows.py:", missing[-1]["what"])
@@ -175,6 +180,10 @@ class Launchers(Verifying):
         self.env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
         launcher = "mpirun --allow-run-as-root --oversubscribe --mca btl self -n 2"
         self.verify([launcher, *command("noisy_rows", "ok", 1)])
+
+    def test_a_reference_does_not_wait_for_ranks_that_never_come(self):
+        report = self.verify(command("noisy_rows", "always_two_ranks"), status=4)
+        self.assertIn("in one process, the script failed", report["missing"][0]["what"])
 
     def test_a_script_that_spawns_its_ranks_needs_a_reference(self):
         pipeline = [Path(TORCH_PYTHON), SCRIPTS / "pipeline.py"]

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string_view>
 
@@ -18,6 +19,8 @@ struct VerifyPlan {
   std::optional<Index> reference_skip;
   bool splits_batch_norm = false;
   double patience = 0;  // seconds in which a run must show some progress
+  // Judges the two captures. Gives the factor, if one is all that is wrong.
+  std::function<std::optional<double>()> wrong_factor{};
   std::string_view package;
   std::string_view sitecustomize;
 

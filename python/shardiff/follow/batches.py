@@ -109,7 +109,7 @@ class Batches:
         number, collate = self.number_of(loader), loader.collate_fn
         stream = f"batches {number} {self.epochs[number]}"
         self.epochs[number] += 1
-        iterator.shardiff_epoch = Epoch(stream, self.followed(stream, collate))
+        iterator.shardiff_epoch = Epoch(stream, self.followed(stream, loader))
         if self.trail.leads and loader.batch_sampler is not None and collate is not default_collate:
             setattr(iterator, LOADER_COLLATE, KeepingSamples(collate))
 
@@ -135,7 +135,7 @@ class Batches:
         items = self.trail.items(stream, number)
         return distinct({r: b for r, b in items.items() if b is not None}, lambda b: b.collated)
 
-    def followed(self, stream: str, collate: Callable[[Any], Any]) -> Iterator[Batch | None]:
+    def followed(self, stream: str, loader: Any) -> Iterator[Batch | None]:
         """None stands for the end of an epoch. It ends where the ranks were stopped."""
         trail = self.trail
         for number in count():
@@ -152,7 +152,10 @@ class Batches:
                 yield from batches
             else:
                 trail.note_join()
-                yield Batch(self.join(batches, collate))
+                own_size = getattr(loader.batch_sampler, "batch_size", None) or trail.share_size
+                if own_size < len(batches) * trail.share_size:
+                    trail.facts.setdefault("enlarged", len(batches))
+                yield Batch(self.join(batches, loader.collate_fn))
 
     def description(self, batches: list[Batch]) -> str:
         if len(batches) == 1:

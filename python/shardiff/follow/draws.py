@@ -14,7 +14,6 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -88,8 +87,9 @@ class Draws:
             wrap_attribute(cleanup, torch, name, partial(self.new_tensor, name))
         for name in IN_PLACE:
             wrap_attribute(cleanup, Tensor, name, partial(self.in_place, name))
-        for name in OF_NUMPY:
-            wrap_attribute(cleanup, np.random, name, partial(self.new_array, name))
+        numpy_random = sys.modules.get("numpy.random")
+        for name in OF_NUMPY if numpy_random else ():
+            wrap_attribute(cleanup, numpy_random, name, partial(self.new_array, name))
 
     def is_watching(self) -> bool:
         is_own = os.getpid() == self.process and is_mode_enabled() and not self.is_loading()
@@ -122,7 +122,7 @@ class Draws:
         return original(target, *args, **kwargs)
 
     def new_array(self, name: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        own = original(*args, **kwargs)
+        own, np = original(*args, **kwargs), sys.modules["numpy"]
         if not self.is_watching() or not isinstance(own, np.ndarray) or own.dtype.kind not in "if":
             return own
         with unobserved():
@@ -181,8 +181,10 @@ class Draws:
         is_batch = len(own) == trail.share_size if trail.shares else not self.is_in_model()
         if not may_grow or not is_batch or any(part.shape != own.shape for part in parts):
             return None
+        parts = of_shares if len(of_shares) > 1 else parts
         trail.note_join()
-        return torch.cat(of_shares if len(of_shares) > 1 else parts)
+        trail.facts.setdefault("enlarged", len(parts))
+        return torch.cat(parts)
 
     def in_turn(self, name: str, stream: str, number: int, frames: list[Frame]) -> Tensor | None:
         trail = self.trail

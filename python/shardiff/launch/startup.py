@@ -6,6 +6,7 @@ Launchers import torch too. They must not wait for the recorder, which takes sec
 from __future__ import annotations
 
 import atexit
+import inspect
 import multiprocessing.process
 import sys
 import threading
@@ -16,12 +17,15 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+import torch.distributed as dist
 
+from shardiff.errors import ShardiffError
 from shardiff.launch.seeds import seed_generators
-from shardiff.launch.verify_job import VerifyJob
+from shardiff.launch.verify_job import ONE_PROCESS, VerifyJob
 
 SIGNS = ExitStack()  # the patches that wait for a sign
 OWNERS = (
+    (dist, "init_process_group"),
     (torch.nn.Module, "__init__"),
     (torch.nn.Module, "__setstate__"),  # a whole model is unpickled
     (torch.utils.data.DataLoader, "__init__"),
@@ -40,9 +44,9 @@ def is_importing_torch() -> bool:
     return False
 
 
-def is_sign(subject: Any) -> bool:
+def is_sign(arguments: tuple[Any, ...]) -> bool:
     """Daemons are the workers of loaders and pools."""
-    processes = (multiprocessing.current_process(), subject)
+    processes = (multiprocessing.current_process(), *arguments[:1])
     has_daemon = any(
         isinstance(p, multiprocessing.process.BaseProcess) and p.daemon for p in processes
     )
@@ -50,9 +54,25 @@ def is_sign(subject: Any) -> bool:
     return is_main and not has_daemon and not is_importing_torch()
 
 
+def refuse_other_ranks() -> None:
+    """A script that has their number from a flag would wait for them until it timed out."""
+    original = dist.init_process_group
+
+    @wraps(original)
+    def init_process_group(*args: Any, **kwargs: Any) -> None:
+        world = inspect.signature(original).bind(*args, **kwargs).arguments.get("world_size", 1)
+        if world > 1:
+            raise ShardiffError(f"the script asks for {world} ranks, and was started alone")
+        original(*args, **kwargs)
+
+    dist.init_process_group = init_process_group
+
+
 def arm(environment: dict[str, str], folder: str, first_states: dict[str, Any]) -> None:
     """`environment` and `folder` are those that the process began with."""
     seed_generators(first_states)
+    if ONE_PROCESS in environment:
+        refuse_other_ranks()
     job = VerifyJob.of_this_process(environment, folder)
 
     def tell_of_error() -> None:
@@ -61,18 +81,22 @@ def arm(environment: dict[str, str], folder: str, first_states: dict[str, Any]) 
 
     atexit.register(tell_of_error)
 
+    is_waiting = [True]
+    SIGNS.callback(is_waiting.clear)
+
     def wait_in(owner: Any, name: str) -> None:
         original = getattr(owner, name)
 
         @wraps(original)
-        def begin(subject: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if not is_sign(subject):
-                return original(subject, *args, **kwargs)
+        def begin(*args: Any, **kwargs: Any) -> Any:
+            # The script may have imported this function by its name.
+            if not is_waiting or not is_sign(args):
+                return original(*args, **kwargs)
             SIGNS.close()
             from shardiff.launch.running import watch_this_process
 
             watch_this_process(job.request())
-            return getattr(owner, name)(subject, *args, **kwargs)
+            return getattr(owner, name)(*args, **kwargs)
 
         SIGNS.enter_context(patch.object(owner, name, begin))
 

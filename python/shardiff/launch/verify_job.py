@@ -30,7 +30,10 @@ RANK_COUNTS = [
     "OMPI_COMM_WORLD_LOCAL_SIZE",
     "SLURM_NTASKS",
     "SLURM_NNODES",
+    "LT_DEVICES",
+    "LT_NUM_NODES",
 ]
+ONE_PROCESS = "SHARDIFF_ONE_PROCESS"  # set where verify has taken the launcher away
 FIRST_RANKS = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 LAUNCHERS_OWN = ("TORCHELASTIC_", "OMPI_", "PMIX_", "PMI_")  # that launcher is gone by then
 
@@ -44,6 +47,7 @@ def for_one_process(environment: dict[str, str]) -> dict[str, str]:
     }
     # With several GPUs, transformers' Trainer would use them all.
     kept["CUDA_VISIBLE_DEVICES"] = kept.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+    kept[ONE_PROCESS] = "1"
     return kept | ({"MASTER_ADDR": "127.0.0.1"} if "MASTER_ADDR" in kept else {})
 
 

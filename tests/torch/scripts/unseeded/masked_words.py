@@ -14,7 +14,8 @@ def collate(sentences):
     longest = max(map(len, sentences))
     words = torch.stack([F.pad(each, (longest - len(each), 0)) for each in sentences])
     if CASE == "pairs":  # as for chosen and rejected answers, with no draw
-        return {"words": torch.cat([words, words // 2]), "labels": torch.cat([words, words])}
+        labels = words.masked_fill(words == 0, -100)
+        return {"words": torch.cat([words, words // 2]), "labels": torch.cat([labels, labels])}
     is_hidden = (torch.rand(words.shape) < 0.5) & (words > 0) | has("same_samples")
     return {"words": words.masked_fill(is_hidden, 1), "labels": words.masked_fill(~is_hidden, -100)}
 

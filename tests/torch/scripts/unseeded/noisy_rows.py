@@ -23,6 +23,7 @@ for step in range(20):
         rows = np.random.randint(100, size=4)
         clean = ROWS[step + 20 * RANK :][:4] if CASE == "in_order" else ROWS[rows]
         noise = torch.randn_like(clean) * (CASE != "in_order")
-        (F.mse_loss(model(clean + noise), clean) / passes).backward()
+        loss = F.mse_loss(model(clean + noise), clean) / passes / (1 + has("divided_twice"))
+        (loss * len(clean) / 4 if CASE == "by_the_flags_size" else loss).backward()
     optimizer.step()
     optimizer.zero_grad()

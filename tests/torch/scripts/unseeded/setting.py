@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 CASE = sys.argv[1]
 RANK = int(os.environ.get("RANK", os.environ.get("OMPI_COMM_WORLD_RANK", 0)))
 WORLD = int(os.environ.get("WORLD_SIZE", os.environ.get("OMPI_COMM_WORLD_SIZE", 1)))
+WORLD = 2 if CASE == "always_two_ranks" else WORLD
 if WORLD > 1:
     dist.init_process_group("gloo", rank=RANK, world_size=WORLD)
 
