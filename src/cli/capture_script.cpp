@@ -1,8 +1,6 @@
 #include "command.hpp"
+#include "embedded.hpp"
 #include "shardiff/io/output_file.hpp"
-
-// shardiff_capture.py, embedded by the build and ended by a zero byte.
-extern "C" const char shardiff_capture_script[];
 
 namespace shardiff {
 namespace {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "command.hpp"
+#include "embedded.hpp"
 #include "output.hpp"
 #include "shardiff/capture/capture.hpp"
 #include "shardiff/judge/options.hpp"
@@ -10,10 +11,6 @@
 #include "shardiff/ops/registry.hpp"
 #include "shardiff/study/check.hpp"
 #include "shardiff/study/source_files.hpp"
-
-// Embedded by the build, and ended by a zero byte.
-extern "C" const char shardiff_capture_script[];
-extern "C" const char shardiff_sitecustomize[];
 
 namespace shardiff {
 namespace {

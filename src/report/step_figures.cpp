@@ -57,7 +57,7 @@ std::string depth_chart(const StepEntry& step, StepPass pass) {
                point.tensor.starts_with(place->module + '/');
       });
   }
-  if (fault != points.end()) {
+  if (step.fault && fault != points.end()) {
     const double x = x_of(fault - points.begin());
     chart.line({{x, 0}, {x, 1}}, "fault");
     // The curves have no parameters, so they stay flat at such a fault.

@@ -261,7 +261,7 @@ class Verification {
     }
   }
 
-  RunResult run(Invocation invocation, const RunRole& role) const {
+  [[nodiscard]] RunResult run(Invocation invocation, const RunRole& role) const {
     const std::string how = role.in_turn ? " again, with the ranks' batches in turn" : "";
     tell_user(
         fmt::format("running the {}{}", role.name == kCandidateRun ? "command" : role.name, how));

@@ -221,9 +221,10 @@ class StepJudge {
     }
     for (const SharedParameter& buffer : starts_.shared) {
       const Place& place = culprit.fault.place;
-      if (buffer.may_follow_batch && buffer.comparison.mismatch &&
-          culprit.stage == Culprit::Stage::forward && place == in_module(owner_of(buffer.name)))
-        return diagnose({Culprit::Stage::start, buffer.comparison.mismatch->fault}, {}, 0);
+      const auto& mismatch = buffer.comparison.mismatch;
+      if (buffer.may_follow_batch && mismatch && culprit.stage == Culprit::Stage::forward &&
+          place == in_module(owner_of(buffer.name)))
+        return diagnose({Culprit::Stage::start, mismatch->fault}, {}, 0);
     }
     return report_unless_noise(culprit, ends, step);
   }

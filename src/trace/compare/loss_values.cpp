@@ -218,10 +218,11 @@ class LossTest {
                             ? 0
                             : least_difference(own, theirs, factors_, limit, size);
     if (difference > limit) difference = std::min(difference, gap_by_terms(parts, limit) / size);
+    const LossPart& first = own.front();
     const bool same_bits =
-        difference <= kTwinLimit && std::ranges::all_of(theirs, [&](const auto& part) {
-          return std::abs(part.error - own.front().error) <= kStoredErrorNoise * part.error ||
-                 std::abs(part.value - own.front().value) > tolerance;
+        difference <= kTwinLimit && std::ranges::all_of(theirs, [&](const LossPart& part) {
+          return std::abs(part.error - first.error) <= kStoredErrorNoise * part.error ||
+                 std::abs(part.value - first.value) > tolerance;
         });
     EndComparison& comparison = ends_.emplace_back(
         EndComparison{{name, ResultKind::loss, step_ + 1,

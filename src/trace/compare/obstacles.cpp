@@ -120,7 +120,7 @@ std::optional<gap::Any> noise_doubt(const Matcher& matcher, const Ends& ends,
     least_limit = std::min(least_limit, end.result.limit);
   }
   const double difference = fault.difference.value_or(worst);
-  const gap::WithinNoise doubt{fault.tensor, difference, false};
+  gap::WithinNoise doubt{fault.tensor, difference, false};
   // Once coarse updates have parted the weights, ReLUs and poolings choose otherwise, and whole
   // rows change. Only one factor stands out from that.
   if (!matcher.has_twins() && fault.step > 1 && largest_limit >= kLargestStepLimit &&

@@ -288,7 +288,7 @@ class StateTest {
     const bool is_average = name.first == Role::average;
     const double tolerance =
         is_average
-            ? std::max(kExactAverage, noise.lost ? kEndGrowth * unit_of(first.dtype) : 0) * size +
+            ? (std::max(kExactAverage, noise.lost ? kEndGrowth * unit_of(first.dtype) : 0) * size) +
                   ends_.drift_of(name.second)
             : std::max({noise.limit(kRowGrowth, 0) * size, noise.lost ? kRowGrowth * error : 0,
                         matcher_.twin_error_beside(error, size)});
