@@ -33,6 +33,11 @@ def are_equal(first: Any, second: Any) -> bool:
     )
 
 
+def to_own_gpu(storage: Any, device: str) -> Any:
+    """The reference sees one GPU. None leaves the storage where it was."""
+    return storage.cuda() if device.startswith("cuda") else None
+
+
 def distinct(items: Items, key: Callable[[Any], Any] = lambda item: item) -> Items:
     """Tensor-parallel ranks have the same data, which counts once."""
     kept: Items = {}
@@ -83,7 +88,7 @@ class Trail:
         paths = {rank: self.path(stream, number, rank) for rank in range(self.job.follows)}
         with unobserved():
             return {
-                rank: torch.load(path, map_location="cpu", weights_only=False)
+                rank: torch.load(path, map_location=to_own_gpu, weights_only=False)
                 for rank, path in paths.items()
                 if path.exists()
             }
