@@ -141,7 +141,7 @@ class Run(Case):
 
     def test_every_command_has_help_with_examples_that_it_accepts(self):
         commands = re.findall(r"^  ([a-z-]+)  ", self.shardiff("--help").stdout, re.MULTILINE)
-        self.assertEqual(len(commands), 11)
+        self.assertEqual(len(commands), 12)
         for command in commands:
             text = self.shardiff(command, "--help").stdout
             examples = re.findall(

@@ -39,12 +39,12 @@ TEST_CASE("every fault that --inject plants is named, and nothing else") {
   }
 }
 
-TEST_CASE("every fault has a remedy, and of the kinds of rounding only narrow partial sums") {
+TEST_CASE("every fault has a remedy, and of the kinds of rounding only those that can be avoided") {
   for (const auto& word : spellings<Cause>()) {
     const auto cause = parse_word<Cause>(word);
     INFO(word);
-    CHECK(remedy_for(cause).empty() !=
-          (is_fault(verdict_of(cause)) || cause == Cause::narrow_partials));
+    const bool is_avoidable = cause == Cause::narrow_partials || cause == Cause::nondeterministic;
+    CHECK(remedy_for(cause).empty() != (is_fault(verdict_of(cause)) || is_avoidable));
   }
 }
 

@@ -197,6 +197,11 @@ class Twins(Case):
     def test_a_ratio_of_integers_is_wide(self):
         self.assertEqual(float(twin_of(lambda: torch.tensor(1) / torch.tensor(3))[0]), 1 / 3)
 
+    def test_a_tensor_that_is_made_of_tensors_has_their_twins(self):
+        x = torch.randn(5)
+        twin, _ = twin_of(lambda x: torch.tensor([[x[0] / 3, x[1] / 7]]), x)
+        self.assertEqual(twin.tolist(), [[float(x[0]) / 3, float(x[1]) / 7]])
+
     def test_a_deep_copy_has_the_twin_too(self):
         x = torch.randn(5)
         twin, events = twin_of(lambda x: copy.deepcopy((x / 3)[1:]) + 0, x)

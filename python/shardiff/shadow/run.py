@@ -154,10 +154,9 @@ class ShadowRun(Observer):
         return tensor
 
     def note_literal(self, tensor: Tensor, data: Any) -> None:
+        twins = tree_map(self.python_values, data)
         with unobserved():
-            exact = tree_map(
-                lambda x: self.python_values(x).item() if isinstance(x, Tensor) else x, data
-            )
+            exact = tree_map(lambda x: x.item() if isinstance(x, Tensor) else x, twins)
             dtype = torch.complex128 if tensor.is_complex() else torch.float64
             wide = NEW_TENSOR(exact, dtype=dtype, device=tensor.device)
             memory = self.twins.add(tensor)
