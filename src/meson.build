@@ -196,6 +196,7 @@ describing = files(
   'study/remedies.cpp',
   'study/replay.cpp',
   'study/run.cpp',
+  'study/script_runs.cpp',
   'study/shrink.cpp',
   'study/source_files.cpp',
   'study/summary.cpp',

@@ -84,11 +84,9 @@ Strings files_of_both(const VerifyPlan& plan, Json& config) {
   return files;
 }
 
-std::optional<double> wrong_factor(const VerifyPlan& plan, Json config) {
+StepJudgement judge_both(const VerifyPlan& plan, Json config) {
   const Strings files = files_of_both(plan, config);
-  const Report report = check_captures(files, config);
-  const auto& step = report.as<JudgedBody>()->step;
-  return step && step->fault ? step->fault->factor : std::nullopt;
+  return judge_capture_files(files, config);
 }
 
 int verify(const Arguments& arguments) {
@@ -96,7 +94,7 @@ int verify(const Arguments& arguments) {
   if (arguments.has("sensitivity"))
     config["sensitivity"] = sensitivity_from(arguments.value("sensitivity"));
   VerifyPlan plan = verify_plan(arguments, config);
-  plan.wrong_factor = [&] { return wrong_factor(plan, config); };
+  plan.judge = [&] { return judge_both(plan, config); };
   Arguments shown = arguments;
   shown.all = same_check(arguments, plan);
   Output output(shown);

@@ -236,6 +236,9 @@ Missing missing_for(const gap::RanEagerly& found) {
 }
 
 Missing missing_for(const gap::NotFollowed& found) {
+  if (found.step > 1)
+    return {"The runs had the same data in step 1, so their readers advance differently",
+            "Check that each rank's position moves on by the batch of all ranks together."};
   return {fmt::format("That data{} comes from no DataLoader, and from no random draw that the "
                       "reference could take over",
                       found.call ? fmt::format(", which the model gets at {}:{},", found.call->file,

@@ -204,7 +204,18 @@ StepJudgement judge_captures(Capture& full, Capture& sharded, const Json& config
   return judge_steps(*full.graph, *sharded.graph, std::move(options));
 }
 
+Strings::const_iterator first_sharded(const Strings& files, const Json& config) {
+  return files.begin() +
+         std::clamp(config.at("unsharded-files").get<Index>(), Index{1}, std::ssize(files));
+}
+
 }  // namespace
+
+StepJudgement judge_capture_files(const Strings& files, const Json& config) {
+  Capture full = read_capture({files.begin(), first_sharded(files, config)});
+  Capture sharded = read_capture({first_sharded(files, config), files.end()});
+  return judge_captures(full, sharded, config);
+}
 
 Report check_without_reference(const Strings& files, const Json& config, const Missing& why) {
   const Capture capture = read_capture(files);
@@ -219,8 +230,7 @@ Report check_without_reference(const Strings& files, const Json& config, const M
 }
 
 Report check_captures(const Strings& files, const Json& config) {
-  const auto split_at = files.begin() + std::clamp(config.at("unsharded-files").get<Index>(),
-                                                   Index{1}, std::ssize(files));
+  const auto split_at = first_sharded(files, config);
   Capture full = read_capture({files.begin(), split_at});
   if (split_at == files.end()) return check_alone(full, config);
   Capture sharded = read_capture({split_at, files.end()});

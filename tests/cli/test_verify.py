@@ -105,10 +105,26 @@ class Following(Verifying):
         self.assertIn("no mean over the samples", report["missing"][0]["what"])
         self.assert_fault("noisy_rows", "divided_twice", "wrong-scale")
 
+    def test_batches_from_a_scripts_own_reader(self):
+        for script, case in (("token_file", "ok"), ("noisy_rows", "in_order")):
+            self.assertIn(script, adjusted(self.verify(command(script, case)))["samples"])
+        self.verify(command("token_file", "weights_from_numpy"))
+
+    def test_a_reader_hides_no_fault(self):
+        self.assert_fault("token_file", "same_offset", "duplicate-data")
+        self.assert_fault("token_file", "some_labels_ignored", "token-weights")
+
     def test_data_that_cannot_be_followed_is_named(self):
-        missing = self.verify(command("noisy_rows", "in_order"), status=4)["missing"]
-        self.assertIn("noisy_rows.py:", missing[-1]["what"])
+        missing = self.verify(command("token_file", "other_lengths"), status=4)["missing"]
+        self.assertIn("token_file.py:", missing[-1]["what"])
         self.assertIn("--reference", missing[-1]["remedy"])
+
+    def test_drawn_weights_in_fsdps_flat_shards(self):
+        self.assertIn("weights", adjusted(self.verify(command("token_file", "fsdp"))))
+
+    def test_steps_that_are_skipped_leave_other_weights(self):
+        report = self.verify(command("noisy_rows", "ok"), "--skip 2", status=4)
+        self.assertIn("steps that were skipped", report["missing"][0]["what"])
 
     def test_batch_norm_is_named_and_can_be_allowed(self):
         self.assert_fault("noisy_rows", "batch_norm", "local-statistics")

@@ -3,6 +3,7 @@
 #include "shardiff/config/json.hpp"
 #include "shardiff/numeric/text.hpp"
 #include "shardiff/report/report.hpp"
+#include "shardiff/trace/step_judgement.hpp"
 
 // Reports on the user's own files. `config` holds the command's flags, and goes into the report.
 namespace shardiff {
@@ -12,6 +13,9 @@ namespace shardiff {
 
 // The first "unsharded-files" of them are the unsharded capture, and the rest the sharded one.
 [[nodiscard]] Report check_captures(const Strings& files, const Json& config);
+
+// Likewise, before it is put into words. There must be two.
+[[nodiscard]] StepJudgement judge_capture_files(const Strings& files, const Json& config);
 
 // What one capture proves by itself, or else `why` there is no other.
 [[nodiscard]] Report check_without_reference(const Strings& files, const Json& config,

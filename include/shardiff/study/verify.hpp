@@ -4,8 +4,8 @@
 #include <optional>
 #include <string_view>
 
-#include "shardiff/judge/judgement.hpp"
 #include "shardiff/numeric/text.hpp"
+#include "shardiff/trace/step_judgement.hpp"
 
 // Records a command and its reference. python/shardiff/launch/verify_job.py is the other end.
 namespace shardiff {
@@ -18,9 +18,8 @@ struct VerifyPlan {
   Index skip = 0;
   std::optional<Index> reference_skip;
   bool splits_batch_norm = false;
-  double patience = 0;  // seconds in which a run must show some progress
-  // Judges the two captures. Gives the factor, if one is all that is wrong.
-  std::function<std::optional<double>()> wrong_factor{};
+  double patience = 0;                     // seconds in which a run must show some progress
+  std::function<StepJudgement()> judge{};  // the captures that are there by now
   std::string_view package;
   std::string_view sitecustomize;
 

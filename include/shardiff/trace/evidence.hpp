@@ -372,6 +372,7 @@ struct RanEagerly {
 };
 struct NotFollowed {
   std::optional<SourceFrame> call;  // of the model
+  Index step;
 };
 struct GuessedLayouts {
   Strings names;

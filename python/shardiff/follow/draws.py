@@ -78,6 +78,7 @@ class Draws:
     def __init__(self, trail: Trail, is_loading: Callable[[], bool]) -> None:
         self.trail, self.is_loading = trail, is_loading
         self.is_in_model: Callable[[], bool] = lambda: False
+        self.before_use: Callable[[str, Any], None] = lambda _user, _arguments: None
         self.has_passes = False  # before the first, a write in place may be a weight's start
         self.process = os.getpid()
         self.lines: list[str] = []
@@ -101,6 +102,7 @@ class Draws:
         takes_values = given and not name.endswith("_like")
         if not self.is_watching() or takes_values or not all(map(has_values, given)):
             return original(*args, **kwargs)
+        self.before_use(name, given)
         with unobserved():
             own = original(*args, **kwargs)
         taken = self.exchange(name, own, may_grow=not given)

@@ -22,6 +22,7 @@ from shardiff.compat import is_initialised
 from shardiff.follow.batches import Batches
 from shardiff.follow.drawn import Origins
 from shardiff.follow.draws import Draws
+from shardiff.follow.readers import Readers
 from shardiff.follow.trail import Trail
 from shardiff.follow.weights import leave_weights, shards_by_name, take_weights
 from shardiff.launch.model_search import has_parameters, outermost
@@ -38,6 +39,8 @@ class Following:
         self.origins, self.batches = Origins(), Batches(self.trail)
         self.draws = Draws(self.trail, self.batches.is_loading)
         self.draws.is_in_model = is_in_model
+        self.readers = Readers(self.trail, lambda: not is_in_model())
+        self.draws.before_use = self.readers.before_use
         self.is_training = False
         self.modules: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
         self.streams: WeakKeyDictionary[Optimizer, str] = WeakKeyDictionary()
@@ -50,6 +53,8 @@ class Following:
     def watch(self, cleanup: ExitStack) -> None:
         cleanup.push(self.cleanup)
         self.batches.watch(self.cleanup)
+        if self.trail.job.follows_readers:
+            self.readers.watch(self.cleanup)
         self.origins.begin()
         self.cleanup.callback(self.origins.end)
         wrap_attribute(self.cleanup, nn.Module, "__init__", self.make_module)
@@ -65,6 +70,8 @@ class Following:
         if not self.is_training:
             self.is_training = True
             self.draws.watch(self.cleanup)
+            if self.trail.job.follows_readers:
+                self.readers.begin_training()
             if self.trail.job.splits_batch_norm:
                 wrap_attribute(self.cleanup, torch.nn.functional, "batch_norm", self.batch_norm)
 

@@ -76,7 +76,7 @@ def whole_of(pieces: list[Piece], own: Tensor) -> tuple[Tensor, bool] | None:
     parts = list(distinct(dict(enumerate(piece.values for piece in pieces))).values())
     if sum(part.numel() for part in parts) != own.numel():
         return None
-    if first.is_flat:
+    if first.is_flat or first.values.dim() == 1 < own.dim():  # FSDP's use_orig_params
         return torch.cat(parts).view(own.shape), False
     cuts = [d for d in range(own.dim()) if first.values.shape[d : d + 1] != own.shape[d : d + 1]]
     if len(cuts) != 1 or any(part.dim() != own.dim() for part in parts):
@@ -132,7 +132,10 @@ def take_weights(trail: Trail, origins: Origins, shards: dict[str, LocalShard]) 
             pieces = [piece for piece in pieces if piece.values.numel()]
             found = whole_of(pieces, own) if pieces and own.numel() else None
             if found is None:
-                lacking += [name] * (origin is Origin.DRAWN and not pieces)
+                # Too few values are a fault, such as equal shards, and are left to the judge.
+                parts = distinct(dict(enumerate(piece.values for piece in pieces))).values()
+                are_too_few = 0 < sum(part.numel() for part in parts) < own.numel()
+                lacking += [name] * (origin is Origin.DRAWN and not are_too_few)
             elif has_same_values(found[0], own):
                 continue
             elif origin is Origin.LOADED:

@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardiff.binary import BAD_INPUT, PASSED
@@ -83,6 +83,9 @@ class Recording:
     @property
     def is_saved(self) -> bool:
         return self.ending is not None
+
+    def twin_of(self, local: Tensor) -> Tensor | None:
+        return None if self.observer is None else self.observer.twin(local)
 
     def is_setting_up(self) -> bool:
         """Until a gradient arrives, what has run may have been a trial or an evaluation."""

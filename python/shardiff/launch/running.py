@@ -92,6 +92,7 @@ class Watch:
         job = self.recording.request.job
         if job is not None and (job.leads or job.follows > 1):
             self.recording.following = Following(job, lambda: self.depth > 0)
+            self.recording.following.readers.twin_of = self.recording.twin_of
             self.recording.following.watch(PATCHES)
 
     def is_between_passes(self) -> bool:
@@ -100,12 +101,18 @@ class Watch:
     def call_module(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not self.is_between_passes():
             return original(module, *args, **kwargs)
+        following = self.recording.following
         self.recording.before_pass(module)
+        if following is not None:
+            following.readers.before_module(module, (args, kwargs))
         self.depth += 1
         try:
-            return original(module, *args, **kwargs)
+            result = original(module, *args, **kwargs)
         finally:
             self.depth -= 1
+        if following is not None:
+            following.readers.after_module(result)
+        return result
 
     def make_optimizer(self, original: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)

@@ -59,6 +59,7 @@ class VerifyJob:
     leads: bool  # another run may follow it
     follows: int  # the number of ranks that it may follow, or 0
     in_turn: bool  # it takes their batches one after another, and not together
+    follows_readers: bool  # batches are also taken where no DataLoader gives them
     splits_batch_norm: bool
     is_repeated: bool  # the command ran before, as it is
     command: list[str]

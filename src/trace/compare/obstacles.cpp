@@ -164,7 +164,7 @@ void add_obstacles(const Matcher& matcher, Index step, std::vector<gap::Any>& ga
   if (const StepGraph& graph = matcher.candidate;
       graph.launch.is_verified && !graph.calls.empty() && std::ranges::any_of(gaps, is_of_data)) {
     const auto frames = graph.frames_of(graph.calls.front().stack);
-    add(gap::NotFollowed{frames.empty() ? std::nullopt : std::optional(frames.front())});
+    add(gap::NotFollowed{frames.empty() ? std::nullopt : std::optional(frames.front()), step + 1});
   }
   for (const std::size_t side : {kReference, kCandidate}) {
     for (const StepEvent& event : matcher.side(side).events) {
