@@ -122,6 +122,10 @@ foreach name, is_quick : {
   'python/test_small_tensors.py': false,
   'python/test_graph.py': true,
   'torch/test_mutations.py': false,
+  'triton/test_interpreted.py': true,
+  'triton/test_compiled.py': false,
+  'triton/test_liger.py': false,
+  'python/test_wide_forms.py': true,
   'device': false,
 }
   test(

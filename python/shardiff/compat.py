@@ -8,12 +8,13 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
+import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch._C import DispatchKey, DispatchKeySet, Future
 from torch._C._distributed_c10d import FileStore, PrefixStore, Store
@@ -116,6 +117,33 @@ def autograd_number(node: Any) -> int:
     return int(node._sequence_nr())
 
 
+def on_function_apply(call: Callable[..., Any]) -> AbstractContextManager[object]:
+    """`call` gets the autograd.Function, what runs it, and the arguments.
+
+    A program may have bound `apply` long before, but that goes on to this base class.
+    """
+    base: Any = torch.autograd.function._SingleLevelFunction
+
+    def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return call(function, super(base, function).apply, *args, **kwargs)
+
+    return patch.object(base, "apply", classmethod(apply))
+
+
+@contextmanager
+def on_recomputation(context: Callable[[], AbstractContextManager[object]]) -> Iterator[None]:
+    """Enters it while activation checkpointing runs a forward pass again."""
+    original = torch.utils.checkpoint._recomputation_hook
+
+    @contextmanager
+    def hook(*args: Any) -> Iterator[None]:
+        with context(), original(*args):
+            yield
+
+    with patch.object(torch.utils.checkpoint, "_recomputation_hook", hook):
+        yield
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() >= 0
 
@@ -172,23 +200,26 @@ def is_initialised(module: nn.Module) -> bool:
     return "_modules" in vars(module)
 
 
+# ---- Compiled code
+
+# These use Dynamo themselves, only to trace, which does not count.
+ONLY_TRACING = ("torch.nn.attention", "torch._higher_order_ops")
+
+
 def is_compiled(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules or module._compiled_call_impl is not None
 
 
 @contextmanager
 def on_eager_call(see: Callable[[], object]) -> Iterator[None]:
-    """Of compiled code that the stance makes run eagerly.
-
-    flex_attention and torch.cond use Dynamo themselves, only to trace, which does not count.
-    """
+    """Of compiled code that the stance makes run eagerly."""
     from torch._dynamo import config, eval_frame
 
     original = eval_frame._callback_from_stance
 
     def callback_from_stance(callback: Any) -> Any:
         caller = str(sys._getframe(2).f_globals.get("__name__"))
-        only_traces = caller.startswith(("torch.nn.attention", "torch._higher_order_ops"))
+        only_traces = caller.startswith(ONLY_TRACING)
         used = original(callback)
         if used is None and callback not in (None, False) and not (config.disable or only_traces):
             see()
@@ -196,6 +227,47 @@ def on_eager_call(see: Callable[[], object]) -> Iterator[None]:
 
     with patch.object(eval_frame, "_callback_from_stance", callback_from_stance):
         yield
+
+
+def on_compile(wrap: Callable[[Any, Any], Any]) -> AbstractContextManager[object]:
+    """`wrap` is given each function or module that is compiled from now on, and what runs it."""
+    from torch._dynamo import config, eval_frame
+
+    original = eval_frame.OptimizeContext.__call__
+
+    def compile_function(context: Any, function: Any) -> Any:
+        compiled = original(context, function)
+        callers = (str(sys._getframe(depth).f_globals.get("__name__")) for depth in (1, 2))
+        only_traces = any(caller.startswith(ONLY_TRACING) for caller in callers)
+        # For a module or a class, it has called this again for the method.
+        if config.disable or only_traces or isinstance(compiled, (nn.Module, type)):
+            return compiled
+        return wrap(function, compiled)
+
+    return patch.object(eval_frame.OptimizeContext, "__call__", compile_function)
+
+
+def never_compile(function: Callable[..., Any]) -> None:
+    """What it calls is compiled as before."""
+    torch._dynamo.eval_frame.skip_code(function.__code__)
+
+
+def is_tracing() -> bool:
+    return torch._guards.CompileContext.try_get() is not None or in_fake_mode()
+
+
+def draw_as_eager_code_does() -> AbstractContextManager[object]:
+    """Inductor has a generator of its own."""
+    from torch._inductor import config
+
+    return patch.object(config, "fallback_random", True)
+
+
+def without_graph_cache() -> AbstractContextManager[object]:
+    """Its keys name dropout, so the user's own runs would find graphs there that have none."""
+    from torch._functorch import config
+
+    return patch.object(config, "enable_autograd_cache", False)
 
 
 # ---- Data loaders

@@ -157,6 +157,7 @@ void add_step(Json& manifest, const std::string& path, TensorMap& tensors, Captu
     auto nodes =
         manifest["format"] == 2 ? upgrade_format_2(manifest.at("step")) : read_nodes(tensors);
     add_rank(graph, manifest, std::move(nodes), tensors);
+    add_plain_run(graph, manifest["step"], path);
     std::erase_if(tensors, [](const auto& entry) { return entry.first.starts_with('/'); });
     for (const auto& [name, stored] : manifest.at("aliases").items()) {
       if (!tensors.contains(stored))

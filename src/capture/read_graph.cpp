@@ -110,6 +110,9 @@ class RankReader {
     read_terms();
     read_updates();
     read_dropouts();
+    read_gemms();
+    read_form_checks();
+    if (step_.contains("probes")) read_probes(step_["probes"]);
     for (const auto& entry : step_.at("losses"))
       graph_.losses.push_back({step_of(entry), entry.at("real"), entry.at("twin"),
                                entry.at("dtype"), rank_, nodes_in(entry, "inputs"),
@@ -138,6 +141,10 @@ class RankReader {
 
   [[nodiscard]] Index stack_at(Index number) const {
     return stacks_ + within(number, std::ssize(graph_.stacks) - stacks_, "stack");
+  }
+
+  [[nodiscard]] Index call_at(Index number) const {
+    return number < 0 ? -1 : calls_ + within(number, std::ssize(step_["calls"]), "call");
   }
 
   // The node of a value, an event or a collective, which learns that record's number.
@@ -229,6 +236,9 @@ class RankReader {
            entry.value("squares", 0.0)});
       if (const Json after = entry.value("after", Json()); !after.is_null())
         graph_.events.back().after = node_at(after);
+      if (const Json stack = entry.value("stack", Json()); !stack.is_null())
+        graph_.events.back().stack = stack_at(stack);
+      graph_.events.back().reason = entry.value("reason", "");
     }
   }
 
@@ -388,11 +398,52 @@ class RankReader {
 
   void read_dropouts() {
     for (const auto& entry : step_.value("dropouts", Json::array())) {
-      const Index call = entry.at("call");
-      graph_.dropouts.push_back(
-          {rank_, call < 0 ? -1 : calls_ + within(call, std::ssize(step_["calls"]), "call"),
-           stack_at(entry.at("stack")), step_of(entry), entry.at("recomputed"), entry.at("rate"),
-           entry.value("input", 0.0), entry.value("mask", 0.0)});
+      graph_.dropouts.push_back({rank_, call_at(entry.at("call")), stack_at(entry.at("stack")),
+                                 step_of(entry), entry.at("recomputed"), entry.at("rate"),
+                                 entry.value("input", 0.0), entry.value("mask", 0.0)});
+    }
+  }
+
+  void read_gemms() {
+    for (const auto& entry : step_.value("gemms", Json::array())) {
+      const auto size = [&](const char* key) {
+        return 1 + within(entry.at(key).get<Index>() - 1, Index{1} << 31, "size");
+      };
+      graph_.gemms.push_back({rank_,
+                              call_at(entry.at("call")),
+                              entry.at("backward"),
+                              {size("m"), size("n"), size("k"), size("batch"),
+                               entry.at("transposes"), entry.at("dtype"), entry.at("bias")}});
+    }
+  }
+
+  void read_form_checks() {
+    for (const auto& entry : step_.value("form_checks", Json::array()))
+      graph_.form_checks.push_back({rank_, stack_at(entry.at("stack")), call_at(entry.at("call")),
+                                    step_of(entry), entry.at("backward"), entry.at("kernel"),
+                                    entry.at("result"), entry.at("unit"), entry.at("truncates"),
+                                    entry.at("magnitudes"), entry.at("squares"), entry.at("errors"),
+                                    entry.at("rounding"), entry.at("excess"), entry.at("scatter"),
+                                    entry.at("conditioning")});
+  }
+
+  void read_probes(const Json& probes) {
+    const Index first = std::ssize(graph_.regions);
+    for (const auto& entry : probes.at("regions"))
+      graph_.regions.push_back(
+          {entry.at("name"), stack_at(entry.at("stack")), call_at(entry.at("call"))});
+    const auto sketches = sketches_in(tensors_, 2 * probes.at("entries").size());
+    for (auto sketch = sketches.begin(); const auto& entry : probes["entries"]) {
+      const Index region = entry.at("region");
+      graph_.probes.push_back(
+          {rank_, entry.at("tick"),
+           position_in<TensorProbe::Kind>(
+               {"weight", "input", "loss", "output", "gradient", "state"}, entry.at("kind")),
+           entry.at("name"), step_of(entry),
+           region < 0 ? -1 : first + within(region, std::ssize(probes["regions"]), "region"),
+           1 + within(entry.at("count").get<Index>() - 1, Index{1} << 62, "count"),
+           entry.at("dtype"), sketch[0], sketch[1]});
+      sketch += 2;
     }
   }
 

@@ -19,4 +19,9 @@ Index within(Index index, Index count, std::string_view what);
 void add_rank(StepGraph& graph, const Json& manifest, std::vector<StepNode> nodes,
               const TensorMap& tensors);
 
+// The tensor /probes, which must have that many.
+[[nodiscard]] std::vector<Sketch> sketches_in(const TensorMap& tensors, std::size_t count);
+// Of the rank that was added last, if it has one.
+void add_plain_run(StepGraph& graph, const Json& step, const std::string& capture_file);
+
 }  // namespace shardiff

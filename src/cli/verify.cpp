@@ -56,6 +56,7 @@ VerifyPlan verify_plan(const Arguments& arguments, const Json& config) {
       .reference_skip = count_from(arguments, "reference-skip", 0),
       .splits_batch_norm =
           std::ranges::count(allowed, Cause::local_statistics, &Allowance::cause) > 0,
+      .allows_eager = std::ranges::any_of(allowed, &Allowance::is_eager),
       .patience = static_cast<double>(count_from(arguments, "timeout", 1).value_or(kUsualPatience)),
       .package = shardiff_capture_script,
       .sitecustomize = shardiff_sitecustomize};

@@ -98,6 +98,9 @@ constexpr std::array kCauses{
     CauseRow{Cause::nondeterministic, "nondeterministic", Verdict::rounding,
              "Fix the order of its terms. For PyTorch's kernels, call "
              "torch.use_deterministic_algorithms(True)."},
+    CauseRow{Cause::miscompiled, "miscompiled", Verdict::defect,
+             "Run that code eagerly. To find the stage that is wrong, try torch.compile's "
+             "backend=\"eager\" and then \"aot_eager\", with any pass of your own left out."},
 };
 
 constexpr bool rows_follow_the_enumeration() {

@@ -15,7 +15,7 @@ bool lists(const ClassEntry& group, const std::string& name) {
 }
 
 std::string gemm_label(const GemmEntry& gemm) {
-  return fmt::format("{}, {}", gemm.pass, gemm.side);
+  return fmt::format("{}{}{}, {}", gemm.layer, gemm.layer.empty() ? "" : " ", gemm.pass, gemm.side);
 }
 
 // An algorithm that is wrong or that fails.
@@ -123,11 +123,50 @@ void add_classes(const StudiedGemm& gemm, Table& summary, Table& all) {
                           chosen ? short_number(chosen->best_us) : "-", gemm.chosen});
 }
 
+// With * for the numbers, where several layers differ only in those.
+std::string layers_text(const Strings& layers) {
+  Entries<Strings> groups;
+  for (const std::string& layer : layers) {
+    Strings parts = split(layer, '.');
+    for (std::string& part : parts) part = to_integer(part) ? "*" : part;
+    entry_for(groups, joined(parts, ".")).push_back(layer);
+  }
+  Strings names;
+  for (const auto& [pattern, members] : groups)
+    names.push_back(members.size() > 1 ? pattern : members.front());
+  return listed(names, 3);
+}
+
+// For the GEMMs of two captures. It has a row for each, and advice where an algorithm is the
+// reason.
+Table describe_layers(const std::vector<AnswerEntry>& answers, Document& document) {
+  Table table{"", {"layers", "pass", "whole", "shard", "bits"}};
+  Index changed = 0;
+  for (const AnswerEntry& answer : answers) {
+    const bool changes = !answer.same_class && !answer.split_sum && answer.compared != false;
+    const char* other = answer.split_sum ? "the sum is split" : changes ? "other class" : "not run";
+    table.rows.push_back({layers_text(answer.layers), answer.pass, answer.shapes.at(0),
+                          answer.shapes.at(1), answer.same_class ? "same" : other});
+    if (!changes) continue;
+    ++changed;
+    document.statements.push_back(
+        {"Class", fmt::format("{}, {}: {}", table.rows.back().front(), answer.pass, answer.text)});
+  }
+  const auto splits = std::ranges::count_if(answers, &AnswerEntry::split_sum);
+  if (document.summary.empty())
+    document.summary = fmt::format(
+        "Of {}, {} change class when sharded. In {}, the ranks split the sum, and no "
+        "algorithm makes the bits equal.",
+        counted(std::ssize(answers), "distinct GEMM"), changed, splits);
+  return table;
+}
+
 }  // namespace
 
 void describe(const Report& report, const AlgorithmsBody& body, Document& document) {
   document.title = problem_title(report);
-  document.summary = bits_summary(body.answers);
+  const bool has_layers = body.answers.empty() || !body.answers.front().layers.empty();
+  document.summary = has_layers ? "" : bits_summary(body.answers);
   add_misbehaviours(body, document);
   Table summary{"", {"GEMM", "m x n x k", "algorithms", "classes", "sigmas", "best us", "default"}};
   Table all{
@@ -147,8 +186,15 @@ void describe(const Report& report, const AlgorithmsBody& body, Document& docume
     if (row.front().starts_with("forward") && (shown < 3 || row.back().starts_with("default")))
       first.rows.push_back(row);
   }
-  document.tables = {summary, first, all};
-  for (const auto& answer : body.answers) document.statements.push_back({answer.pass, answer.text});
+  if (has_layers) {
+    document.tables = {describe_layers(body.answers, document),
+                       {"GEMMs", summary.header, summary.rows, true},
+                       all};
+  } else {
+    document.tables = {summary, first, all};
+    for (const auto& answer : body.answers)
+      document.statements.push_back({answer.pass, answer.text});
+  }
   if (!cut_off.empty())
     document.statements.push_back(
         {"Cut off", fmt::format("{}. --budget and --exhaustive go further.", listed(cut_off, 3))});

@@ -259,6 +259,7 @@ void describe(const Report& report, const JudgedBody& body, Document& document) 
   if (account != nullptr) describe_rounding(*account, document);
   if (tone_of(document.verdict) == Tone::good) add_advice(body, document);
   if (body.coverage) add_coverage(*body.coverage, document);
+  if (body.step) describe_plain_runs(*body.step, document);
   if (body.trials) add_trials(*body.trials, document);
   if (body.shrunk) document.statements.push_back({"Smallest", body.shrunk->command, true});
   Table gemms{"GEMMs", {"layer", "pass", "side", "m x n x k", "algorithm"}, {}, true};

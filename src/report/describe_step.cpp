@@ -48,6 +48,7 @@ std::string line_text(const LineEntry& line, const std::vector<SourceEntry>& sou
   if (line.kind == loss) text += " gives the loss its scale.";
   if (line.kind == update) text += " updates the parameters.";
   if (line.kind == use) text += '.';
+  if (line.kind == compiled) text += " calls the compiled code.";
   if (line.kind == call) text += " calls the module that has this tensor.";
   const auto other =
       std::ranges::find_if(source, [&](const auto& each) { return each.side != first.side; });
@@ -84,6 +85,9 @@ std::string step_summary(const Report& report, const StepEntry& step) {
            "suggest.";
   if (report.as<JudgedBody>()->one_side == true && step.fault)
     return "This run is wrong by itself, whatever the reference computes.";
+  if (std::ranges::count(report.causes, word_for(Cause::miscompiled), &CauseEntry::name) > 0 &&
+      step.fault)
+    return "The compiled code does not compute what its source does.";
   const bool ends_differ =
       std::ranges::count(step.results, Verdict::defect, &EndResult::verdict) > 0;
   return report.verdict == Outcome::defect && ends_differ
@@ -184,6 +188,22 @@ void describe_rounding(const RoundingAccount& account, Document& document) {
              account.measured_on)});
 }
 
+void describe_plain_runs(const StepEntry& step, Document& document) {
+  for (const auto& [side, tensors, sensitivity] : step.plain_runs) {
+    document.statements.push_back(
+        {"Compiled",
+         fmt::format("A plain run of the {} side, with its compiled code, agrees with the twins in "
+                     "{}. {}{}",
+                     side, counted(tensors, "tensor"),
+                     sensitivity < 1
+                         ? fmt::format("That code is tested only to rounding: a difference of {} "
+                                       "would have been found.",
+                                       relative_size(sensitivity))
+                         : "In some of those, rounding would hide a difference of any size.",
+                     sensitivity > kWantedSensitivity ? " Run in fp32 for a finer test." : "")});
+  }
+}
+
 void describe_step(const Report& report, const StepEntry& step, Document& document) {
   if (const std::string summary = step_summary(report, step); !summary.empty())
     document.summary = summary;
@@ -220,6 +240,17 @@ void describe_step(const Report& report, const StepEntry& step, Document& docume
   if (step.rounding && step.rounding->first_different) {
     named = *step.rounding->first_different;
     document.statements.push_back({"First", fmt::format("The bits first differ at {}.", named)});
+  }
+  if (const auto& gemms = report.as<JudgedBody>()->gemms; !step.algos_command.empty()) {
+    Strings sides;
+    for (const GemmEntry& gemm : gemms)
+      sides.push_back(
+          fmt::format("{} {}{}", gemm_shape(gemm), gemm.side,
+                      gemm.chosen.empty() ? "" : ", where cuBLASLt ran " + gemm.chosen));
+    document.statements.push_back(
+        {"GEMM",
+         fmt::format("It is {}. To try the algorithms for every layer:", joined(sides, ", and "))});
+    document.statements.push_back({"GEMM", step.algos_command, true});
   }
   auto shown = neighbours_table(report, step, named);
   if (!shown && step.fault) shown = wrong_results_table(results, named);

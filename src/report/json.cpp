@@ -292,6 +292,15 @@ void fields(Field& field, LostTwin& entry) {
   field("side", entry.side);
   field("what", entry.what);
   field("modules", entry.modules);
+  field.if_set("line", entry.line);
+  field.if_set("reason", entry.reason);
+}
+
+template <class Field>
+void fields(Field& field, PlainRunEntry& entry) {
+  field("side", entry.side);
+  field("tensors", entry.tensors);
+  field("sensitivity", entry.sensitivity);
 }
 
 template <class Field>
@@ -304,6 +313,8 @@ void fields(Field& field, StepEntry& entry) {
   field("near_ties", entry.near_ties);
   field.if_set("depth", entry.depth);
   field("rounding", entry.rounding);
+  field.if_set("plain_runs", entry.plain_runs);
+  field.if_set("algos_command", entry.algos_command);
 }
 
 template <class Field>
@@ -422,6 +433,8 @@ void fields(Field& field, AnswerEntry& entry) {
   field.or_null("cost", entry.cost);
   field.or_null("nearby", entry.nearby);
   field("text", entry.text);
+  field.if_set("layers", entry.layers);
+  field.if_set("shapes", entry.shapes);
 }
 
 template <class Field>

@@ -192,7 +192,7 @@ CauseWords words_for(const why::Reordered& found, Cause /*cause*/) {
 CauseWords words_for(const why::Scaled& found, Cause /*cause*/) {
   const double factor = found.factor;
   const std::string times = fmt::format("{:.7g} times the reference's", factor);
-  const std::array<CauseWords, 9> all{
+  const std::array<CauseWords, 10> all{
       {{"it is " + times},
        {"it is " + times, "Clip both sides to the same limit, by the norm of the whole gradient."},
        {"this part of it is " + times},
@@ -211,10 +211,20 @@ CauseWords words_for(const why::Scaled& found, Cause /*cause*/) {
         "Scale every term alike for the ranks and the micro-batches. A term that is a mean already "
         "needs no factor that a sum over tokens needs."},
        {"before clipping, it is " + times +
-        ". Clipping hides that, for as long as the norm is over its limit"}}};
+        ". Clipping hides that, for as long as the norm is over its limit"},
+       {fmt::format("{} gives {:.5g} times what its wide form does", operator_text(found.name),
+                    factor),
+        "The kernel is wrong, since the other side agrees with the form. Replace it."}}};
   CauseWords words = all[static_cast<std::size_t>(found.what)];
   words.fit["factor"] = factor;
   return words;
+}
+
+CauseWords words_for(const why::Miscompiled& found, Cause /*cause*/) {
+  return {fmt::format(
+      "with {} compiled, it is {:.2g} from its twin, and with eager code {:.2g}{}", found.region,
+      found.errors[0], found.errors[1],
+      found.first_gradient.empty() ? "" : ". The first wrong gradient is " + found.first_gradient)};
 }
 
 CauseWords words_for(const why::LostRows& found, Cause cause) {

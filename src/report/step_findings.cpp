@@ -117,7 +117,11 @@ StepEntry step_entry(const StepJudgement& step) {
                   .rounding = step.rounding};
   if (step.fault) entry.fault = fault_place(*step.fault);
   for (const TwinLoss& loss : step.lost_twins)
-    entry.lost_twins.push_back({kSideNames[loss.side], loss.what, place_names(loss.modules)});
+    entry.lost_twins.push_back(
+        {kSideNames[loss.side], loss.what, place_names(loss.modules),
+         loss.line ? fmt::format("{}:{}", loss.line->file, loss.line->line) : "", loss.reason});
+  for (const auto& [side, tensors, sensitivity] : step.plain_runs)
+    entry.plain_runs.push_back({kSideNames[side], tensors, figure(sensitivity)});
   for (auto& point : entry.depth) {
     point.twins = figure(point.twins);
     point.real = figure(point.real);

@@ -31,21 +31,6 @@ const char* remedy_for(UnreadEnd::Why why) {
          "Begin and end the capture while the parameters are sharded.";
 }
 
-// An operator's name has its namespace in front.
-const char* remedy_for(const TwinLoss& loss) {
-  if (loss.kind == StepEvent::Kind::constant)
-    return "Make it with torch.tensor(), after the capture has begun.";
-  if (loss.kind == StepEvent::Kind::earlier) return "Compute it after the capture has begun.";
-  if (loss.kind == StepEvent::Kind::imported)
-    return "Keep those values in tensors: use clone() in place of NumPy or pickle.";
-  if (loss.what.starts_with("c10d::"))
-    return "Enter the capture on every rank, and send floats as floats.";
-  if (loss.what.find("::") != std::string::npos)
-    return "Switch that kernel off, or give it a shardiff.wide_form.";
-  return "Switch that fused kernel or conversion off, or make it a custom_op with a "
-         "shardiff.wide_form.";
-}
-
 Missing missing_for(const gap::OtherStepCount& found) {
   return {fmt::format("The unsharded capture has {} and the sharded one {}",
                       counted(found.counts[0], "step"), found.counts[1]),
@@ -229,10 +214,52 @@ Missing missing_for(const gap::SkippedStep& found) {
 }
 
 Missing missing_for(const gap::RanEagerly& found) {
+  const char* remedy = "Switch torch.compile off on both sides";
+  if (found.lacks_plain_run)
+    remedy = found.is_verified
+                 ? "Its plain run failed. Mend that, as its output in the folder shows"
+                 : "Give record the same command again, with --plain";
   return {
       fmt::format("Compiled code ran eagerly in the {} capture, so its own kernels were not tested",
                   kSideNames[found.side]),
-      "Switch torch.compile off on both sides, or pass --allow eager."};
+      fmt::format("{}, or pass --allow eager.", remedy)};
+}
+
+Missing missing_for(const gap::PlainRunDiffers& found) {
+  using enum gap::PlainRunDiffers::Why;
+  constexpr const char* kSameRun =
+      "Seed every generator, so that the script does the same each time";
+  if (found.why == absent)
+    return {fmt::format("The plain run did not have {} where its capture did", found.tensor),
+            fmt::format("{}, or pass --allow eager.", kSameRun)};
+  constexpr std::array<std::pair<const char*, const char*>, 5> kReasons{{
+      {"it had other weights or data", kSameRun},
+      {"compiled code may draw other random numbers", "Draw them outside compiled code"},
+      {"rounding may have changed a choice, as of a router", "Run in fp32, or on other data"},
+      {"rounding may have taken a value across a kink, as of ReLU", "Run on other data"},
+      {"rounding in 16 bits may explain that", "Run in fp32"},
+  }};
+  const auto& [reason, remedy] = kReasons[static_cast<std::size_t>(found.why) - 1];
+  return {fmt::format("In the plain run, {} is {} from its twin, but {}", found.tensor,
+                      relative_size(found.difference), reason),
+          fmt::format("{}, or pass --allow eager.", remedy)};
+}
+
+Missing missing_for(const gap::OffForm& found) {
+  return {
+      fmt::format("On the same inputs, {}{} is {} from its wide form, so its twins are not its own",
+                  operator_text(found.kernel),
+                  found.line ? fmt::format(" at {}:{}", found.line->file, found.line->line) : "",
+                  relative_size(found.difference)),
+      "The kernel is wrong, or computes in fewer bits, or else the form is wrong. Compare with "
+      "a reference that does without the kernel, and without its form."};
+}
+
+Missing missing_for(const gap::WeakForms& found) {
+  return {fmt::format("{} gave so few numbers that only a factor of {} would have shown",
+                      listed(found.kernels, 2), percent(found.sensitivity)),
+          fmt::format("Use a larger batch, or run in fp32. --sensitivity {:.2g} accepts this much.",
+                      found.sensitivity * 1.06)};
 }
 
 Missing missing_for(const gap::NotFollowed& found) {
@@ -380,6 +407,11 @@ std::string observation_text(const StepFault& fault) {
             "{} "
             "before it. A kernel there is wrong in {}, and right in fp64.",
             kSideNames[fault.side], percent(found.row_error), percent(found.before), found.dtype);
+      },
+      [](const seen::OffForm& found) {
+        return fmt::format(
+            "The twins agree, but on the same inputs {} does not compute its wide form.",
+            operator_text(found.kernel));
       }};
   return fault.observation ? std::visit(text_of, *fault.observation) : "";
 }
@@ -416,6 +448,20 @@ std::string note_for(const remark::Any& remark) {
             "{}. The sharded side keeps it, so the two will drift apart.",
             found.dtype, found.name);
       },
+      [](const remark::OwnChoices& found) {
+        return fmt::format(
+            "In a plain run, where no choice follows a twin, {} is {} from its twin. That is what "
+            "the near-ties can do.",
+            found.tensor, relative_size(found.difference));
+      },
+      [](const remark::HeldToForms& found) {
+        Strings names;
+        for (const std::string& kernel : found.kernels) names.push_back(operator_text(kernel));
+        return fmt::format(
+            "The twins of {} come from wide forms. Each kernel was held to its form on the real "
+            "inputs, where a factor of {} would have shown.",
+            listed(names, 3), relative_size(found.sensitivity));
+      },
       [](const remark::SameMasks&) {
         return std::string(
             "Ranks with other samples draw the same masks. To vary them, seed each data-parallel "
@@ -434,15 +480,6 @@ std::string note_for(const remark::Any& remark) {
             listed(found.layers, 3));
       }};
   return std::visit(text_of, remark);
-}
-
-std::string note_for(const TwinLoss& loss, double sensitivity) {
-  return fmt::format(
-      "On the {} side, rounding entered the twins through {} ({}). From there on, only differences "
-      "above {} are sure to be found. {}",
-      kSideNames[loss.side], loss.what, listed(place_names(loss.modules), 2),
-      sensitivity < kWantedSensitivity ? short_number(sensitivity, 1) : percent(sensitivity),
-      remedy_for(loss));
 }
 
 }  // namespace shardiff

@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "capture_layers.hpp"
+#include "captured_gemms.hpp"
 #include "shardiff/capture/walks.hpp"
 #include "shardiff/numeric/error.hpp"
 #include "shardiff/ops/registry.hpp"
@@ -245,6 +246,12 @@ Report check_captures(const Strings& files, const Json& config) {
       fmt::format("check  {}  {}  {}", counted(step.modules.total, "module"),
                   counted(step.steps, "step"), counted(std::ssize(sharded.ranks), "rank"));
   add_step(report, step).one_side = false;
+  const auto folder_of = [](const std::filesystem::path& file) {
+    return file.parent_path().string();
+  };
+  if (full.graph && sharded.graph)
+    add_first_gemm(*full.graph, *sharded.graph, step,
+                   {folder_of(files.front()), folder_of(*split_at)}, report);
   add_adjustments(full, report);
   add_adjustments(sharded, report);
   if (config.value("fail-on", "") == "tolerance" && report.verdict == Outcome::rounding &&

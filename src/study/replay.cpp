@@ -106,7 +106,11 @@ Report rerun(const Report& report, const Json& overrides, const Strings& files,
   if (command == "check" && !files.empty())
     return config.contains("unsharded-files") ? check_captures(files, config)
                                               : check_files(files, config);
-  if ((command != "run" && command != "algos") || report.as<LogBody>())
+  const auto* algorithms = report.as<AlgorithmsBody>();
+  const bool is_of_captures =
+      algorithms != nullptr &&
+      (algorithms->answers.empty() || !algorithms->answers.front().layers.empty());
+  if ((command != "run" && command != "algos") || report.as<LogBody>() || is_of_captures)
     throw InputError("this {} report holds no results to replay", command);
   Json settings = settings_for_replay(report, overrides, substitution);
   if (settings.contains("inputs") && files.empty())

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <chrono>
+#include <cstdlib>
 #include <cstring>
 #include <fstream>
 #include <thread>
@@ -37,6 +38,7 @@ void show_end_of(const path& log, std::uintmax_t size) {
 
 std::string description_of(const RunRole& role) {
   const std::string_view name = role.name == kCandidateRun ? "command" : role.name;
+  if (role.is_plain) return fmt::format("the {} plainly, with no twins", name);
   if (role.in_turn) return fmt::format("the {} again, with the ranks' batches in turn", name);
   return fmt::format("the {}{}", name, role.follows_readers ? " again, to follow its reader" : "");
 }
@@ -65,6 +67,10 @@ std::map<path, Index> captures_in(const path& folder) {
 
 void remove_captures(const path& folder) {
   for (const auto& [file, world] : captures_in(folder)) std::filesystem::remove(file);
+  for (const auto& entry : std::filesystem::directory_iterator(folder)) {
+    if (name_matches("cublaslt-*.log", entry.path().filename().string()))
+      std::filesystem::remove(entry);
+  }
 }
 
 WorkFolder::WorkFolder(const std::string& parent) {
@@ -116,6 +122,7 @@ void ScriptRuns::require(std::string_view run, const RunResult& result) const {
 void ScriptRuns::prepare(Invocation& invocation, const RunRole& role) const {
   Strings flags = plan_.flags;
   flags.push_back(fmt::format("--skip={}", role.skip));
+  if (role.is_plain) flags.emplace_back("--plain");
   const Json job{{"folder", std::filesystem::absolute(plan_.folder_of(role.name))},
                  {"flags", flags},
                  {"leads", role.leads},
@@ -128,6 +135,12 @@ void ScriptRuns::prepare(Invocation& invocation, const RunRole& role) const {
   Variables& variables = invocation.environment;
   variables["SHARDIFF_VERIFY"] = work_ / "job.json";
   variables.emplace("PYTHONUNBUFFERED", "1");  // the processes are killed
+  // cuBLASLt reads these, and puts its process's id in place of %i. The user's own come first.
+  const path log = std::filesystem::absolute(plan_.folder_of(role.folder())) / "cublaslt-%i.log";
+  if (std::getenv("CUBLASLT_LOG_FILE") == nullptr) {
+    variables["CUBLASLT_LOG_MASK"] = "2";
+    variables["CUBLASLT_LOG_FILE"] = log;
+  }
   std::string& python_path = variables["PYTHONPATH"];
   const std::string own = work_ / "python";
   if (!python_path.starts_with(own))
@@ -146,9 +159,9 @@ std::string ScriptRuns::wait_for(ProcessTree& tree, const RunRole& role, RunResu
     }
     const auto progress = work_.take("progress");
     if (progress) tell_user(fmt::format("  {}: {}", role.name, *progress));
-    const auto size = std::filesystem::file_size(log_of(role.name));
+    const auto size = std::filesystem::file_size(log_of(role.folder()));
     if (work_.take("raised") && !result.telling_size)
-      result.telling_size = std::filesystem::file_size(log_of(role.name));
+      result.telling_size = std::filesystem::file_size(log_of(role.folder()));
     if (std::exchange(logged, size) != size || progress) last_sign = VerifyClock::now();
     if (DeferredSignals::has_arrived()) return "was interrupted";
     if (const auto ended = work_.take("ended")) return *ended;
@@ -161,20 +174,21 @@ std::string ScriptRuns::wait_for(ProcessTree& tree, const RunRole& role, RunResu
 
 RunResult ScriptRuns::run(Invocation invocation, const RunRole& role) const {
   tell_user("running " + description_of(role));
-  remove_captures(plan_.folder_of(role.name));
+  make_folder(plan_.folder_of(role.folder()));
+  remove_captures(plan_.folder_of(role.folder()));
   if (role.leads) std::filesystem::remove_all(work_ / "trail");
   make_folder(work_ / "trail");
   prepare(invocation, role);
-  write_file(log_of(role.name), "");
+  write_file(log_of(role.folder()), "");
   RunResult result;
   {
-    ProcessTree tree(invocation, std::filesystem::absolute(log_of(role.name)));
+    ProcessTree tree(invocation, std::filesystem::absolute(log_of(role.folder())));
     result.failure = wait_for(tree, role, result);
   }
   for (const char* name : {"ended", "progress", "raised"}) std::ignore = work_.take(name);
   result.has_joined = work_.take("joined").has_value();
   result.data_line = work_.take("made").value_or("");
-  const auto files = captures_in(plan_.folder_of(role.name));
+  const auto files = captures_in(plan_.folder_of(role.folder()));
   if (result.failure.empty() && files.empty())
     result.failure =
         "ended before it trained or ran an nn.Module, or its Python ignores "
@@ -184,7 +198,7 @@ RunResult ScriptRuns::run(Invocation invocation, const RunRole& role) const {
   if (result.failure.empty()) {
     result.ranks = std::ssize(files);
   } else {
-    remove_captures(plan_.folder_of(role.name));
+    remove_captures(plan_.folder_of(role.folder()));
   }
   if (DeferredSignals::has_arrived()) throw InputError("interrupted");
   return result;

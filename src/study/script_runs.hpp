@@ -17,6 +17,12 @@ struct RunRole {
   bool in_turn = false;
   bool is_repeated = false;
   bool follows_readers = false;
+  bool is_plain = false;
+
+  // Below that of verify.
+  [[nodiscard]] std::string folder() const {
+    return std::string(name) + (is_plain ? "/plain" : "");
+  }
 };
 
 struct RunResult {

@@ -66,12 +66,12 @@ class ResultLog {
   Index size_ = 0;  // of its whole lines
 };
 
-void claim_folder(const Plan& plan, const std::string& folder) {
+void claim_folder(const Json& cases, Index count, const std::string& folder) {
   make_folder(folder);
-  Json description = with_public_paths(plan.description());
+  Json description = with_public_paths(cases);
   for (const char* key : kLibraryKeys) description["flags"].erase(key);
   description["flags"].erase("device");
-  const Json manifest = {{"schema", kSchemaVersion}, {"cases", plan.size()}, {"plan", description}};
+  const Json manifest = {{"schema", kSchemaVersion}, {"cases", count}, {"plan", description}};
   const std::string path = folder + "/sweep.json";
   if (!std::filesystem::exists(path)) write_file(path, json_text(manifest, 1) + '\n');
   if (parse_json(read_text(path), path) != manifest)
@@ -83,23 +83,29 @@ void require_backend(const Plan& plan, const Json& overrides) {
   std::ignore = make_backend(backend_settings(parse_case(overlaid(plan.settings(0), overrides))));
 }
 
-void run_share(const Plan& plan, const std::string& folder, const std::string& file,
-               SweepPart share, const Json& overrides) {
+void run_share(Index count, const std::function<Report(Index)>& run, const std::string& folder,
+               const std::string& file, SweepPart share) {
   ResultLog log(folder + '/' + file);
-  std::vector<bool> done(plan.size());
+  std::vector<bool> done(count);
   for_each_report(folder, [&](const Report& report) {
     const Index number = report.number.value_or(-1);
-    if (number < 0 || number >= plan.size())
+    if (number < 0 || number >= count)
       throw InputError("{} holds a report that is no case of this sweep. Give another --dir",
                        folder);
     done[number] = true;
   });
   const Progress progress;
-  const Index total = ceil_div(std::max<Index>(plan.size() - share.index, 0), share.count);
-  for (Index number = share.index; number < plan.size(); number += share.count) {
+  const Index total = ceil_div(std::max<Index>(count - share.index, 0), share.count);
+  for (Index number = share.index; number < count; number += share.count) {
     progress.update("case", (number / share.count) + 1, total);
-    if (!done[number]) log.append(run_planned_case(plan, number, overrides));
+    if (!done[number]) log.append(run(number));
   }
+}
+
+void run_share(const Plan& plan, const std::string& folder, const std::string& file,
+               SweepPart share, const Json& overrides) {
+  const auto run = [&](Index number) { return run_planned_case(plan, number, overrides); };
+  run_share(plan.size(), run, folder, file, share);
 }
 
 // Forks before CUDA is started, which a child could not inherit.
@@ -137,7 +143,7 @@ Report sweep(const Plan& plan, const std::string& folder, SweepPart part,
              const std::vector<Index>& devices) {
   std::ignore = sampled_cases(plan);
   if (devices.empty()) require_backend(plan, Json::object());
-  claim_folder(plan, folder);
+  claim_folder(plan.description(), plan.size(), folder);
   const std::string stem =
       part.count == 1 ? "results" : fmt::format("results-{}-of-{}", part.index + 1, part.count);
   if (devices.empty()) {
@@ -151,6 +157,30 @@ Report sweep(const Plan& plan, const std::string& folder, SweepPart part,
   if (const Index missing = plan.size() - std::get<SweepBody>(report.body).cases; missing > 0)
     add_notes(report, {fmt::format("Other parts have {} to go.", counted(missing, "case"))});
   return report;
+}
+
+std::vector<Report> run_resumably(const Json& description, Index count,
+                                  const std::function<Report(Index)>& run,
+                                  const std::string& folder) {
+  std::vector<Report> reports(count);
+  const auto numbered = [&](Index number) {
+    Report report = run(number);
+    report.number = number;
+    return report;
+  };
+  if (folder.empty() || count == 0) {
+    const Progress progress;
+    for (Index number = 0; number < count; ++number) {
+      progress.update("case", number + 1, count);
+      reports[number] = numbered(number);
+    }
+    return reports;
+  }
+  claim_folder(description, count, folder);
+  run_share(count, numbered, folder, "results.jsonl", {});
+  for_each_report(folder,
+                  [&](const Report& report) { reports.at(report.number.value_or(0)) = report; });
+  return reports;
 }
 
 std::optional<Index> planned_cases(const std::string& folder) {

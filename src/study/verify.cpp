@@ -30,6 +30,13 @@ class Verification {
   explicit Verification(const VerifyPlan& plan) : plan_(plan), runs_(plan) {}
 
   [[nodiscard]] std::optional<Missing> record() const {
+    auto missing = capture_both();
+    if (!plan_.allows_eager) run_plainly(!missing);
+    return missing;
+  }
+
+ private:
+  [[nodiscard]] std::optional<Missing> capture_both() const {
     if (plan_.reference_skip) {
       runs_.require(kReferenceRun,
                     runs_.run(given_reference(), {kReferenceRun, *plan_.reference_skip}));
@@ -40,7 +47,26 @@ class Verification {
     return !missing && has_unfollowed_reader() ? lead_and_follow(true) : missing;
   }
 
- private:
+  // A capture has probes where it changed the program. Compiling takes long, so a fault comes
+  // first.
+  void run_plainly(bool has_reference) const {
+    const auto has_probes = [&](std::string_view run) {
+      return std::ranges::any_of(captures_in(plan_.folder_of(run)), [](const auto& file) {
+        const Json step = manifest_in(file.first).at("step");
+        return step.contains("probes") && !step["probes"].at("entries").empty();
+      });
+    };
+    const bool is_candidates = has_probes(kCandidateRun);
+    if (!is_candidates && !(has_reference && plan_.reference && has_probes(kReferenceRun))) return;
+    if (has_reference && plan_.judge().fault) return;
+    const RunRole role{.name = is_candidates ? kCandidateRun : kReferenceRun, .is_plain = true};
+    const RunResult result =
+        runs_.run(is_candidates ? Invocation{plan_.command} : given_reference(), role);
+    if (result.ranks > 0) return;
+    runs_.show_failure(role.folder(), result);
+    tell_user("the plain run " + result.failure);
+  }
+
   [[nodiscard]] std::optional<Missing> lead_and_follow(bool follows_readers) const {
     RunRole role{.name = kCandidateRun,
                  .skip = plan_.skip,

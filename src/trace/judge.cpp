@@ -6,6 +6,7 @@
 #include "causes/hypotheses.hpp"
 #include "compare/compare.hpp"
 #include "compare/end_results.hpp"
+#include "compare/kernels.hpp"
 #include "compare/proofs.hpp"
 #include "compare/untested.hpp"
 #include "locate/locate.hpp"
@@ -80,6 +81,7 @@ class StepJudge {
         !(matcher_.reference.is_open_ended && matcher_.candidate.is_open_ended))
       judgement_.gaps.emplace_back(gap::OtherStepCount{counts});
     if (!judgement_.fault) judge_the_rest();
+    if (!judgement_.fault) judge_kernels();
     add_coverage(matcher_, starts_, options_, judgement_);
     decide(judgement_, options_.judge, options_.sensitivity);
     add_accounts();
@@ -182,6 +184,7 @@ class StepJudge {
   [[nodiscard]] std::optional<gap::Any> doubt_about(const Culprit& culprit, Index step) const {
     if (const auto input = other_data(matcher_, step, culprit.call.value_or(kEveryCall)))
       return gap::OtherData{step + 1, *input};
+    if (auto kernel = first_off_form({&matcher_.reference, &matcher_.candidate})) return kernel;
     // More data does not excuse a fault in the forward pass of the data that both sides had.
     const double ratio = culprit.call ? 1 : batch_ratio(matcher_, step);
     return ratio >= kLargerBatch ? gap::MoreData{step + 1, ratio} : culprit.doubt;
@@ -322,6 +325,20 @@ class StepJudge {
     if (!judgement_.has_empty_step) tested_.add_gaps(context, judgement_);
   }
 
+  // A reference stands for its source. Its compiled code needs a test only if it alone has any.
+  void judge_kernels() {
+    const auto& options = options_.judge;
+    if (!has_ended_) {
+      if (auto fault = judge_forms({&matcher_.reference, &matcher_.candidate}, judgement_))
+        report(std::move(*fault));
+    }
+    add_proof(judge_plain_run(matcher_.candidate, kCandidate, true, judgement_), options,
+              judgement_);
+    const bool is_alone = !has_compiled_code(matcher_.candidate);
+    add_proof(judge_plain_run(matcher_.reference, kReference, is_alone, judgement_), options,
+              judgement_);
+  }
+
   // Noise hides a small effect, and a first step hides Adam's betas. Neither hides the setting.
   void judge_settings(const Ends& updates, Index step) {
     std::optional<StepFault> fault;
@@ -390,6 +407,7 @@ std::optional<StepJudgement> judge_alone(const StepGraph& graph, const JudgeOpti
   const ShardIndex index(graph);
   if (!judgement.fault)
     judgement.fault = fault_in_replicas(graph, index, replicas_in(graph, index));
+  add_proof(judge_plain_run(graph, kCandidate, false, judgement), options, judgement);
   if (!judgement.fault) return std::nullopt;
   decide(judgement, options);
   return judgement;

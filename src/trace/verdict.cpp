@@ -2,6 +2,7 @@
 //
 // A step passes if no fault was found, no evidence is missing, and every end result that either
 // side has was compared, finely enough. In each step, at least one of them is not zero.
+// Compiled code is held to rounding, in whatever dtype it has.
 #include "verdict.hpp"
 
 #include <algorithm>
@@ -36,7 +37,8 @@ void allow_fault(StepJudgement& judgement, const JudgeOptions& options) {
 
 void allow_eager(StepJudgement& judgement, const JudgeOptions& options) {
   const auto is_eager = [](const gap::Any& each) {
-    return std::holds_alternative<gap::RanEagerly>(each);
+    return std::holds_alternative<gap::RanEagerly>(each) ||
+           std::holds_alternative<gap::PlainRunDiffers>(each);
   };
   if (std::ranges::any_of(options.allow, &Allowance::is_eager) &&
       std::erase_if(judgement.gaps, is_eager) > 0)
@@ -45,15 +47,35 @@ void allow_eager(StepJudgement& judgement, const JudgeOptions& options) {
 
 // A limit may be far above what is wanted while the two sides are in fact much nearer. A fault of
 // the wanted size would then not have passed either.
+double sensitivity_of(const EndResult::Tested& tested, double wanted) {
+  const bool is_near = kFaultPerDifference * tested.difference <= wanted;
+  return is_near ? std::min(tested.limit, wanted) : tested.limit;
+}
+
+// A twin that came from a wide form is only as good as its kernel's own test.
+void add_formed_kernels(StepJudgement& judgement, double wanted) {
+  remark::HeldToForms all{{}, 0};
+  gap::WeakForms weak{{}, 0};
+  for (const auto& [name, tested] : judgement.formed_kernels) {
+    const double own = sensitivity_of(tested, wanted);
+    if (std::ranges::count(all.kernels, name) == 0) all.kernels.push_back(name);
+    if (own > wanted && std::ranges::count(weak.kernels, name) == 0) weak.kernels.push_back(name);
+    weak.sensitivity = all.sensitivity = std::max(all.sensitivity, own);
+  }
+  judgement.sensitivity = std::max(judgement.sensitivity, all.sensitivity);
+  if (judgement.fault || all.kernels.empty()) return;
+  if (!weak.kernels.empty()) judgement.gaps.emplace_back(std::move(weak));
+  judgement.remarks.emplace_back(std::move(all));
+}
+
 void add_sensitivity(StepJudgement& judgement, double wanted) {
   gap::WeakTests weak{{}, 0, wanted};
   double sensitivity = 0;
   for (const EndResult& result : judgement.results) {
     if (!result.tested) continue;
-    const auto [limit, difference] = *result.tested;
-    const bool is_near = kFaultPerDifference * difference <= wanted;
-    sensitivity = std::max(sensitivity, is_near ? std::min(limit, wanted) : limit);
-    if (is_near || limit <= wanted || !is_pass(result.verdict)) continue;
+    const double limit = sensitivity_of(*result.tested, wanted);
+    sensitivity = std::max(sensitivity, limit);
+    if (limit <= wanted || !is_pass(result.verdict)) continue;
     if (std::ranges::count(weak.names, result.name) == 0) weak.names.push_back(result.name);
     weak.sensitivity = std::max(weak.sensitivity, limit);
   }
@@ -61,6 +83,7 @@ void add_sensitivity(StepJudgement& judgement, double wanted) {
   const bool all_agree = std::ranges::all_of(judgement.results, is_pass, &EndResult::verdict);
   if (!weak.names.empty() && all_agree && !judgement.fault)
     judgement.gaps.emplace_back(std::move(weak));
+  add_formed_kernels(judgement, wanted);
 }
 
 void add_untested(StepJudgement& judgement) {
@@ -92,8 +115,9 @@ void decide(StepJudgement& judgement, const JudgeOptions& options,
   add_sensitivity(judgement,
                   sensitivity.value_or(judgement.has_twins ? kWantedSensitivity : HUGE_VAL));
   const auto differs = [](const auto& each) { return each.verdict != Verdict::identical; };
-  const bool bits_differ =
-      std::ranges::any_of(judgement.results, differs) || differs(judgement.layers);
+  const bool bits_differ = std::ranges::any_of(judgement.results, differs) ||
+                           differs(judgement.layers) ||
+                           !judgement.plain_runs.empty();  // whose bits are compared with none
   Verdict& verdict = judgement.verdict;
   verdict = bits_differ || judgement.allowed_fault ? Verdict::rounding : Verdict::identical;
   if (!judgement.gaps.empty()) verdict = Verdict::inconclusive;

@@ -45,9 +45,9 @@ class WithStandIns(StandIn):
             self.skipTest("this build has no NCCL")
         python = self.move_libraries_into_wheels()
         status, totals, _ = gpu_check(self, PYTHON=str(python))
-        self.assertEqual((status, totals), (0, "23 passed, 0 failed, 0 skipped"))
+        self.assertEqual((status, totals), (0, "24 passed, 0 failed, 0 skipped"))
         # Once for the libraries, and once in the place of each script that needs PyTorch.
-        self.assertEqual((self.dir / "asked").read_text(), "asked\n" * 3)
+        self.assertEqual((self.dir / "asked").read_text(), "asked\n" * 4)
         self.assertEqual(
             sorted(path.name for path in (self.dir / "out").iterdir()),
             ["records.tar.gz", "summary.txt"],

@@ -6,6 +6,7 @@
 #include <set>
 #include <span>
 
+#include "shardiff/capture/kernels.hpp"
 #include "shardiff/numeric/tensor.hpp"
 #include "shardiff/numeric/text.hpp"
 
@@ -176,6 +177,8 @@ struct StepEvent {
   Index node = 0;
   double squares = 0;            // of an earlier tensor
   std::optional<Index> after{};  // of an early use: the node that was not waited for
+  std::optional<Index> stack{};  // of the kernel that lost a twin, if that is known
+  std::string reason{};          // why it did
 };
 
 // The nearest recorded values that a tensor came from, and what happened on the way.
@@ -344,6 +347,11 @@ struct StepGraph {
   std::vector<GradientTerm> terms;
   std::vector<StepLoss> losses;
   std::vector<Dropout> dropouts;
+  std::vector<CapturedGemm> gemms;  // of the first step
+  std::vector<FormCheck> form_checks;
+  std::vector<CompiledRegion> regions;
+  std::vector<TensorProbe> probes;
+  Index plain_ranks = 0;          // that have a plain run
   LaunchFacts launch;             // of rank 0
   std::set<Index> vocabulary;     // sizes that are known to be one, where the calls do not show it
   std::set<std::string> outside;  // classes of modules that ran beside a model that was guessed

@@ -55,6 +55,7 @@ enum class Cause : std::uint8_t {
   missing_wait,
   duplicate_data,
   nondeterministic,
+  miscompiled,
 };
 template <>
 Strings spellings<Cause>();

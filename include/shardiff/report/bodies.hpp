@@ -82,6 +82,14 @@ struct LostTwin {
   std::string side{};
   std::string what{};
   Strings modules{};
+  std::string line{};
+  std::string reason{};
+};
+
+struct PlainRunEntry {
+  std::string side{};
+  Index tensors = 0;
+  double sensitivity = 0;
 };
 
 struct StepEntry {
@@ -93,6 +101,8 @@ struct StepEntry {
   Index near_ties = 0;
   std::vector<DepthPoint> depth{};
   std::optional<RoundingAccount> rounding{};
+  std::vector<PlainRunEntry> plain_runs{};
+  std::string algos_command{};  // if the bits first part in a GEMM
 };
 
 struct TrialsEntry {
@@ -201,6 +211,9 @@ struct AnswerEntry {
   std::optional<double> cost{};
   std::optional<std::string> nearby{};
   std::string text{};
+  // Of two captures: the modules that have this GEMM, and its shapes, the whole's first.
+  Strings layers{};
+  Strings shapes{};
 };
 
 struct AlgorithmsBody {

@@ -18,6 +18,7 @@ struct VerifyPlan {
   Index skip = 0;
   std::optional<Index> reference_skip;
   bool splits_batch_norm = false;
+  bool allows_eager = false;
   double patience = 0;                     // seconds in which a run must show some progress
   std::function<StepJudgement()> judge{};  // the captures that are there by now
   std::string_view package;

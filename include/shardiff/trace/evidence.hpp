@@ -116,7 +116,8 @@ struct Scaled {
     summand,
     result,
     term,
-    unclipped
+    unclipped,
+    kernel
   } what;
   double factor;
   std::string name{};  // of the summand, or of the operator that has the result
@@ -216,21 +217,25 @@ struct LostPrecision {
   std::array<double, 2> errors;  // its own side's first
   std::string dtype{};
 };
+struct Miscompiled {
+  std::string region;
+  std::array<double, 2> errors;  // against the twin: the plain run's, and eager code's
+  std::string first_gradient{};  // that is wrong, if the fault shows before it
+};
 struct NearTies {
   Index count;
   std::vector<std::optional<std::string>> modules;
 };
 
 // A Finding is what the formula of a linear or norm layer showed.
-using Any =
-    std::variant<OnlySomeStartRight, DuplicateShard, RoundedStart, AliasedWeight, OtherStart,
-                 NoGradient, NonFinite, Unreduced, ReplicasDrifted, Reordered, Scaled, ZeroPart,
-                 UnevenRows, TokenWeights, OtherTargets, OtherHead, OtherKeys, OtherRotation,
-                 OtherPositions, OtherSetting, FittedEpsilon, LostRows, RepeatedBias,
-                 DroppedSummand, MisplacedSlices, StaleGradient, WrongTerms, ClipsByOwnNorm,
-                 NormCountsCopies, OptimizerSettings, OptimizerState, OtherUpdate, Overflowed,
-                 LostPrecision, NearTies, Finding, UnequalStarts, NeverSent, Race, RoundedIntegers,
-                 LocalStatistics, LostUpdate, SameData, OtherMasks, OtherInput, OtherBits>;
+using Any = std::variant<
+    OnlySomeStartRight, DuplicateShard, RoundedStart, AliasedWeight, OtherStart, NoGradient,
+    NonFinite, Unreduced, ReplicasDrifted, Reordered, Scaled, ZeroPart, UnevenRows, TokenWeights,
+    OtherTargets, OtherHead, OtherKeys, OtherRotation, OtherPositions, OtherSetting, FittedEpsilon,
+    LostRows, RepeatedBias, DroppedSummand, MisplacedSlices, StaleGradient, WrongTerms,
+    ClipsByOwnNorm, NormCountsCopies, OptimizerSettings, OptimizerState, OtherUpdate, Overflowed,
+    LostPrecision, NearTies, Finding, UnequalStarts, NeverSent, Race, RoundedIntegers,
+    LocalStatistics, LostUpdate, SameData, OtherMasks, OtherInput, OtherBits, Miscompiled>;
 
 }  // namespace why
 
@@ -273,10 +278,13 @@ struct WrongKernel {
   double before;
   std::string dtype;
 };
+struct OffForm {
+  std::string kernel;
+};
 
 using Any =
     std::variant<NonFinite, RowsOnNoRank, ExtraRows, why::UnevenRows, CommonFactor, SpreadByClip,
-                 ClipFactors, WrongUpdates, MayBeFused, WrongKernel, RightGradients>;
+                 ClipFactors, WrongUpdates, MayBeFused, WrongKernel, RightGradients, OffForm>;
 
 }  // namespace seen
 
@@ -369,6 +377,24 @@ struct SkippedStep {
 };
 struct RanEagerly {
   std::size_t side;
+  bool lacks_plain_run = false;  // which could test it
+  bool is_verified = false;
+};
+// From its twin, by more than rounding usually makes it.
+struct PlainRunDiffers {
+  enum class Why : std::uint8_t { absent, inputs, random_numbers, choices, kinks, rounding };
+  std::string tensor;
+  Why why;
+  double difference = 0;
+};
+struct OffForm {
+  std::string kernel;
+  double difference;
+  std::optional<SourceFrame> line;
+};
+struct WeakForms {
+  Strings kernels;
+  double sensitivity;
 };
 struct NotFollowed {
   std::optional<SourceFrame> call;  // of the model
@@ -393,7 +419,8 @@ using Any =
                  UnmatchedOutputs, UnpairedParameters, OtherSizes, Unread, OutsideModel,
                  PartAtAllowed, Missing, Unseeded, WeakTests, WithinNoise, NoUpdate,
                  BlockedGradients, UnknownShardOrder, NeverReduced, IdleOptimizer, SkippedStep,
-                 RanEagerly, OtherNorm, PartialOutputs, NotFollowed, GuessedLayouts, SkippedSteps>;
+                 RanEagerly, OtherNorm, PartialOutputs, NotFollowed, GuessedLayouts, SkippedSteps,
+                 PlainRunDiffers, OffForm, WeakForms>;
 
 }  // namespace gap
 
@@ -412,6 +439,14 @@ struct OtherOutputs {
   Strings names;
 };
 struct RanEagerly {};
+struct OwnChoices {
+  std::string tensor;
+  double difference;
+};
+struct HeldToForms {
+  Strings kernels;
+  double sensitivity;
+};
 struct BothRoundIntegers {};
 struct SameMasks {};
 struct ReferenceLosesUpdates {
@@ -422,8 +457,9 @@ struct OtherFormulas {
   Strings layers;
 };
 
-using Any = std::variant<ExcusedError, OtherBuffers, OtherOutputs, RanEagerly, SameMasks,
-                         BothRoundIntegers, ReferenceLosesUpdates, OtherFormulas>;
+using Any =
+    std::variant<ExcusedError, OtherBuffers, OtherOutputs, RanEagerly, SameMasks, BothRoundIntegers,
+                 ReferenceLosesUpdates, OtherFormulas, OwnChoices, HeldToForms>;
 
 }  // namespace remark
 

@@ -147,6 +147,21 @@ inline constexpr double kLargestHeadNoise = 0.05;
 // A table of sines and cosines in bf16 changes a rotated vector's length by up to this.
 inline constexpr double kRoundedRotation = 0.005;
 
+// A kernel is held to its wide form, and compiled code to its twins, no more finely than this. Long
+// sums in fp32 have errors near the first figure, and tensor cores lose the second in theirs.
+inline constexpr double kFineKernelError = 1e-4;
+inline constexpr double kCoarseKernelFactor = 5e-4;
+
+// TF32, and sums of fp8 products, cut bits off. That may shrink a correct result by this share.
+inline constexpr double kTruncation = 4e-3;
+
+// Compiled code may be this many times as far from the twins as eager code is. Of two draws of one
+// number's error, one is the second figure times the other once in 15,000.
+inline constexpr double kPlainGrowth = 8;
+inline constexpr double kUnluckiestError = 1e4;
+// Up to this many of an update's sums are left out, and no more than one for so many elements.
+inline constexpr Index kFlippedUpdates = 8;
+
 // A kernel's error grows with the length of its sums, which differs between the two sides.
 inline constexpr double kSameKernelGrowth = 3;
 

@@ -37,6 +37,7 @@ struct FaultSource {
     update,     // where it begins
     call,       // of a module, where the capture has no operators
     use,        // it is the fault itself, as a read before a wait is
+    compiled,   // it calls the compiled code
   };
   Kind kind{};
   std::string operator_name{};
@@ -45,7 +46,7 @@ struct FaultSource {
 
 template <>
 inline Strings spellings<FaultSource::Kind>() {
-  return {"differs", "region", "last", "first-use", "loss", "update", "call", "use"};
+  return {"differs", "region", "last", "first-use", "loss", "update", "call", "use", "compiled"};
 }
 
 // Where a fault first shows. Rows and columns are those of the reference's tensor.
@@ -84,7 +85,13 @@ struct ErrorSource {
 
 // Why two runs whose twins agree have other bits. All of it is of the first step.
 struct RoundingAccount {
+  struct FirstPlace {
+    std::string module;
+    bool is_backward;
+    bool is_of_parameter;
+  };
   std::optional<std::string> first_different{};  // a tensor
+  std::optional<FirstPlace> first_place{};       // if a module has made that
   std::vector<ErrorSource> sources{};
   std::string measured_on{};       // gradients or outputs
   std::array<double, 2> errors{};  // of each side against its twins, relative
@@ -114,6 +121,22 @@ struct TwinLoss {
   StepEvent::Kind kind;
   std::string what;
   std::vector<std::optional<std::string>> modules;
+  std::string dtype{};
+  std::optional<SourceFrame> line{};
+  std::string reason{};
+};
+
+// A kernel whose twins came from its wide form, and how small a factor on it would have shown.
+struct FormedKernel {
+  std::string name;
+  EndResult::Tested tested;
+};
+
+// Compiled code, held to the twins of its source.
+struct PlainRun {
+  std::size_t side = kCandidate;
+  Index tensors = 0;
+  double sensitivity = 0;
 };
 
 struct Compared {
@@ -134,6 +157,8 @@ struct StepJudgement {
   std::vector<DepthPoint> depth;  // in the order of execution
   std::optional<RoundingAccount> rounding;
   std::vector<TwinLoss> lost_twins;
+  std::vector<FormedKernel> formed_kernels;
+  std::vector<PlainRun> plain_runs;
   why::NearTies near_ties{};
   Compared modules, parameters, gradients, updates;
   double sensitivity = 0;

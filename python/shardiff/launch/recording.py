@@ -1,9 +1,7 @@
-"""When the capture of a script begins and ends. running.py tells it what the script does."""
+"""When the capture of a script begins and ends. passes.py tells it what the script does."""
 
 from __future__ import annotations
 
-import os
-import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -14,11 +12,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardiff.binary import BAD_INPUT, PASSED
-from shardiff.errors import ShardiffError, warn
+from shardiff.errors import ShardiffError
 from shardiff.follow.following import Following
 from shardiff.format.schema import Phase
-from shardiff.launch.ending import Ending
 from shardiff.launch.giving_up import GivingUp
 from shardiff.launch.last_step import LastStep
 from shardiff.launch.model_search import (
@@ -27,14 +23,17 @@ from shardiff.launch.model_search import (
     trained_model,
     whole_around,
 )
+from shardiff.launch.passes import PassWatch
 from shardiff.launch.request import Request
-from shardiff.launch.saved_ranks import SavedRanks
+from shardiff.launch.script_run import ScriptRun, lacks_process_group, own_rank
 from shardiff.launch.seeds import FIRST_SEED
 from shardiff.launch.summary import saved_by
+from shardiff.plain.captured import CapturedProbes, WhileCaptured
+from shardiff.plain.clock import Clock
 from shardiff.record.dropout import leave_dropout_out
 from shardiff.record.names import Names
 from shardiff.record.observer import Observer
-from shardiff.record.obstacles import is_out_of_memory, stopped_by
+from shardiff.record.obstacles import stopped_by
 from shardiff.record.progress import held_by
 from shardiff.record.recorder import Capture, record
 from shardiff.rendezvous.presence import note_delay
@@ -49,25 +48,18 @@ def close(stack: ExitStack, error: BaseException | None) -> None:
         stack.__exit__(type(error), error, error.__traceback__)
 
 
-def own_rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else 0
-
-
-def lacks_process_group() -> bool:
-    return os.environ.get("WORLD_SIZE", "1") != "1" and not dist.is_initialized()
-
-
-class Recording:
+class Recording(ScriptRun):
     """The shadow run may begin before the capture and outlive it, for the other ranks' sake."""
 
     def __init__(self, request: Request, before_exit: Callable[[], None]) -> None:
-        self.request, self.before_exit = request, before_exit
+        super().__init__(request, before_exit)
+        self.clock = Clock(is_eager=True)
+        self.eager_until = 0  # the tick at which the last step was skipped
         self.giving_up = GivingUp(before_exit)
         self.last_step = LastStep()
         self.following: Following | None = None
         self.skipped = 0  # steps
         self.has_updated = False  # since the last pass, while steps are skipped
-        self.signals: list[str] = []  # that the script has handled, from its first line on
         self.optimizers: WeakValueDictionary[int, Optimizer] = WeakValueDictionary()
         self.optimizer_count = 0
         self.has_new_optimizer = False
@@ -77,12 +69,21 @@ class Recording:
         self.modules: set[int] = set()
         self.is_guessed = False  # neither an optimizer nor the user chose the model
         self.has_trained = False  # a captured pass was one that can have gradients
-        self.passed_over: set[str] = set()  # classes of the modules that ran before any capture
-        self.ending: Ending | None = None  # from when this rank has saved
+        self.probes: CapturedProbes | None = None  # of that capture
+
+    def watch(self, cleanup: ExitStack) -> None:
+        passes = PassWatch(self)
+        passes.install(cleanup)
+        self.clock.watch(WhileCaptured(lambda: self.probes if self.capture else None), cleanup)
+        job = self.request.job
+        if job is not None and (job.leads or job.follows > 1):
+            self.following = Following(job, lambda: passes.depth > 0)
+            self.following.readers.twin_of = self.twin_of
+            self.following.watch(cleanup)
 
     @property
-    def is_saved(self) -> bool:
-        return self.ending is not None
+    def has_begun(self) -> bool:
+        return self.capture is not None
 
     def twin_of(self, local: Tensor) -> Tensor | None:
         return None if self.observer is None else self.observer.twin(local)
@@ -108,13 +109,10 @@ class Recording:
 
     def is_skipping(self) -> bool:
         """Call between two passes."""
-        self.skipped += self.has_updated and self.skipped < self.request.skip
+        if self.has_updated and self.skipped < self.request.skip:
+            self.skipped, self.eager_until = self.skipped + 1, self.clock.now
         self.has_updated = False
         return self.skipped < self.request.skip
-
-    def tell_progress(self, text: str) -> None:
-        if self.request.job is not None and own_rank() == 0:
-            self.request.job.tell("progress", text)
 
     def after_update(self) -> None:
         self.has_updated = True
@@ -233,6 +231,9 @@ class Recording:
             )
         )
         self.capture.is_open_ended = request.steps is None
+        if request.shadow:
+            self.probes = CapturedProbes(self.clock, self.capture, self.eager_until)
+            self.capture.more_recorders.append(self.probes)
 
     def discard_capture(self) -> None:
         if self.capture is not None:
@@ -270,21 +271,15 @@ class Recording:
             capture.observer.obstacle = stopped_by(self.signals[0])
         capture.launch = self.facts_for_the_judge()
         self.tell_progress("saving")
-        saved_ranks = SavedRanks()
-        try:
+
+        def save() -> str:
             self.capture_exit.close()
-            file = self.request.folder / f"rank{saved_ranks.rank}.safetensors"
-            saved["size"] = file.stat().st_size
-            saved["failure"] = str(capture.why_incomplete() or "")
-        except Exception as failure:
-            if not isinstance(failure, ShardiffError) and not is_out_of_memory(failure):
-                traceback.print_exc()
-            saved["failure"] = f"nothing was saved: {failure}"
-        if saved["failure"]:
-            warn(saved["failure"])
-        saved_ranks.answer(saved)
-        status = BAD_INPUT if saved["failure"] else PASSED
-        self.ending = Ending(saved_ranks, self.request.shown_folder, status, self.before_exit)
+            return str(capture.why_incomplete() or "")
+
+        self.end_with(saved, save)
+
+    def close(self, error: BaseException | None) -> None:
+        self.end_shadow(error)
 
     def end_shadow(self, error: BaseException | None = None) -> None:
         """After an `error` the twins' messages are not awaited, since some may never come."""

@@ -31,6 +31,7 @@ class Request:
     renames: list[tuple[str, str]]
     compact: bool
     shadow: bool
+    is_plain: bool  # `folder` then lies inside that of the capture
     script: str = ""
     is_module: bool = False
     arguments: list[str] = field(default_factory=list)
@@ -89,6 +90,11 @@ def make_parser() -> argparse.ArgumentParser:
     )
     add("--compact", action="store_true", help="write small files, with no copy of the weights")
     add("--no-shadow", action="store_true", help="make no fp64 twins: less memory, less proof")
+    add(
+        "--plain",
+        action="store_true",
+        help="run it again with its compiled code, for the capture that DIR already has",
+    )
     add("-m", action="store_true", help="SCRIPT is the name of a module, as with python -m")
     add("rest", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     return parser
@@ -122,6 +128,7 @@ def request_from_flags(folder: str, words: list[str]) -> Request:
 
 
 def request_of(folder: str, flags: argparse.Namespace) -> Request:
+    folder = str(Path(folder, "plain")) if flags.plain else folder
     return Request(
         folder=Path(folder).resolve(),
         shown_folder=folder,
@@ -132,4 +139,5 @@ def request_of(folder: str, flags: argparse.Namespace) -> Request:
         renames=flags.rename or [],
         compact=flags.compact,
         shadow=not flags.no_shadow,
+        is_plain=flags.plain,
     )

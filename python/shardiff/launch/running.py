@@ -1,4 +1,4 @@
-"""Runs a script as `python` would, and tells its Recording what it does."""
+"""Runs a script as `python` would, in this process and in the ranks that it starts."""
 
 from __future__ import annotations
 
@@ -7,34 +7,31 @@ import multiprocessing.process
 import os
 import runpy
 import sys
-import threading
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from functools import partial, wraps
+from functools import partial
 from importlib.util import find_spec
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
-from torch import nn
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from shardiff.compat import MODULE_CALL, in_backward
-from shardiff.errors import ShardiffError
-from shardiff.follow.following import Following
+from shardiff.errors import ShardiffError, warn
 from shardiff.format.folder import rank_files
 from shardiff.format.folder_claim import clear_before_script
-from shardiff.launch.recording import Recording, lacks_process_group
+from shardiff.launch.recording import Recording
 from shardiff.launch.request import Request
+from shardiff.launch.script_run import ScriptRun, lacks_process_group
 from shardiff.launch.seeds import seed_generators
 from shardiff.launch.started_ranks import StartedRanks
 from shardiff.launch.startup import SIGNS
+from shardiff.plain.plain_run import PlainRun, has_probes
 from shardiff.record.signals import STOP_SIGNALS, watch_signals
+from shardiff.shadow.escapes import wrap_attribute
 
 # How long rank 0 waits, at the script's end, to add up the other ranks' files.
 LAST_WAIT_SECONDS = 60.0
@@ -43,13 +40,13 @@ PATCHES = ExitStack()  # a forked rank undoes its parent's
 
 
 class Watch:
-    """The patches through which a Recording hears of passes, optimizers and ranks."""
+    """Hears of the ranks that a script starts, and of its end."""
 
     def __init__(self, request: Request, parent: Connection | None) -> None:
         """`parent` is the process that started this rank, if it runs the script too."""
-        self.recording, self.parent = Recording(request, self.before_exit), parent
-        self.thread = threading.current_thread()
-        self.depth = 0
+        kind = PlainRun if request.is_plain else Recording
+        self.recording: ScriptRun = kind(request, self.before_exit)
+        self.parent = parent
         self.started_ranks: StartedRanks | None = None
 
     def tell_parent(self) -> None:
@@ -64,64 +61,14 @@ class Watch:
         self.tell_parent()
 
     def install(self) -> None:
-        def wrap(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
-            original = getattr(owner, name)
-
-            @wraps(original)
-            def patched(*args: Any, **kwargs: Any) -> Any:
-                return replacement(original, *args, **kwargs)
-
-            PATCHES.enter_context(patch.object(owner, name, patched))
-
         SIGNS.close()
         PATCHES.close()
         atexit.unregister(end_at_exit)
         # An alarm may be only a timer, so it counts only for a script that ends early.
         self.recording.signals = PATCHES.enter_context(watch_signals([*STOP_SIGNALS, "SIGALRM"]))
-        # A global hook would be too late: a call lists its hooks before it runs the first.
-        wrap(nn.Module, MODULE_CALL, self.call_module)
-        wrap(torch.optim.Optimizer, "__init__", self.make_optimizer)
-        hook = register_optimizer_step_post_hook(lambda *_: self.recording.after_update())
-        PATCHES.callback(hook.remove)
-        wrap(dist.ProcessGroup, "recv", self.receive)
-        wrap(dist.ProcessGroup, "recv_anysource", self.receive)
-        wrap(dist, "destroy_process_group", self.destroy_group)
-        wrap(multiprocessing.process.BaseProcess, "start", self.start_process)
-        # Dynamo would trace the patch, and a capture runs compiled code eagerly anyway.
-        PATCHES.enter_context(torch.compiler.set_stance("force_eager"))
-        job = self.recording.request.job
-        if job is not None and (job.leads or job.follows > 1):
-            self.recording.following = Following(job, lambda: self.depth > 0)
-            self.recording.following.readers.twin_of = self.recording.twin_of
-            self.recording.following.watch(PATCHES)
-
-    def is_between_passes(self) -> bool:
-        return not self.depth and threading.current_thread() is self.thread and not in_backward()
-
-    def call_module(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if not self.is_between_passes():
-            return original(module, *args, **kwargs)
-        following = self.recording.following
-        self.recording.before_pass(module)
-        if following is not None:
-            following.readers.before_module(module, (args, kwargs))
-        self.depth += 1
-        try:
-            result = original(module, *args, **kwargs)
-        finally:
-            self.depth -= 1
-        if following is not None:
-            following.readers.after_module(result)
-        return result
-
-    def make_optimizer(self, original: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
-        original(optimizer, *args, **kwargs)
-        self.recording.note_optimizer(optimizer)
-
-    def receive(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self.is_between_passes():
-            self.recording.begin_shadow()
-        return original(*args, **kwargs)
+        wrap_attribute(PATCHES, dist, "destroy_process_group", self.destroy_group)
+        wrap_attribute(PATCHES, multiprocessing.process.BaseProcess, "start", self.start_process)
+        self.recording.watch(PATCHES)
 
     def destroy_group(self, original: Any, group: Any = None) -> None:
         """Saving asks the process group for this rank's place."""
@@ -131,7 +78,7 @@ class Watch:
 
     def start_process(self, original: Any, process: Any) -> None:
         """A script may start its own ranks. Loaders' and pools' workers are daemons."""
-        is_rank = not (process.daemon or dist.is_initialized() or self.recording.capture)
+        is_rank = not (process.daemon or dist.is_initialized() or self.recording.has_begun)
         if not is_rank or process._target is None:
             return original(process)  # type: ignore[no-any-return]
         recording = self.recording
@@ -151,7 +98,7 @@ class Watch:
             if recording.ending is not None:
                 recording.ending.announce(LAST_WAIT_SECONDS if failure is None else 0)
         finally:
-            recording.end_shadow(error)
+            recording.close(error)
 
 
 def is_failure(error: BaseException) -> bool:
@@ -207,8 +154,10 @@ def run_as_main(request: Request) -> None:
         runpy.run_path(os.path.abspath(request.script), run_name="__main__")
 
 
-def why_nothing_was_captured(recording: Recording) -> str:
+def why_nothing_was_captured(recording: ScriptRun) -> str:
     request, ran = recording.request, ", ".join(sorted(recording.passed_over))
+    if request.is_plain:
+        return f"{request.script} did not run on as many ranks as its capture has"
     if ran and lacks_process_group():
         return (
             f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but {request.script} ran its model with "
@@ -232,6 +181,8 @@ def show_script_error(error: Exception) -> None:
 def record_script(request: Request) -> None:
     if request.is_module and find_spec(request.script.partition(".")[0]) is None:
         raise ShardiffError(f"there is no module '{request.script}'")
+    if request.is_plain and not has_probes(request.folder.parent):
+        return warn("capturing changed nothing in this script, so it needs no plain run")
     request = replace(request, earlier_jobs=clear_before_script(request.folder))
     seed_generators({})
     try:

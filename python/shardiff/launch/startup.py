@@ -27,6 +27,7 @@ SIGNS = ExitStack()  # the patches that wait for a sign
 OWNERS = (
     (dist, "init_process_group"),
     (torch.nn.Module, "__init__"),
+    (torch, "compile"),
     (torch.nn.Module, "__setstate__"),  # a whole model is unpickled
     (torch.utils.data.DataLoader, "__init__"),
     (multiprocessing.process.BaseProcess, "start"),

@@ -53,13 +53,14 @@ def summary_of(saved: list[Saved], world: int, folder: str) -> list[str]:
     """`saved` has every rank's, or else rank 0's alone."""
     if any(each["failure"] for each in saved):
         return []  # the ranks that failed have said why
-    modules = counted(len({name for each in saved for name in each["modules"]}), "module")
+    names = {name for each in saved for name in each["modules"]}
+    modules = f"{counted(len(names), 'module')}, " if names else ""
     megabytes = sum(each["size"] for each in saved) / 1e6
     size = f"{megabytes:,.0f}" if megabytes >= 10 else f"{megabytes:.2g}"
     ranks = counted(world, "rank")
     if len(saved) < world:
         ranks = f"rank 0. Not all {ranks} have saved yet"
     return [
-        f"captured {saved[0]['model']}: {modules}, {saved[0]['work']}.",
+        f"captured {saved[0]['model']}: {modules}{saved[0]['work']}.",
         f"{folder} has {size} MB from {ranks}.",
     ]

@@ -5,6 +5,7 @@ No two layouts draw the same masks, so runs that applied them could not be compa
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -46,6 +47,25 @@ def leave_dropout_out(observer: Observer, cleanup: ExitStack) -> None:
             fingerprints = {"input": fingerprint(local), "mask": fingerprint(mask)}
         note(p, **fingerprints)
         return input
+
+    replace_dropout(dropout, note, cleanup)
+
+
+def leave_dropout_out_plainly(cleanup: ExitStack) -> None:
+    """Dynamo can trace this. Outside compiled code it draws the masks that a capture does."""
+
+    def dropout(original: Any, input: Tensor, p: float, train: bool) -> Tensor:
+        if train and p and not torch.compiler.is_compiling() and has_values(input):
+            original(torch.ones_like(input), p, True)
+        return input
+
+    replace_dropout(dropout, lambda _rate: None, cleanup)
+
+
+def replace_dropout(
+    dropout: Callable[..., Tensor], note: Callable[[float], None], cleanup: ExitStack
+) -> None:
+    """`note` is told the rate of attention or of a recurrent layer, which then gets 0."""
 
     def attention(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         if len(args) <= RATE_IN_ATTENTION:

@@ -34,6 +34,8 @@ class Event:
     count: int = 0
     squares: float = 0  # of an earlier tensor, whose `value` is its sum
     after: int | None = None  # of a race: the node that was not waited for
+    stack: int | None = None  # of a lost twin: where its kernel was called, if that is known
+    reason: str = ""  # why that kernel has no twin
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,11 @@ class Observer:
     def __init__(self) -> None:
         self.events: list[Event] = []
         self.dropouts: list[dict[str, Any]] = []  # that were left out
+        self.gemms: list[dict[str, Any]] = []
+        self.form_checks: list[dict[str, Any]] = []
+        self.stepping: tuple[int, str] | None = (
+            None  # until the next pass: step()'s stack, and whose
+        )
         self.graph = Graph()
         self.running: list[str] = []  # the modules whose forward has begun, outermost first
         self.last_module: str | None = None  # the one whose gradient was recorded last
@@ -94,6 +101,10 @@ class Observer:
 
     def sources(self, local: Tensor) -> Sources:
         return self.since_last
+
+    def last_write(self, local: Tensor) -> int:
+        """The node of the latest operator that wrote its storage, or -1."""
+        return -1
 
     def mark(self, local: Tensor, value: int, alone: bool = True) -> None:
         """Says that the tensor is the value with that node, or if not `alone` a part of it."""
@@ -131,10 +142,13 @@ class Observer:
         """Says that the recorded calls are gone, and that their numbers will be used again."""
         self.since_last = frozenset()
         self.dropouts.clear()
+        self.gemms.clear()
+        self.form_checks.clear()
         self.graph.forget_calls()
 
     def begin_step(self) -> None:
         self.graph.step += 1
+        self.stepping = None
 
     def event(
         self, kind: str, what: str, dtype: str = "", count: int = 1, value: float = 0

@@ -99,6 +99,8 @@ class ParameterRecorder:
         self.begin_update()
         with unobserved():
             self.gradients.record_stepped(optimizer, options)
+            owner = f"{type(optimizer).__module__.partition('.')[0]}'s {type(optimizer).__name__}"
+            self.observer.stepping = self.observer.graph.here()[0], f"is in {owner}"
             self.starts.progress.note_step(optimizer)
             names = {id(h.tensor): h.names[0] for h in self.starts.shards() if h.run is None}
             self.updates.append({"step": self.observer.step} | describe_optimizer(optimizer, names))

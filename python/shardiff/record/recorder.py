@@ -63,6 +63,7 @@ class Capture:
         self.is_discarded = False
         self.is_open_ended = False  # it goes on until its evidence is complete
         self.launch: dict[str, Any] = {}  # what record or verify has to tell the judge
+        self.more_recorders: list[Any] = []  # theirs, each with a contents() like those below
         self.seed = torch.initial_seed()
         self.signals: list[str] = []
         self.calls = CallRecorder(names, observer, self.cleanup)
@@ -123,10 +124,13 @@ class Capture:
             "open_ended": self.is_open_ended,
             "events": [vars(event) for event in self.observer.events],
             "dropouts": self.observer.dropouts,
+            "gemms": self.observer.gemms,
+            "form_checks": self.observer.form_checks,
             "axes": named_axes(self.names),
             "seed": str(self.seed),
         }
-        for recorder in (self.calls, self.ends, self.attentions, self.losses, self.observer.graph):
+        recorders = self.calls, self.ends, self.attentions, self.losses, self.observer.graph
+        for recorder in (*recorders, *self.more_recorders):
             entries, summaries = recorder.contents()
             step, tensors = step | entries, tensors | summaries
         manifest |= {"format": FORMAT, "settings": torch_settings(), "only": self.names.only}

@@ -22,7 +22,7 @@ from shardiff.compat import (
 from shardiff.format.schema import NO_CALL, Frame
 
 MOST_FRAMES = 8
-NOT_THE_USERS = {"torch", "shardiff", "pytest", "_pytest", "pluggy"}
+NOT_THE_USERS = {"torch", "triton", "shardiff", "pytest", "_pytest", "pluggy"}
 STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), "<frozen")
 
 Stack = tuple[int, ...]  # numbers of frames, the innermost first
@@ -73,6 +73,13 @@ def users_frames(frame: FrameType | None) -> list[Frame]:
         frames += [frame_entry(frame)] if kind_of(frame) is Code.USERS else []
         frame = frame.f_back
     return frames
+
+
+def users_code(frame: FrameType | None) -> CodeType | None:
+    """The innermost."""
+    while frame is not None and kind_of(frame) is not Code.USERS:
+        frame = frame.f_back
+    return None if frame is None else frame.f_code
 
 
 class SourceLines:

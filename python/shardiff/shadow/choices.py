@@ -14,6 +14,7 @@ from shardiff.shadow.wide_forms import WIDE_FORMS
 from shardiff.tensors import has_values, is_float
 
 CHOICE_DTYPES = (torch.bool, torch.int64, torch.int32)
+NEAR_KINK = 32  # times the usual error
 
 
 def choices_of(use: Use, wide: list[Any]) -> list[tuple[Tensor, Tensor]]:
@@ -42,6 +43,9 @@ def deviations(use: Use, wide: list[Any]) -> Tensor | None:
         edges = [named[key] for key in ("threshold", "min_val", "max_val") if key in named] or [0]
         real, exact = named["self"], use.wide_named["self"]
         counts = [((real > edge) != (exact > edge)).sum() for edge in edges]
+        # Last, those that other rounding might take across. ReLU's result shows one side of them.
+        reach = NEAR_KINK * (real - exact).square().mean().sqrt()
+        counts.append(sum(((exact - e).abs() < reach).logical_and(exact != e).sum() for e in edges))
     else:
         counts = [
             # nonzero() may give another shape.

@@ -12,6 +12,7 @@ from shardiff.compat import (
     TorchDispatchMode,
     call_composite,
     in_fake_mode,
+    storage_key,
     without_function_modes,
 )
 from shardiff.record.obstacles import is_out_of_memory, out_of_memory
@@ -22,7 +23,7 @@ from shardiff.shadow.operands import Operands
 from shardiff.shadow.operators import Operator, operator_of
 from shardiff.shadow.repeat import Repeater
 from shardiff.shadow.wide_forms import WIDE_FORMS
-from shardiff.tensors import has_values
+from shardiff.tensors import has_values, is_float, tensors_in
 
 
 class TwinMode(TorchDispatchMode):
@@ -52,6 +53,8 @@ class TwinMode(TorchDispatchMode):
         graph.lines.note_autograd_nodes(graph.call())
         with without_function_modes():
             try:
+                if self.operands.inside.form:
+                    return self.run_without_twins(func, args, kwargs)
                 if isinstance(func, HigherOrderOperator):
                     return self.repeater.repeat_higher_order(func, args, kwargs)
                 return self.route(func, operator_of(func), args, kwargs)
@@ -61,6 +64,15 @@ class TwinMode(TorchDispatchMode):
                 obstacle = out_of_memory(f"at {func.name()}")
                 self.operands.observer.note_obstacle(obstacle)
                 raise torch.OutOfMemoryError(f"shardiff: {obstacle}\n{error}") from error
+
+    def run_without_twins(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Inside a function whose results get their twins from its wide form."""
+        result, twins = func(*args, **kwargs), self.operands.twins
+        given = {storage_key(t) for t in tensors_in([*args, *kwargs.values()]) if has_values(t)}
+        for tensor in filter(has_values, tensors_in(result)):
+            if is_float(tensor) and storage_key(tensor) not in given:
+                twins.add_untwinned(tensor, self.operands.observer.graph.here()[0])
+        return result
 
     def route(self, func: Any, operator: Operator, args: Any, kwargs: Any) -> Any:
         # TorchScript asks for the value of a tensor that the mode is given as a number.
@@ -88,7 +100,7 @@ class TwinMode(TorchDispatchMode):
             self.operands.streams.note_wait()
         result = func(*args, **kwargs)
         if route is Route.ALLOCATE and has_values(result):
-            self.operands.twins.add_blank(result)
+            self.operands.twins.add_blank(result, self.operands.observer.graph.here()[0])
             for footprint in self.operands.footprints:
                 footprint.note_new(result)
         elif operator.name == "_c10d_functional::wait_tensor" and has_values(result):

@@ -6,12 +6,13 @@ from collections import deque
 
 from torch import Tensor
 
+from shardiff.compat import in_backward
 from shardiff.format.schema import Kind, Phase, Sources
 from shardiff.record.graph import Position
 from shardiff.shadow.operands import Operands
 from shardiff.shadow.operators import Use
 from shardiff.shadow.twins import NOTHING, covers_storage
-from shardiff.tensors import has_values, is_float, tensors_in
+from shardiff.tensors import dtype_name, has_values, is_float, tensors_in
 
 
 class OperatorNodes:
@@ -26,7 +27,7 @@ class OperatorNodes:
         inputs = inputs if covers_storage(tensor) else inputs | memory.sources
         node = self.graph.add(Kind.OPERATOR, name, inputs, at)
         memory.sources, memory.marked_slice = frozenset([node]), None
-        memory.step_written = self.graph.step
+        memory.step_written, memory.last_write = self.graph.step, node
         self.operands.streams.note_written(tensor, node)
         # An optimizer's operators are as large as the model, and mostly share one line.
         if at[2] is not Phase.UPDATE or tensor.requires_grad:
@@ -55,6 +56,25 @@ class OperatorNodes:
                     node = self.add(operator.name, tensor, inputs | events, at)
                     if operator.rule.is_product:
                         self.products.append((node, tensor.dim()))
+        if operator.rule.is_product and self.graph.step == 0:
+            self.note_gemm(use, at)
+
+    def note_gemm(self, use: Use, at: Position) -> None:
+        """Not a recomputation's, which repeats one of the forward pass."""
+        *bias, a, b = use.inputs
+        if (
+            not is_float(a)
+            or not a.numel() * b.numel()
+            or (in_backward() and at[2] is Phase.FORWARD)
+        ):
+            return
+        is_by_columns = (t.stride(-2) == 1 and t.stride(-1) != 1 for t in (a, b))
+        self.operands.observer.gemms.append(
+            {"call": at[1], "backward": in_backward(), "dtype": dtype_name(a.dtype)}
+            | {"m": a.shape[-2], "n": b.shape[-1], "k": a.shape[-1], "batch": a.shape[:-2].numel()}
+            | {"transposes": "".join("NT"[each] for each in is_by_columns)}
+            | {"bias": any(each.dim() == 1 for each in bias)}
+        )
 
     def note_view(self, view: Tensor) -> None:
         """Sums a product again, in the shape that the program sees.

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import threading
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -37,6 +39,18 @@ def is_rounded(tensor: Tensor) -> bool:
     return is_narrow and bool((tensor.double() * 256 % 1 > 0).any())
 
 
+class Inside(threading.local):
+    form: str | None = None  # the function that is running, if it has a wide form
+
+    @contextmanager
+    def a_form(self, name: str | None) -> Iterator[None]:
+        outer, self.form = self.form, name
+        try:
+            yield
+        finally:
+            self.form = outer
+
+
 class Operands:
     def __init__(self, observer: Observer) -> None:
         self.observer = observer
@@ -44,10 +58,23 @@ class Operands:
         self.races, self.streams = RaceWatch(observer), StreamWatch(observer)
         self.writer = UNKNOWN_WRITER
         self.footprints: list[Footprint] = []  # of the custom operators that are running
+        self.inside = Inside()
         self.expects_literal = False  # a new tensor whose exact values are known
 
-    def lose(self, what: str, dtype: torch.dtype) -> Sources:
-        return self.observer.event("lost", what, dtype_name(dtype.to_real()))
+    def lose(
+        self, what: str, dtype: torch.dtype, reason: str = "", stack: int | None = None
+    ) -> Sources:
+        """A raw write is noticed later, so its line is known only from `stack`, if at all."""
+        event, graph = (
+            self.observer.event_like("lost", what, dtype_name(dtype.to_real())),
+            self.observer.graph,
+        )
+        if event.stack is None and what == UNKNOWN_WRITER and stack is None:
+            event.stack, event.reason = self.observer.stepping or (None, "")
+        elif event.stack is None:
+            event.stack, event.reason = stack if what == UNKNOWN_WRITER else graph.here()[0], reason
+        event.count += 1
+        return frozenset([event.node])
 
     def memory_of(self, tensor: Tensor) -> Memory:
         """A storage that is seen for the first time is taken as exact."""
@@ -133,12 +160,17 @@ class Operands:
         return value.to(wide_dtype(value.dtype), copy=written) if twin is None else twin
 
     def wide_arguments(
-        self, operator: Operator, named: dict[str, Any], has_floats: bool
+        self,
+        operator: Operator,
+        named: dict[str, Any],
+        has_floats: bool,
+        widen: Callable[[Any, bool], Any] | None = None,
     ) -> dict[str, Any]:
-        wide = {}
+        """`widen` takes the place of the method of that name."""
+        wide, widen = {}, widen or self.widen
         for name, value in named.items():
             stays = name in NARROW_ARGUMENTS or (name == "lr" and "fused" in operator.name)
-            wide[name] = value if stays else self.widen(value, name in operator.written)
+            wide[name] = value if stays else widen(value, name in operator.written)
         # A non_blocking copy to the host cannot be checksummed until it has arrived. The twin's
         # copy comes after it on the same stream, so making that one blocking waits for both.
         if wide.get("non_blocking"):

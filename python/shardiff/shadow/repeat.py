@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from shardiff.shadow import choices
 from shardiff.shadow.attention_watch import AttentionWatch
 from shardiff.shadow.checksums import storage_as
 from shardiff.shadow.clipping import ClipWatch
+from shardiff.shadow.form_checks import FormChecks, Widen
 from shardiff.shadow.kept_state import KeptStateWatch
 from shardiff.shadow.nodes import OperatorNodes
 from shardiff.shadow.operands import Operands, is_rounded, wide_dtype
@@ -58,6 +60,7 @@ class Repeater:
         self.attention = AttentionWatch(self.observer)
         self.kept_state = KeptStateWatch(operands)
         self.nodes = OperatorNodes(operands)
+        self.form_checks = FormChecks(operands)
 
     def read_operands(self, operator: Operator, named: dict[str, Any]) -> Use:
         use = Use(operator, named)
@@ -107,9 +110,14 @@ class Repeater:
             # Twins of what is about to be written must be made from its values before.
             if use.is_repeated() and use.has_floats():
                 use.wide_named = self.wide_arguments(use)
+            inputs = self.inputs_to_hold(use)
             result = func(*args, **kwargs)
             use.results = as_list(result)
             wide = self.store_twins(func, len(args), use)
+            is_held = inputs is not None and wide is not NotImplemented
+            finish_holding = self.hold_to_form(func, use, inputs) if is_held else None
+        if finish_holding is not None:
+            finish_holding()
         if self.twins.raw_writes != raw_writes:
             with self.twins.readback.batch():
                 use, wide = self.store_twins_again(func, len(args), use)
@@ -130,6 +138,65 @@ class Repeater:
         self.nodes.add_results(use)
         self.kept_state.after_nodes(use, lineages)
         return result
+
+    def inputs_to_hold(self, use: Use) -> dict[str, Any] | None:
+        """The real arguments as they are before the call, if it is to be held to a wide form."""
+        form = WIDE_FORMS.get(use.operator.name)
+        if form is None or not form.is_held or not use.wide_named:
+            return None
+        return use.named | {
+            name: tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, use.named[name])
+            for name in use.operator.written & use.named.keys()
+        }
+
+    def hold_to_form(self, func: Any, use: Use, inputs: Any) -> Callable[[], None]:
+        operator, form = use.operator, WIDE_FORMS[use.operator.name]
+
+        def results_of(results: list[Any], named: dict[str, Any]) -> list[Any]:
+            written = [named.get(name) for name in sorted(operator.written)]
+            return tensors_in(written) + [each for result in results for each in as_list(result)]
+
+        def run_form(widen: Widen) -> list[Any]:
+            def widen_leaf(leaf: Any) -> Any:
+                if not isinstance(leaf, Tensor):
+                    return self.operands.widen(leaf)
+                return widen(leaf) if is_float(leaf) else leaf.clone()
+
+            wide = self.operands.wide_arguments(
+                operator, inputs, True, lambda value, _: tree_map(widen_leaf, value)
+            )
+            return results_of(as_list(form.call(func, wide)), wide)
+
+        results = results_of(use.results, use.named)
+        given = use.inputs + use.targets
+        return self.form_checks.hold(operator.name, given, results, run_form, form.is_built_in)
+
+    def adopt_result(self, name: str, tensor: Tensor, twin: Tensor, sources: Sources) -> None:
+        """Of a function that has a wide form. Integers stay as the function made them."""
+        tensor = tensor.detach()
+        if is_float(tensor):
+            memory = self.twins.find(tensor) or self.twins.add(tensor)
+            self.twins.adopt(tensor, memory, twin, is_fresh=False)
+        self.note_writes(name, [], [tensor], sources)
+
+    def note_writes(
+        self, name: str, given: list[Tensor], written: list[Tensor], sources: Sources
+    ) -> None:
+        """Of a kernel that is no operator, once it has written these tensors and their twins."""
+        operator = Operator(
+            name, Route.REPEAT, (), frozenset(["out"]), frozenset(["out"]), False, False
+        )
+        use = Use(operator, {"given": given, "out": written}, targets=written, sources=sources)
+        with self.twins.readback.batch():
+            for tensor in written:
+                self.observer.before_write(tensor, False)
+                self.operands.note_use(tensor, writes=True)
+                self.twins.note_written(tensor, self.operands.memory_of(tensor))
+        for footprint in self.operands.footprints:  # a custom operator around it cannot take fp64
+            footprint.has_effects = True
+        lineages = self.kept_state.before_nodes(use)
+        self.nodes.add_results(use)
+        self.kept_state.after_nodes(use, lineages)
 
     def note_kind(self, use: Use) -> None:
         """Of the operators that the judge must know to have run."""
@@ -203,7 +270,8 @@ class Repeater:
     def steer(self, use: Use, wide: list[Any]) -> Sources:
         name, count = use.operator.name, sum(use.deviations)
         if use.operator.rule.jump in (Jump.STEP, Jump.KINK):
-            return self.observer.event("flipped" if count else "kink", name, count=count)
+            near = use.deviations[-1] if use.operator.rule.jump is Jump.KINK else 0
+            return self.observer.event("flipped" if count > near else "kink", name, count=count)
         if not count:
             is_choice = use.operator.rule.jump is Jump.CHOICE and use.deviations
             return self.observer.event("choice", name) if is_choice else NOTHING

@@ -18,15 +18,18 @@ from shardiff.shadow.choices import has_rounded_integers
 from shardiff.shadow.cpu_adam import watch_cpu_adam
 from shardiff.shadow.earlier_tensors import watch_earlier_tensors
 from shardiff.shadow.escapes import patch_escapes
+from shardiff.shadow.function_forms import watch_functions
 from shardiff.shadow.mode import TwinMode
 from shardiff.shadow.operands import Operands
 from shardiff.shadow.process_groups import watch_starts, watch_waits
-from shardiff.shadow.references import attention, cudnn_rnn, lstm, products
+from shardiff.shadow.references import attention, cudnn_rnn, lstm, packed_attention, products
 from shardiff.shadow.streams import watch_streams
+from shardiff.shadow.triton.launches import watch_triton
 from shardiff.shadow.twins import NOTHING, byte_range, covers_storage
 from shardiff.tensors import dtype_name, has_values, is_float
 
-BUILT_IN_FORMS = (attention, cudnn_rnn, lstm, products)  # importing them registers their forms
+# Importing them registers their forms.
+BUILT_IN_FORMS = (attention, cudnn_rnn, lstm, packed_attention, products)
 ACTIVE: list[TwinMode] = []
 NEW_TENSOR = torch.tensor
 
@@ -68,6 +71,8 @@ class ShadowRun(Observer):
             watch_streams(self.operands.streams, self.operands.races.note_device_wait, cleanup)
             watch_earlier_tensors(self.twins, cleanup)
             watch_cpu_adam(self.mode.repeater, cleanup)
+            watch_triton(self.mode, cleanup)
+            watch_functions(self.mode, cleanup)
             cleanup.enter_context(self.mode)
             yield
             with unobserved():
@@ -89,6 +94,10 @@ class ShadowRun(Observer):
 
     def sources(self, local: Tensor) -> Sources:
         return self.operands.memory_of(local).sources_of(local)
+
+    def last_write(self, local: Tensor) -> int:
+        memory = self.twins.find(local)
+        return -1 if memory is None else memory.last_write
 
     def mark(self, local: Tensor, value: int, alone: bool = True) -> None:
         memory = self.operands.memory_of(local)
@@ -138,7 +147,8 @@ class ShadowRun(Observer):
 
     def is_followed(self, tensor: Any) -> bool:
         is_plain = isinstance(tensor, Tensor) and has_values(tensor) and is_float(tensor)
-        return is_plain and not self.mode.is_over and is_mode_enabled()
+        is_on = not self.mode.is_over and is_mode_enabled() and not self.operands.inside.form
+        return is_plain and is_on
 
     def make_literal(self, make: Callable[[], Tensor], data: Any) -> Tensor:
         """torch.tensor(0.1) has been rounded before any operator sees it."""
@@ -163,13 +173,15 @@ class ShadowRun(Observer):
             self.twins.adopt(tensor.detach(), memory, wide, is_fresh=True)
             self.twins.note_written(tensor, memory)
 
-    def note_pointer(self) -> None:
+    def note_pointer(self, tensor: Tensor) -> None:
         """Code that takes a tensor's data_ptr() or NumPy view may write through it unseen."""
+        if self.is_followed(tensor) and (memory := self.twins.find(tensor)) is not None:
+            memory.raw_writer = self.graph.here()[0]
         if self.operands.footprints and is_mode_on(self.mode):
             self.mode.custom.note_effects()
 
     def note_export(self, tensor: Tensor) -> None:
-        self.note_pointer()
+        self.note_pointer(tensor)
         is_followed = self.is_followed(tensor)
         with unobserved():
             self.operands.note_use(tensor, writes=False)

@@ -44,7 +44,10 @@ class Memory:
     checksums: dict[int, int] = field(default_factory=dict)
     transfers: list[Transfer] = field(default_factory=list)
     step_written: int = -1  # by an operator or a collective
+    last_write: int = -1  # that operator's node
     is_blank: bool = False  # allocated, and not yet written by any operator
+    # The stack that allocated it or took its address. A raw kernel is called there, or just after.
+    raw_writer: int | None = None
     is_marked: bool = False  # recorded, and not written since
     # If only a slice was: its bytes, and the sources that the recorded value stands for there.
     marked_slice: tuple[int, int, Sources] | None = None
@@ -74,7 +77,7 @@ def covers_storage(tensor: Tensor) -> bool:
 class Twins:
     """All of these take plain tensors, and must be called with the dispatch mode off."""
 
-    def __init__(self, lose: Callable[[str, torch.dtype], Sources]) -> None:
+    def __init__(self, lose: Callable[..., Sources]) -> None:
         self.lose = lose
         self.memories: WeakKeyDictionary[Any, Memory] = WeakKeyDictionary()
         # Sizes and checksums of the storages that no operator has used yet.
@@ -115,14 +118,22 @@ class Twins:
             memory.checksums = baseline.checksums
         return memory
 
-    def add_blank(self, tensor: Tensor) -> None:
+    def add_untwinned(self, tensor: Tensor, stack: int) -> None:
+        """Whatever reads it will find its checksums wrong, and so that its twin is lost."""
+        memory = self.add(tensor)
+        memory.checksums, memory.raw_writer = (
+            dict.fromkeys(blocks_between(0, memory.size), 1),
+            stack,
+        )
+
+    def add_blank(self, tensor: Tensor, stack: int) -> None:
         """Recycled memory may already hold what a raw kernel is about to write. A marker in its
         first bytes, a tiny number in any dtype, makes that write show."""
         memory = self.add(tensor)
         if is_float(tensor) and memory.size > 0:
             storage_as(tensor, torch.uint8, 0, min(memory.size, 8)).fill_(MARKER)
             self.note_written(tensor, memory)
-        memory.is_blank = True
+        memory.is_blank, memory.raw_writer = True, stack
 
     def await_twins(self, tensor: Tensor, memory: Memory) -> None:
         """Waits for the twins of the collectives that write the tensor."""
@@ -179,7 +190,7 @@ class Twins:
             return
         self.raw_writes += 1
         memory.is_blank = memory.is_marked = False
-        memory.sources |= self.lose(writer, tensor.dtype)
+        memory.sources |= self.lose(writer, tensor.dtype, stack=memory.raw_writer)
         for block in changed:
             first, end = block * BLOCK, min((block + 1) * BLOCK, memory.size)
             for transfer in sorted(memory.transfers, key=lambda each: each.first):
@@ -196,6 +207,7 @@ class Twins:
 
     def note_written(self, tensor: Tensor, memory: Memory) -> None:
         memory.is_blank = memory.is_marked = False
+        memory.raw_writer = None
         self.await_twins(tensor, memory)
         if tensor.numel() > 0:
             self.ask_checksums(tensor, memory, *byte_range(tensor), memory.checksums.update)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import BuiltinFunctionType, FunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -21,45 +22,57 @@ class NoWideForm(Exception):
 @dataclass(frozen=True)
 class WideForm:
     function: Callable[..., Any]
-    by_name: bool
+    is_built_in: bool = True  # it takes its arguments by name
+    is_held: bool = True  # False if it only calls PyTorch's own fp64 kernel
 
     def call(self, func: Any, wide: dict[str, Any]) -> Any:
         """Every argument of the schema is given, with its default where the caller left it out."""
         arguments = schema_of(func).arguments
         named = {a.name: wide.get(a.name, a.default_value) for a in arguments}
-        if self.by_name:
+        if self.is_built_in:
             return self.function(**named)
         keywords = {a.name: named[a.name] for a in arguments if a.kwarg_only}
         return self.function(*(named[a.name] for a in arguments if not a.kwarg_only), **keywords)
 
 
-WIDE_FORMS: dict[str, WideForm] = {}
+WIDE_FORMS: dict[str, WideForm] = {}  # by an operator's name
+FUNCTION_FORMS: dict[Any, Callable[..., Any]] = {}  # by an autograd.Function or a plain function
 
 
-def register(*names: str, by_name: bool = True) -> Callable[[Function], Function]:
+def register(*names: str, **kind: bool) -> Callable[[Function], Function]:
     def add(function: Function) -> Function:
-        WIDE_FORMS.update(dict.fromkeys(names, WideForm(function, by_name)))
+        WIDE_FORMS.update(dict.fromkeys(names, WideForm(function, **kind)))
         return function
 
     return add
 
 
-def wide_form(operator: Any) -> Callable[[Function], Function]:
-    """Registers the decorated function as what an operator computes.
+def wide_form(kernel: Any) -> Callable[[Function], Function]:
+    """Registers the decorated function as what a kernel computes. Do so before the capture begins.
 
-    `operator` is a name such as "mylib::swiglu", an entry of torch.ops, or a custom_op. The
-    function gets the operator's arguments, with fp64 tensors for floating-point ones. It returns
-    the same results, and writes in place what the operator writes.
+    `kernel` is an autograd.Function, a plain function, a custom_op, an entry of torch.ops, or a
+    name such as "mylib::swiglu". The form gets the kernel's arguments, with fp64 tensors for
+    floating-point ones. It returns the same tensors, and writes in place what the kernel writes.
+    A Function's backward pass is held to the form's derivative.
     """
-    name = qualified_name(operator)
-    if not isinstance(name, str) or "::" not in name:
-        raise ValueError(
-            f"wide_form takes an operator, or its name as 'library::name', not {operator!r}"
-        )
-    return register(name, by_name=False)
+
+    def add(form: Function) -> Function:
+        FUNCTION_FORMS[kernel] = form
+        return form
+
+    name = qualified_name(kernel)
+    if isinstance(name, str) and "::" in name:
+        return register(name, is_built_in=False)
+    is_function = isinstance(kernel, type) and issubclass(kernel, torch.autograd.Function)
+    if is_function or isinstance(kernel, (FunctionType, BuiltinFunctionType)):
+        return add
+    raise ValueError(
+        "wide_form takes an autograd.Function, a plain function, an operator, or an operator's "
+        f"name as 'library::name', not {kernel!r}"
+    )
 
 
-@register("aten::_amp_foreach_non_finite_check_and_unscale_")
+@register("aten::_amp_foreach_non_finite_check_and_unscale_", is_held=False)
 def unscale(self: list[Tensor], inv_scale: Tensor, **_: Any) -> None:
     for gradient in self:
         gradient.mul_(inv_scale.reshape(()))
@@ -76,14 +89,14 @@ def ctc_loss(
     return losses, backward(torch.ones_like(losses), *given, losses, alphas, blank, zero_infinity)
 
 
-@register("aten::_softmax")
+@register("aten::_softmax", is_held=False)
 def softmax(self: Tensor, dim: int, out: Tensor | None = None, **_: Any) -> Tensor:
     """With half_to_float, the kernel takes nothing but fp16."""
     result = torch.softmax(self, dim)
     return result if out is None else out.copy_(result)
 
 
-@register("aten::_log_softmax")
+@register("aten::_log_softmax", is_held=False)
 def log_softmax(self: Tensor, dim: int, out: Tensor | None = None, **_: Any) -> Tensor:
     result = torch.log_softmax(self, dim)
     return result if out is None else out.copy_(result)

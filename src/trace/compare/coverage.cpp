@@ -50,7 +50,7 @@ void add_unread(const Matcher& matcher, StepJudgement& judgement) {
     judgement.gaps.emplace_back(gap::OutsideModel{{classes.begin(), classes.end()}});
 }
 
-// Lost twins, near-ties and compiled code.
+// Lost twins and near-ties.
 void add_events(const Matcher& matcher, StepJudgement& judgement) {
   const auto has = [&](std::size_t side, StepEvent::Kind kind) {
     return std::ranges::count(matcher.side(side).events, kind, &StepEvent::kind) > 0;
@@ -59,12 +59,15 @@ void add_events(const Matcher& matcher, StepJudgement& judgement) {
       has(kCandidate, StepEvent::Kind::rounded_integer))
     judgement.remarks.emplace_back(remark::BothRoundIntegers{});
   for (const std::size_t side : {kReference, kCandidate}) {
-    if (has(side, StepEvent::Kind::compiled)) judgement.gaps.emplace_back(gap::RanEagerly{side});
-    std::map<std::string, TwinLoss> losses;
+    std::map<std::pair<std::string, std::optional<SourceFrame>>, TwinLoss> losses;
     for (const auto& event : matcher.side(side).events) {
       if (matcher.noise(side).brings_rounding(event)) {
-        const TwinLoss loss{side, event.kind, event.what, {}};
-        add_once(losses.emplace(event.what, loss).first->second.modules, event.module);
+        TwinLoss loss{side, event.kind, event.what, {}, event.dtype, {}, event.reason};
+        if (const auto frames = matcher.side(side).frames_of(event.stack.value_or(0));
+            !frames.empty())
+          loss.line = frames.front();
+        add_once(losses.try_emplace({event.what, loss.line}, loss).first->second.modules,
+                 event.module);
       } else if (event.kind == StepEvent::Kind::near_tie) {
         judgement.near_ties.count += event.count;
         add_once(judgement.near_ties.modules, event.module);

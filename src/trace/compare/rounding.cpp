@@ -49,14 +49,18 @@ class RoundingAccountant {
     account_.tolerances[what] = std::ceil(tolerance / digit) * digit;
   }
 
-  [[nodiscard]] std::optional<std::string> first_different() const {
+  // Also notes its place.
+  [[nodiscard]] std::optional<std::string> first_different() {
     if (!graph_.has_errors || !matcher_.candidate.has_errors) return std::nullopt;
     const auto differs = [&](auto at) { return matcher_.match_of(*at).real_difference > 0; };
     for (auto at = values_.begin(); at != values_.end(); ++at) {
       // An input's gradient may leave in parts, which the capture itself adds up, without rounding.
       const bool may_be_sum = graph_.values[*at].role == StepValue::Role::grad_input;
-      if (differs(at) && (!may_be_sum || (at + 1 != values_.end() && differs(at + 1))))
-        return tensor_name(graph_, graph_.values[*at]);
+      if (!differs(at) || (may_be_sum && (at + 1 == values_.end() || !differs(at + 1)))) continue;
+      const StepValue& value = graph_.values[*at];
+      if (may_be_sum || value.role == StepValue::Role::output)
+        account_.first_place = {graph_.module_of(value), may_be_sum, false};
+      return tensor_name(graph_, value);
     }
     const EndComparison* first = nullptr;
     const auto time_of = [](const EndComparison& end) {
@@ -67,6 +71,8 @@ class RoundingAccountant {
         first = &end;
     }
     if (first == nullptr) return std::nullopt;
+    if (first->result.kind == ResultKind::gradient)
+      account_.first_place = {owner_of(first->result.name), true, true};
     return first->result.name + (first->result.kind == ResultKind::gradient ? ".grad" : "");
   }
 

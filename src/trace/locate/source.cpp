@@ -147,6 +147,27 @@ std::optional<WrongOperator> search_operators(const DiagnosisContext& context,
   return find_wrong_operator(matcher.reference, matcher.candidate, operators, question);
 }
 
+// A fused loss makes the logits' gradient in its forward pass, where the reference has no equal.
+std::optional<Index> fused_loss_with(const DiagnosisContext& context, double factor) {
+  const auto is_of_loss = [&](const StepNode& node) {
+    return node.step == context.step && node.call < 0 && node.sums && node.sums->squares > 0;
+  };
+  const StepGraph& graph = context.matcher.candidate;
+  for (Index number = 0; number < std::ssize(graph.nodes); ++number) {
+    const StepNode& node = graph.nodes[number];
+    if (!is_of_loss(node) || !node.is_operator() ||
+        graph.operators[node.name].starts_with("aten::") || node.kind == StepNode::Kind::collective)
+      continue;
+    const auto has_factor = [&](const StepNode& other) {
+      return is_of_loss(other) && other.makes_gradient() &&
+             std::abs(std::sqrt(node.sums->squares / other.sums->squares) - factor) <
+                 kSameWeight * std::abs(factor - 1) + kTwinLimit;
+    };
+    if (std::ranges::any_of(context.matcher.reference.nodes, has_factor)) return number;
+  }
+  return std::nullopt;
+}
+
 // What lacks a reduction, a gradient or a factor has no operator that differs.
 std::optional<WrongOperator> operator_for(const DiagnosisContext& context, const Culprit& culprit) {
   const StepGraph& graph = context.matcher.side(culprit.fault.side);
@@ -176,9 +197,13 @@ std::optional<WrongOperator> operator_for(const DiagnosisContext& context, const
   if (culprit.fault.place.kind == Place::Kind::loss && !culprit.value &&
       culprit.stage != Stage::result &&
       (!found || graph.nodes[found->node].call >= 0 ||
-       !is_whole(usual_factors(context, culprit).front())))
+       !is_whole(usual_factors(context, culprit).front()))) {
+    const double factor = culprit.fault.factor.value_or(1);
+    if (const auto kernel = factor == 1 ? std::nullopt : fused_loss_with(context, factor))
+      return as(kernel, FaultSource::Kind::differs);
     return as(first_in_phase(graph, context.step, StepNode::Phase::backward),
               FaultSource::Kind::loss);
+  }
   return found;
 }
 

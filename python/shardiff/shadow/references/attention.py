@@ -1,4 +1,4 @@
-"""Wide forms of CUDA's three SDPA kernels, and of flash-attn's registered operators."""
+"""Wide forms of SDPA's fused kernels, and of flash-attn's registered operators."""
 
 from __future__ import annotations
 
@@ -59,7 +59,13 @@ def cudnn(**named: Any) -> tuple[Tensor, Tensor]:
     return out, lse[..., None]
 
 
+@register(SDPA + "fused_attention_overrideable")
+def of_another_device(**named: Any) -> tuple[Tensor, Tensor]:
+    return sdpa(named).forward()
+
+
 @register(*(f"{SDPA}{kernel}_attention_backward" for kernel in ("flash", "efficient", "cudnn")))
+@register(SDPA + "fused_attention_overrideable_backward")
 def sdpa_backward(out: Tensor, logsumexp: Tensor, **named: Any) -> list[Tensor]:
     lse = logsumexp.flatten(2)[..., : out.shape[2]]
     dout = named["grad_out" if "grad_out" in named else "grad_out_"]

@@ -62,3 +62,26 @@ def grouped_mm(
         else:
             result[:, run] = self[group] @ mat2[:, run]
     return result
+
+
+@register("aten::_scaled_grouped_mm", "aten::_scaled_grouped_mm_v2")
+def scaled_grouped_mm(
+    self: Tensor, mat2: Tensor, scale_a: Any, scale_b: Any, **rest: Any
+) -> Tensor:
+    """With a scale for each row and column. Two matrices have a run of those for each group."""
+    if isinstance(scale_a, list):
+        if len(scale_a) != 1 or any([*rest["swizzle_a"], *rest["swizzle_b"]]):
+            raise NoWideForm
+        scale_a, scale_b = scale_a[0], scale_b[0]
+    if rest.get("scale_result") is not None or scale_a.dim() != self.dim() - 1:
+        raise NoWideForm
+    if self.dim() == 2 and mat2.dim() == 2:
+        product = grouped_mm(self, mat2, **rest)
+        rows, columns = (scale.reshape(len(product), -1) for scale in (scale_a, scale_b))
+        return product.mul(rows[:, :, None]).mul(columns[:, None, :])
+    return grouped_mm(self * scale_a[..., None], mat2 * scale_b[..., None, :], **rest)
+
+
+@register("aten::_weight_int8pack_mm")
+def int8_weight_mm(self: Tensor, mat2: Tensor, scales: Tensor) -> Tensor:
+    return self @ mat2.to(self.dtype).T * scales

@@ -1,0 +1,1 @@
+"""Runs a script once more with its compiled code, and takes what the judge holds to the twins."""
