@@ -28,7 +28,7 @@ class Experts(nn.Module):
         self.router, self.up, self.down = nn.Linear(32, 4), nn.Linear(32, 128), nn.Linear(32, 32)
 
     def forward(self, x: Tensor) -> Tensor:
-        hidden = F.silu(self.up(x)).unflatten(-1, (4, 32))
+        hidden = torch.unflatten(F.silu(self.up(x)), -1, (4, 32))
         mixed: Tensor = self.down((hidden * self.router(x).softmax(-1)[..., None]).sum(-2))
         return x + mixed
 

@@ -95,7 +95,7 @@ foreach suite, names : {
   'slow': ['docs', 'scenarios', 'algos', 'gpu_check'],
   'torch': [
     'steps', 'whole_step', 'frameworks', 'record', 'capture', 'verdicts', 'without_twins',
-    'checkpoints', 'verify',
+    'checkpoints', 'verify', 'plain_run',
   ],
   'tutorials': ['tutorials'],
 }
@@ -126,6 +126,7 @@ foreach name, is_quick : {
   'triton/test_compiled.py': false,
   'triton/test_liger.py': false,
   'python/test_wide_forms.py': true,
+  'python/test_captured_gemms.py': true,
   'device': false,
 }
   test(

@@ -430,8 +430,8 @@ class RankReader {
   void read_probes(const Json& probes) {
     const Index first = std::ssize(graph_.regions);
     for (const auto& entry : probes.at("regions"))
-      graph_.regions.push_back(
-          {entry.at("name"), stack_at(entry.at("stack")), call_at(entry.at("call"))});
+      graph_.regions.push_back({entry.at("name"), stack_at(entry.at("stack")),
+                                call_at(entry.at("call")), entry.at("draws")});
     const auto sketches = sketches_in(tensors_, 2 * probes.at("entries").size());
     for (auto sketch = sketches.begin(); const auto& entry : probes["entries"]) {
       const Index region = entry.at("region");

@@ -134,6 +134,11 @@ std::string layers_text(const Strings& layers) {
   Strings names;
   for (const auto& [pattern, members] : groups)
     names.push_back(members.size() > 1 ? pattern : members.front());
+  // The later ones leave out the module that they share with the first.
+  const std::string parent =
+      names.empty() ? "" : names.front().substr(0, names.front().rfind('.') + 1);
+  for (std::size_t i = 1; i < names.size(); ++i)
+    names[i].erase(0, names[i].starts_with(parent) ? parent.size() : 0);
   return listed(names, 3);
 }
 

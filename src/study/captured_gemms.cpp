@@ -30,6 +30,12 @@ std::optional<Pass> layout_of(const GemmShape& shape) {
   return static_cast<Pass>(found - kLayouts.begin());
 }
 
+// A layer that stores its weight transposed has a forward pass with another pass's layout.
+Pass pass_of(const GemmPair& pair) {
+  if (!pair.is_backward) return Pass::forward;
+  return layout_of(pair.whole) == Pass::grad_weight ? Pass::grad_weight : Pass::grad_input;
+}
+
 std::string dtype_flag(const GemmShape& shape) {
   return std::string(name_of(parse_dtype(shape.dtype)));
 }
@@ -66,7 +72,8 @@ GemmCases cases_of(const std::vector<GemmPair>& pairs) {
       continue;
     }
     auto same = std::ranges::find_if(all.cases, [&](const GemmCase& each) {
-      return each.pair.whole == pair.whole && each.pair.shards == pair.shards;
+      return each.pair.is_backward == pair.is_backward && each.pair.whole == pair.whole &&
+             each.pair.shards == pair.shards;
     });
     if (same == all.cases.end()) same = all.cases.insert(same, {pair, {}});
     add_once(same->layers, shown_name(pair.module));
@@ -121,6 +128,7 @@ Report study_case(const GemmCase& each, const Json& settings, const AlgosRequest
   body.exhaustive = request.exhaustive;
   for (auto& gemm : body.gemms) gemm.layer = each.layers.front();
   AnswerEntry& answer = body.answers.front();
+  answer.pass = word_for(pass_of(each.pair));
   answer.layers = each.layers;
   for (const auto& gemm : body.gemms)
     answer.shapes.push_back(fmt::format("{}x{}x{}", gemm.m, gemm.n, gemm.k));
@@ -224,15 +232,14 @@ void add_first_gemm(const StepGraph& reference, StepGraph& candidate, const Step
   auto& body = std::get<JudgedBody>(report.body);
   if (!parting || !body.step) return;
   for (const GemmPair& pair : pair_gemms(reference, candidate)) {
-    const auto pass = layout_of(pair.whole);
+    const Pass pass = pass_of(pair);
     if (pair.module != parting->module || pair.is_backward != parting->is_backward ||
         !can_be_run(pair) || (pass == Pass::grad_weight) != parting->is_of_parameter)
       continue;
     for (const std::size_t side : {kReference, kCandidate}) {
       const GemmShape& shape = side == kReference ? pair.whole : pair.shards.front();
-      body.gemms.push_back({word_for(pass.value_or(Pass::forward)), kSideNames[side], shape.m,
-                            shape.n, shape.k, logged_algorithms(folders[side], shape),
-                            shown_name(pair.module)});
+      body.gemms.push_back({word_for(pass), kSideNames[side], shape.m, shape.n, shape.k,
+                            logged_algorithms(folders[side], shape), shown_name(pair.module)});
     }
     body.step->algos_command =
         shell_command({"shardiff", "algos", public_path(folders[0]), public_path(folders[1])});

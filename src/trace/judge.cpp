@@ -377,9 +377,10 @@ class StepJudge {
         judgement_.has_twins && std::ranges::none_of(first_ends_, [](const auto& end) {
           return !end.is_zero && end.result.limit > kLargestTwinNoise;
         });
-    if (twins_agree && judgement_.verdict == Verdict::rounding && !judgement_.allowed_fault)
+    const bool bits_differ = judgement_.verdict == Verdict::rounding && has_other_bits(judgement_);
+    if (twins_agree && bits_differ && !judgement_.allowed_fault)
       account = account_for_rounding(statuses_, first_ends_);
-    if (judgement_.verdict == Verdict::rounding && matcher_.reference.launch.is_repeated)
+    if (bits_differ && matcher_.reference.launch.is_repeated)
       judgement_.parting = first_parting(matcher_.reference, matcher_.candidate);
     const auto& fault = judgement_.fault;
     const std::string named = account ? account->first_different.value_or("") : "";

@@ -106,6 +106,11 @@ bool is_allowed(const JudgeOptions& options, Cause cause) {
   return is_allowed(options, Finding{cause, ""});
 }
 
+bool has_other_bits(const StepJudgement& judgement) {
+  const auto differs = [](const auto& each) { return each.verdict != Verdict::identical; };
+  return std::ranges::any_of(judgement.results, differs) || differs(judgement.layers);
+}
+
 void decide(StepJudgement& judgement, const JudgeOptions& options,
             std::optional<double> sensitivity) {
   allow_fault(judgement, options);
@@ -114,10 +119,8 @@ void decide(StepJudgement& judgement, const JudgeOptions& options,
   // To capture without twins is to accept what rounding hides.
   add_sensitivity(judgement,
                   sensitivity.value_or(judgement.has_twins ? kWantedSensitivity : HUGE_VAL));
-  const auto differs = [](const auto& each) { return each.verdict != Verdict::identical; };
-  const bool bits_differ = std::ranges::any_of(judgement.results, differs) ||
-                           differs(judgement.layers) ||
-                           !judgement.plain_runs.empty();  // whose bits are compared with none
+  // A plain run's bits are compared with none.
+  const bool bits_differ = has_other_bits(judgement) || !judgement.plain_runs.empty();
   Verdict& verdict = judgement.verdict;
   verdict = bits_differ || judgement.allowed_fault ? Verdict::rounding : Verdict::identical;
   if (!judgement.gaps.empty()) verdict = Verdict::inconclusive;

@@ -13,4 +13,6 @@ namespace shardiff {
 void decide(StepJudgement& judgement, const JudgeOptions& options,
             std::optional<double> sensitivity = {});
 
+[[nodiscard]] bool has_other_bits(const StepJudgement& judgement);
+
 }  // namespace shardiff

@@ -95,6 +95,46 @@ class WideForms(unittest.TestCase):
         backward = aten._scaled_dot_product_cudnn_attention_backward
         same(wide(backward, self.dy, *qkv, y, lse[..., None], *rest), gradients[:3])
 
+    def test_the_kernels_under_sdpa_with_packed_sequences(self):
+        q, dy = randn(2, 2, 7, 8), randn(2, 2, 7, 8)
+        y, lse, gradients = by_math(q, self.k, self.v, dy, hiding(torch.ones(7, 7).tril().bool()))
+        q, k, v, dy, y, *gradients = (
+            t.transpose(1, 2).flatten(0, 1) for t in (q, self.k, self.v, dy, y, *gradients[:3])
+        )
+        packed, none = (torch.tensor([0, 7, 14]),) * 2 + (7, 7), self.none
+        total = lse.transpose(0, 1).flatten(1)
+        same(wide(aten._flash_attention_forward, q, k, v, *packed, 0, True, False), (y, total))
+        given = dy, q, k, v, y, total
+        same(wide(aten._flash_attention_backward, *given, *packed, 0, True, none, none), gradients)
+        if hasattr(aten, "_cudnn_attention_forward"):
+            same(
+                wide(aten._cudnn_attention_forward, q, k, v, None, *packed, True, 0, True),
+                (y, total),
+            )
+            same(
+                wide(aten._cudnn_attention_backward, *given, none, none, none, *packed, 0, True),
+                gradients,
+            )
+
+        qkv = q[None], k[None], v[None]
+        out, padded = wide(aten._efficient_attention_forward, *qkv, None, *packed, 0, 1, True)
+        same((out[0], padded[..., :7]), (y, lse))
+        rest = *packed, padded, 0, none, none, 1, False
+        found = wide(aten._efficient_attention_backward, dy[None], *qkv, None, out, *rest)
+        same([each[0] for each in found], gradients)
+
+    def test_scaled_groups(self):
+        a, b, ends = randn(6, 4), randn(2, 4, 3), torch.tensor([2, 6])
+        rows, columns = randn(6), randn(2, 3)
+        if not hasattr(aten, "_scaled_grouped_mm"):
+            self.skipTest("this PyTorch has no _scaled_grouped_mm")
+        expected = torch.cat([a[:2] @ b[0] * columns[0], a[2:] @ b[1] * columns[1]]) * rows[:, None]
+        same(wide(aten._scaled_grouped_mm, a, b, rows, columns, ends), expected)
+        c, rows = randn(6, 3), randn(2, 4)
+        parts = torch.stack([a[:2].T @ c[:2], a[2:].T @ c[2:]])
+        found = wide(aten._scaled_grouped_mm, a.T, c, rows.flatten(), columns.flatten(), ends)
+        same(found, parts * rows[..., None] * columns[:, None])
+
     def test_flash_attn_with_a_window_alibi_and_packed_sequences(self):
         slopes, ahead = torch.rand(4).double(), torch.arange(7) - torch.arange(2, 7)[:, None]
         bias = hiding((ahead <= 0) & (ahead >= -3)) - slopes[:, None, None] * ahead.abs()

@@ -53,7 +53,8 @@ struct CapturedGemm {
 struct CompiledRegion {
   std::string name;
   Index stack = 0;
-  Index call = -1;  // if it is a module
+  Index call = -1;     // if it is a module
+  bool draws = false;  // random numbers
 };
 
 struct Sketch {

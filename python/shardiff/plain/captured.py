@@ -24,7 +24,7 @@ from shardiff.tensors import as_real, dtype_name
 def module_in(function: Any) -> nn.Module | None:
     """If that is what was compiled."""
     unwrapped = inspect.unwrap(function)
-    found = (function, unwrapped, getattr(unwrapped, "__self__", None))
+    found = (getattr(function, "__self__", None), unwrapped, getattr(unwrapped, "__self__", None))
     return next((each for each in found if isinstance(each, nn.Module)), None)
 
 
@@ -41,6 +41,10 @@ class CapturedProbes(Prober):
         # Where each region's autograd nodes begin and end. The capture may begin inside one.
         self.bounds = [0] * clock.is_in_region
         self.first_node = self.first_call = self.last_tick = 0
+        self.earlier_draws = self.count_draws()
+
+    def count_draws(self) -> int:
+        return sum(event.count for event in self.observer.events if event.kind == "random")
 
     def add(self, key: Key, local: Tensor, region: int) -> None:
         twin = self.observer.twin(local)
@@ -65,6 +69,7 @@ class CapturedProbes(Prober):
     def enter_region(self) -> None:
         self.bounds.append(next_autograd_number())
         self.first_node, self.first_call = len(self.observer.graph), len(self.capture.calls.calls)
+        self.earlier_draws = self.count_draws()
 
     def leave_region(self, function: Any, arguments: Any, result: Any) -> None:
         self.observer.event("compiled", "torch.compile")
@@ -73,6 +78,7 @@ class CapturedProbes(Prober):
         name = getattr(function, "__qualname__", "") if module is None else type(module).__name__
         self.regions.append({"name": name, "stack": self.observer.graph.here()[0]})
         self.regions[-1]["call"] = self.first_call if is_called else NO_CALL
+        self.regions[-1]["draws"] = self.count_draws() > self.earlier_draws
         with unobserved():
             self.take_region(arguments, result)
             for device, state in random_states().items():

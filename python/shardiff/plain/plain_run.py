@@ -94,7 +94,7 @@ class PlainRun(ScriptRun):
             return
         self.step = manifest["step"]
         self.probes = PlainProbes(self.clock, self.step["probes"]["entries"])
-        if any(event["kind"] == "random" for event in self.step["events"]):
+        if any(region["draws"] for region in self.step["probes"]["regions"]):
             self.patches.enter_context(draw_as_eager_code_does())
         if self.clock.now < self.step["probes"]["eager_until"]:
             self.while_skipping.enter_context(torch.compiler.set_stance("force_eager"))

@@ -312,12 +312,26 @@ class OutputTest {
     return true;
   }
 
+  // Where local statistics are allowed, each rank evaluates with running ones of its own.
+  [[nodiscard]] bool has_own_statistics(Index value) const {
+    using Adjustment = std::pair<std::string, std::string>;
+    if (std::ranges::count(graph_.launch.adjusted, "batch-norm", &Adjustment::first) == 0)
+      return false;
+    const Index pass = outermost_call(graph_, graph_.values[value].call);
+    for (Index call = pass; call < std::ssize(graph_.calls) && outermost_call(graph_, call) == pass;
+         ++call) {
+      const NamedNumbers& settings = graph_.calls[call].settings;
+      if (settings.contains("training") && settings.at("training") == 0) return true;
+    }
+    return false;
+  }
+
   void test_output(Index number) {
     const Index value = comparable_copy_of(matcher_, number);
     const Match& match = matcher_.match_of(value);
     const std::string name = tensor_name(graph_, graph_.values[number]);
     const bool lacks_rows = !statuses_.missing_rows(value).empty();
-    const bool is_own = is_of_own_share(value);
+    const bool is_own = is_of_own_share(value) || has_own_statistics(value);
     const bool is_wrong =
         match.comparable &&
         (statuses_.has_wrong_copy(value) || (match.found > 0 && !match.has_factor(1)) ||

@@ -122,11 +122,10 @@ std::optional<gap::PlainRunDiffers::Why> doubt_about(const StepGraph& graph, con
   using enum gap::PlainRunDiffers::Why;
   using Event = StepEvent::Kind;
   const TensorProbe& probe = *wrong.probe;
-  const auto has = [&](Event kind, bool only_counted = true) {
+  const auto has = [&](Event kind) {
     return std::ranges::any_of(graph.events, [&](const StepEvent& event) {
       const bool may_be_compiled = event.module || graph.regions[probe.region].call < 0;
-      return event.kind == kind && event.step <= probe.step && may_be_compiled &&
-             (event.count > 0 || !only_counted);
+      return event.kind == kind && event.step <= probe.step && may_be_compiled && event.count > 0;
     });
   };
   const auto is_other_input = [&](const Reading& each) {
@@ -134,7 +133,7 @@ std::optional<gap::PlainRunDiffers::Why> doubt_about(const StepGraph& graph, con
            each.probe->region == probe.region && each.is_wrong();
   };
   if (probe.is_given() || std::ranges::any_of(readings, is_other_input)) return inputs;
-  if (has(Event::random)) return random_numbers;
+  if (std::ranges::any_of(graph.regions, &CompiledRegion::draws)) return random_numbers;
   const bool is_coarse = wrong.share(wrong.limit) > kCoarseNoise;
   if (has(Event::near_tie) || (is_coarse && has(Event::choice))) return choices;
   if (wrong.share(wrong.plain) > kLargestStepLimit || wrong.plain <= wrong.limit)
@@ -186,8 +185,7 @@ std::optional<PlainRun> account_of(const std::vector<Reading>& readings, std::si
     const TensorProbe& probe = *each.probe;
     count += probe.is_given() ? 0 : 1;
     if (probe.is_given() || each.is_all_noise()) continue;
-    const bool is_telling =
-        probe.count >= kFewestForSlope && probe.kind != TensorProbe::Kind::state;
+    const bool is_telling = probe.count >= kFewestForSlope;
     double& own =
         best.try_emplace({is_telling, probe.kind, probe.rank, probe.name}, HUGE_VAL).first->second;
     own = std::min(own, each.share(each.limit));
