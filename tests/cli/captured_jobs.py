@@ -14,6 +14,14 @@ def first_line(report):
     return (ROOT / "tests" / "torch" / frame["file"]).read_text().splitlines()[frame["line"] - 1]
 
 
+def sensitivity_of_twins(report):
+    """A kernel with a wide form is the weakest link of the stated one."""
+    if not any("come from wide forms" in note for note in report["notes"]):
+        return report["coverage"]["sensitivity"]
+    assert report["coverage"]["sensitivity"] <= 1e-3
+    return max(each["limit"] for each in report["step"]["results"] if each["kind"] == "gradient")
+
+
 class CapturedJobs(Case):
     root = None
 
@@ -78,7 +86,7 @@ class CapturedJobs(Case):
             self.assertIn(want["also"], report["missing"][1]["what"])
         if "sensitivity" in want:
             coverage = report["coverage"]
-            self.assertLess(coverage["sensitivity"], want["sensitivity"], report["notes"])
+            self.assertLess(sensitivity_of_twins(report), want["sensitivity"], report["notes"])
             for kind in ("parameters", "gradients", "updates"):
                 self.assertEqual(coverage[kind]["compared"], coverage[kind]["total"])
         if "lost" in want:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardiff.compat import FUNCTIONS_OF_NN, in_backward, unobserved
+from shardiff.compat import FUNCTIONS_OF_NN, in_backward, is_tracing, unobserved
 from shardiff.frameworks.dtensor import local_part
 from shardiff.record.observer import Observer
 from shardiff.shadow.escapes import wrap_attribute
@@ -21,6 +21,8 @@ from shardiff.tensors import has_values
 
 DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+KEEPS_ALL = -1e-30  # Inductor keeps what is above the rate, and a random number may be 0
+LEAST_RATE = 1e-30  # attention takes none below 0
 RATE_IN_ATTENTION = 4  # its position among the arguments
 
 
@@ -48,36 +50,46 @@ def leave_dropout_out(observer: Observer, cleanup: ExitStack) -> None:
         note(p, **fingerprints)
         return input
 
-    replace_dropout(dropout, note, cleanup)
+    def leave_out(rate: float) -> float:
+        note(rate)
+        return 0.0
+
+    replace_dropout(dropout, leave_out, cleanup)
 
 
 def leave_dropout_out_plainly(cleanup: ExitStack) -> None:
-    """Dynamo can trace this. Outside compiled code it draws the masks that a capture does."""
+    """Compiled code keeps its dropout, and so its fused kernels, but with a mask that keeps all.
+
+    Outside it, the masks are drawn as a capture draws them.
+    """
+
+    def is_compiled() -> bool:
+        return torch.compiler.is_compiling() or is_tracing()
 
     def dropout(original: Any, input: Tensor, p: float, train: bool) -> Tensor:
-        if train and p and not torch.compiler.is_compiling() and has_values(input):
+        if train and p and is_compiled():
+            return torch.native_dropout(input, KEEPS_ALL, True)[0]
+        if train and p and has_values(input):
             original(torch.ones_like(input), p, True)
         return input
 
-    replace_dropout(dropout, lambda _rate: None, cleanup)
+    replace_dropout(dropout, lambda rate: LEAST_RATE if rate and is_compiled() else 0.0, cleanup)
 
 
 def replace_dropout(
-    dropout: Callable[..., Tensor], note: Callable[[float], None], cleanup: ExitStack
+    dropout: Callable[..., Tensor], rate_for: Callable[[float], float], cleanup: ExitStack
 ) -> None:
-    """`note` is told the rate of attention or of a recurrent layer, which then gets 0."""
+    """`rate_for` replaces the rate of attention or of a recurrent layer."""
 
     def attention(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         if len(args) <= RATE_IN_ATTENTION:
-            note(kwargs.pop("dropout_p", 0))
-            return original(*args, **kwargs)
-        note(args[RATE_IN_ATTENTION])
-        return original(*args[:RATE_IN_ATTENTION], 0.0, *args[RATE_IN_ATTENTION + 1 :], **kwargs)
+            return original(*args, **kwargs | {"dropout_p": rate_for(kwargs.get("dropout_p", 0))})
+        rate = rate_for(args[RATE_IN_ATTENTION])
+        return original(*args[:RATE_IN_ATTENTION], rate, *args[RATE_IN_ATTENTION + 1 :], **kwargs)
 
     def recurrent(original: Any, /, *args: Any) -> Any:
         """The rate is the only float among the arguments."""
-        note(sum(each for each in args if isinstance(each, float)))
-        return original(*(0.0 if isinstance(each, float) else each for each in args))
+        return original(*(rate_for(each) if isinstance(each, float) else each for each in args))
 
     wrap = partial(wrap_attribute, cleanup)
     for owner in (FUNCTIONS_OF_NN, torch):

@@ -17,6 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from shardiff.compat import unobserved
 from shardiff.frameworks.deepspeed import is_cpu_adam
 from shardiff.record.rules import Route
+from shardiff.shadow.form_checks import FormChecks, Widen, exact_copy
 from shardiff.shadow.operators import Operator
 from shardiff.shadow.repeat import Repeater
 from shardiff.shadow.wide_forms import NoWideForm
@@ -65,8 +66,10 @@ class AdamFormula:
 class AdamStep:
     """Is called with the real tensors, and then with their twins."""
 
-    def __init__(self, kernel: Callable[..., Any], formula: AdamFormula) -> None:
-        self.kernel, self.formula = kernel, formula
+    def __init__(
+        self, kernel: Callable[..., Any], formula: AdamFormula, checks: FormChecks
+    ) -> None:
+        self.kernel, self.formula, self.checks = kernel, formula, checks
         self.follows_formula: bool | None = None
 
     def __call__(self, *tensors: Tensor) -> None:
@@ -81,14 +84,23 @@ class AdamStep:
     def run_kernel(self, *tensors: Tensor) -> None:
         def sample(tensor: Tensor) -> Tensor:
             flat = tensor.reshape(-1)
-            return flat[:: len(flat) // CHECKED_ELEMENTS + 1].to(torch.float64, copy=True)
+            return flat[:: len(flat) // CHECKED_ELEMENTS + 1].clone()
 
-        before, expected = sample(tensors[0]), [sample(tensor) for tensor in tensors[:4]]
-        self.formula.apply(*expected)
+        def change_by_formula(widen: Widen) -> list[Tensor]:
+            wide = list(map(widen, inputs))
+            self.formula.apply(*wide)
+            return [wide[0] - before]
+
+        inputs = [sample(tensor) for tensor in tensors[:4]]
+        before = exact_copy(inputs[0])
         self.kernel(*tensors)
+        change, (expected,) = sample(tensors[0]) - before, change_by_formula(exact_copy)
         rounding = 2 * torch.finfo(tensors[0].dtype).eps * before.norm()
-        allowed = ADAM_SLACK * (expected[0] - before).norm() + rounding
-        self.follows_formula = bool((sample(tensors[0]) - expected[0]).norm() <= allowed)
+        self.follows_formula = bool(
+            (change - expected).norm() <= ADAM_SLACK * expected.norm() + rounding
+        )
+        if self.follows_formula:
+            self.checks.hold(ADAM.name, inputs, [change], change_by_formula)()
 
 
 class AdamLibrary:
@@ -106,7 +118,7 @@ class AdamLibrary:
     def update(self, function: Callable[..., Any], *args: Any) -> None:
         settings, tensors, factor, copy = args[:8], args[8:12], args[12:13], args[13:]
         formula = AdamFormula(*settings[1:], self.is_decoupled, factor[0] if factor else 1)  # type: ignore[call-arg]
-        step = AdamStep(lambda *_: function(*args), formula)
+        step = AdamStep(lambda *_: function(*args), formula, self.repeater.form_checks)
         with unobserved():
             self.repeater.repeat(step, ADAM, (*tensors, *copy), {})
 

@@ -94,7 +94,8 @@ def launchers() -> list[type]:
     """The classes whose run() launches a kernel. Autotuning and heuristics end in one of them."""
     found = [import_module("triton.runtime.jit").JITFunction]
     interpreter = sys.modules.get("triton.runtime.interpreter")
-    return found + ([interpreter.InterpretedFunction] if interpreter else [])
+    found += [interpreter.InterpretedFunction] if interpreter else []
+    return [each for each in found if hasattr(each, "run")]  # an old interpreter has none
 
 
 def autotuner() -> tuple[type, str]:
