@@ -94,7 +94,7 @@ foreach suite, names : {
   ],
   'slow': ['docs', 'scenarios', 'algos', 'gpu_check'],
   'torch': [
-    'steps', 'whole_step', 'frameworks', 'record', 'capture', 'verdicts', 'without_twins',
+    'steps', 'whole_step', 'implementations', 'frameworks', 'record', 'capture', 'verdicts', 'without_twins',
     'checkpoints', 'verify', 'plain_run',
   ],
   'tutorials': ['tutorials'],
@@ -126,6 +126,8 @@ foreach name, is_quick : {
   'triton/test_compiled.py': false,
   'triton/test_liger.py': false,
   'python/test_wide_forms.py': true,
+  'python/test_engines.py': false,
+  'python/test_gap.py': true,
   'python/test_captured_gemms.py': true,
   'device': false,
 }

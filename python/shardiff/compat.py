@@ -20,6 +20,7 @@ from torch._C import DispatchKey, DispatchKeySet, Future
 from torch._C._distributed_c10d import FileStore, PrefixStore, Store
 from torch._ops import HigherOrderOperator
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._device import _device_constructors as list_device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves, tree_map
@@ -63,10 +64,28 @@ def is_mode_enabled() -> bool:
     return not torch._C._dispatch_tls_is_dispatch_key_excluded(DispatchKey.Python)
 
 
+push_mode = torch._C._push_on_torch_dispatch_stack
+
+
+@contextmanager
+def mode_until_any_thread_leaves(mode: TorchDispatchMode | TorchFunctionMode) -> Iterator[None]:
+    """`with mode` must end in the thread that began it."""
+    thread = threading.current_thread()
+    with mode:
+        try:
+            yield
+        finally:
+            if threading.current_thread() is not thread:
+                if isinstance(mode, TorchFunctionMode):
+                    torch._C._push_on_torch_function_stack(mode)
+                elif not is_innermost_mode(mode):
+                    push_mode(mode)
+
+
 @contextmanager
 def mode_in_this_thread(mode: TorchDispatchMode) -> Iterator[None]:
     """`with mode` would also change flags that all threads share."""
-    torch._C._push_on_torch_dispatch_stack(mode)
+    push_mode(mode)
     try:
         yield
     finally:

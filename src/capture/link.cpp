@@ -102,6 +102,10 @@ class AncestryFinder {
 void link_graph(StepGraph& graph) {
   join_collectives(graph);
   join_unknown_collectives(graph);
+  find_ancestries(graph);
+}
+
+void find_ancestries(StepGraph& graph) {
   AncestryFinder finder(graph);
   for (StepValue& value : graph.values) value.from = finder.before(graph.nodes[value.node].inputs);
   for (ShardSummary& end : graph.ends) {

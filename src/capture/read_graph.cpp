@@ -29,6 +29,11 @@ std::span<const Sums> sums_in(const TensorMap& tensors, const std::string& name,
   return *sums;
 }
 
+Index whole_number(double number) {
+  if (!(number >= 0 && number < 0x1p53)) throw InputError("{} is no index", number);
+  return static_cast<Index>(number);
+}
+
 struct StoredRow {
   std::array<double, kColumnClasses> by_column;
   double scattered;
@@ -112,6 +117,16 @@ class RankReader {
     read_dropouts();
     read_gemms();
     read_form_checks();
+    read_logits();
+    for (const auto& [node, unit, error] :
+         sums_in<std::array<double, 3>>(tensors_, "/node_errors", graph_)) {
+      StepNode& own = graph_.nodes[node_at(whole_number(node))];
+      own.unit = unit;
+      own.error = error;
+    }
+    for (const auto& entry : step_.value("flips", Json::array()))
+      graph_.flips.push_back(
+          {call_at(entry.at("call")), entry.at("row"), entry.at("real"), entry.at("twin")});
     if (step_.contains("probes")) read_probes(step_["probes"]);
     for (const auto& entry : step_.at("losses"))
       graph_.losses.push_back({step_of(entry), entry.at("real"), entry.at("twin"),
@@ -226,7 +241,7 @@ class RankReader {
            position_in<StepEvent::Kind>(
                {"lost", "imported", "exported", "constant", "random", "choice", "near-tie", "kink",
                 "flipped", "fused-attention", "cast", "earlier", "early-read", "early-write",
-                "rounded-integer", "overflow-check", "compiled", "singular"},
+                "rounded-integer", "overflow-check", "compiled", "singular", "table"},
                entry.at("kind")),
            entry.at("what"),
            module.is_null() ? std::nullopt : std::optional(module.get<std::string>()),
@@ -239,20 +254,21 @@ class RankReader {
       if (const Json stack = entry.value("stack", Json()); !stack.is_null())
         graph_.events.back().stack = stack_at(stack);
       graph_.events.back().reason = entry.value("reason", "");
+      graph_.events.back().rounding = entry.value("rounding", 0.0);
     }
   }
 
   void read_calls() {
     for (Index number = 0; const auto& entry : step_.at("calls")) {
       const Index parent = entry.at("parent");
-      graph_.calls.push_back({rank_, entry.at("module"),
-                              parent < 0 ? -1 : calls_ + within(parent, number, "call"),
-                              entry.value("head_dim", Index{0}), entry.value("recomputed", false),
-                              tensor_named(fmt::format("/{}/tokens", number)),
-                              tensor_named(fmt::format("/{}/mask", number)),
-                              tensor_named(fmt::format("/{}/indices", number)),
-                              entry.value("settings", NamedNumbers{}), entry.at("class"),
-                              stack_at(entry.at("stack"))});
+      graph_.calls.push_back(
+          {rank_, entry.at("module"), parent < 0 ? -1 : calls_ + within(parent, number, "call"),
+           entry.value("head_dim", Index{0}), entry.value("recomputed", false),
+           tensor_named(fmt::format("/{}/tokens", number)),
+           tensor_named(fmt::format("/{}/mask", number)),
+           tensor_named(fmt::format("/{}/indices", number)),
+           entry.value("settings", NamedNumbers{}), entry.at("class"), stack_at(entry.at("stack")),
+           tensor_named(fmt::format("/{}/positions", number))});
       ++number;
     }
   }
@@ -342,6 +358,8 @@ class RankReader {
           .unclipped = nodes_in(entry, entry.contains("unclipped") ? "unclipped" : "inputs"),
           .stepped_in = entry.value("stepped_in", ""),
           .clipped_in_python = entry.value("clipped_in_python", false)};
+      if (entry.contains("lines"))
+        piece.lines = read_lines(entry["lines"].get<std::array<Index, 3>>(), number);
       if (const auto found = entry.find("placement"); found != entry.end())
         piece.placement = placement_from(*found, piece.shape);
       if (const auto whole = tensor_named(fmt::format("/end/{}", number++))) {
@@ -394,6 +412,40 @@ class RankReader {
       graph_.terms.push_back(
           {rank_, entry.at("name"), step_of(entry), {shape, take_margins(shape, margins)}});
     }
+  }
+
+  void read_logits() {
+    const auto values = std::span(graph_.values).subspan(values_);
+    for (Index number = 0; StepValue& value : values) {
+      const auto tensor = tensor_named(fmt::format("/logits/{}", number++));
+      if (!tensor) continue;
+      if (tensor->dimensions() != 3 || tensor->cols() != 4 || tensor->size() == 0 ||
+          tensor->extent(0) > std::ssize(value.rows))
+        throw InputError("a sample of logits does not fit the shape {}", shape_text(value.shape));
+      const auto tokens = std::make_shared<std::vector<SampledToken>>(tensor->rows());
+      tensor->read(0, tensor->size(), reinterpret_cast<float*>(tokens->data()));
+      graph_.memory.push_back(tokens);
+      value.logits = *tokens;
+      value.logits_per_row = tensor->extent(1);
+    }
+    for (const auto& [node, is_log, value, row, factor, kept, top] :
+         sums_in<std::array<double, 7>>(tensors_, "/distributions", graph_))
+      values[within(whole_number(value), std::ssize(values), "value")].distributions.push_back(
+          {whole_number(row), node_at(whole_number(node)), is_log != 0, factor, whole_number(kept),
+           top});
+    for (StepValue& value : values)
+      std::ranges::stable_sort(value.distributions, {}, &Distribution::row);
+  }
+
+  [[nodiscard]] LineHashes read_lines(const std::array<Index, 3>& shape, Index number) const {
+    Integers hashes(tensors_, fmt::format("/lines/{}", number));
+    LineHashes lines{1 + within(shape.at(0) - 1, Index{1} << 31, "matrix")};
+    for (const std::size_t axis : {0U, 1U}) {
+      for (Index left = lines.matrices * within(shape.at(1 + axis), Index{1} << 31, "line");
+           left > 0; --left)
+        lines.along[axis].push_back(static_cast<std::uint64_t>(hashes.take()));
+    }
+    return lines;
   }
 
   void read_dropouts() {

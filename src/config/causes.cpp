@@ -101,6 +101,13 @@ constexpr std::array kCauses{
     CauseRow{Cause::miscompiled, "miscompiled", Verdict::defect,
              "Run that code eagerly. To find the stage that is wrong, try torch.compile's "
              "backend=\"eager\" and then \"aot_eager\", with any pass of your own left out."},
+    CauseRow{Cause::wrong_temperature, "wrong-temperature", Verdict::defect,
+             "Divide the logits by the same temperature on both sides, before the "
+             "log-probabilities are taken."},
+    CauseRow{Cause::truncated_distribution, "truncated-distribution", Verdict::defect,
+             "Take the log-probabilities before top-p or top-k on both sides, or hide the same "
+             "tokens on both."},
+    CauseRow{Cause::rounded_table, "rounded-table", Verdict::rounding},
 };
 
 constexpr bool rows_follow_the_enumeration() {

@@ -1,4 +1,4 @@
-#include "slice_order.hpp"
+#include "shardiff/judge/slice_order.hpp"
 
 #include <fmt/format.h>
 

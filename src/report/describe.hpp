@@ -34,6 +34,7 @@ void add_screenful(Document& document, const Table& all, const std::vector<Outco
                    const Strings& named = {});
 // The summary, the first fault and the table of end results of two captured steps.
 void describe_step(const Report& report, const StepEntry& step, Document& document);
+void describe_implementations(const StepEntry& step, Document& document);
 void describe_plain_runs(const StepEntry& step, Document& document);
 void describe_rounding(const RoundingAccount& account, Document& document);
 void add_causes(const Report& report, Document& document);

@@ -149,7 +149,8 @@ Table describe_layers(const std::vector<AnswerEntry>& answers, Document& documen
   Index changed = 0;
   for (const AnswerEntry& answer : answers) {
     const bool changes = !answer.same_class && !answer.split_sum && answer.compared != false;
-    const char* other = answer.split_sum ? "the sum is split" : changes ? "other class" : "not run";
+    const char* if_whole = changes ? "other class" : "not run";
+    const char* other = answer.split_sum ? "the sum is split" : if_whole;
     table.rows.push_back({layers_text(answer.layers), answer.pass, answer.shapes.at(0),
                           answer.shapes.at(1), answer.same_class ? "same" : other});
     if (!changes) continue;

@@ -256,7 +256,10 @@ void describe(const Report& report, const JudgedBody& body, Document& document) 
     add_layer_statements(body, document);
   add_causes(report, document);
   if (!has_place) add_locations(report, body, document);
-  if (account != nullptr) describe_rounding(*account, document);
+  if (body.step) describe_implementations(*body.step, document);
+  // For an engine, the gap says the same in the figures that its users have.
+  if (account != nullptr && !(body.step->tokens && body.step->log_probabilities))
+    describe_rounding(*account, document);
   if (tone_of(document.verdict) == Tone::good) add_advice(body, document);
   if (body.coverage) add_coverage(*body.coverage, document);
   if (body.step) describe_plain_runs(*body.step, document);

@@ -304,6 +304,58 @@ void fields(Field& field, PlainRunEntry& entry) {
 }
 
 template <class Field>
+void fields(Field& field, PairedWeights& entry) {
+  field("name", entry.name);
+  field("unsharded", entry.names[0]);
+  field("sharded", entry.names[1]);
+  field("how", entry.how);
+  field.if_set("order", entry.order);
+}
+
+template <class Field>
+void fields(Field& field, SharedTokens& entry) {
+  field("shared", entry.shared);
+  field("results", entry.results);
+  field("only_unsharded", entry.own[0]);
+  field("only_sharded", entry.own[1]);
+}
+
+template <class Field>
+void fields(Field& field, OperatorShare& entry) {
+  field("kind", entry.kind);
+  field("share", entry.share);
+}
+
+template <class Field>
+void fields(Field& field, RouterFlips::Flip& entry) {
+  field("pass", entry.pass);
+  field("row", entry.row);
+  field("real", entry.real);
+  field("twin", entry.twin);
+}
+
+template <class Field>
+void fields(Field& field, RouterFlips& entry) {
+  field("side", entry.side);
+  field("module", entry.module);
+  field("count", entry.count);
+  field("first", entry.first);
+}
+
+template <class Field>
+void fields(Field& field, LogProbabilityGap& entry) {
+  field("tokens", entry.tokens);
+  field("mean", entry.mean);
+  field("largest", entry.largest);
+  field("kl", entry.divergence);
+  field("unsharded_error", entry.errors[0]);
+  field("sharded_error", entry.errors[1]);
+  field.or_null("nearer", entry.nearer);
+  field("shares", entry.shares);
+  field("flips", entry.flips);
+}
+
+template <class Field>
 void fields(Field& field, StepEntry& entry) {
   field("twins", entry.twins);
   field("steps", entry.steps);
@@ -315,6 +367,9 @@ void fields(Field& field, StepEntry& entry) {
   field("rounding", entry.rounding);
   field.if_set("plain_runs", entry.plain_runs);
   field.if_set("algos_command", entry.algos_command);
+  field.if_set("mapping", entry.mapping);
+  field("tokens", entry.tokens);
+  field("log_probabilities", entry.log_probabilities);
 }
 
 template <class Field>

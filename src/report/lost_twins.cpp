@@ -36,6 +36,7 @@ std::string remedy_for(const TwinLoss& loss) {
     return loss.line ? "Give it all 17 digits."
                      : "Make it with torch.tensor(), after the capture has begun.";
   if (loss.kind == StepEvent::Kind::earlier) return "Compute it after the capture has begun.";
+  if (loss.kind == StepEvent::Kind::table) return "Keep it in fp32.";
   if (loss.kind == StepEvent::Kind::imported)
     return "Keep those values in tensors: use clone() in place of NumPy or pickle.";
   if (loss.what.starts_with("c10d::"))

@@ -293,6 +293,12 @@ CauseWords words_for(const why::OtherKeys& found, Cause /*cause*/) {
 }
 
 CauseWords words_for(const why::OtherRotation& found, Cause /*cause*/) {
+  if (found.has_other_pairs)
+    return {
+        "its queries and keys match the reference's at position 0, and after it other pairs of "
+        "their features are rotated",
+        "Rotate the same pairs on both sides: neighbours, or a feature of each half. For the other "
+        "layout, reorder the rows of the query and key weights."};
   if (!found.offset)
     return {"its queries and keys match the reference's, rotated by other angles",
             "Give both sides the same positions, and the same base and scaling for the rotary "
@@ -475,6 +481,47 @@ CauseWords words_for(const why::LostUpdate& found, Cause /*cause*/) {
                       found.dtypes[0], percent(found.share), found.dtypes[1]),
           "Keep master weights in fp32 on both sides. With FSDP, shard the fp32 model, and set "
           "param_dtype."};
+}
+
+CauseWords words_for(const why::FusedOrder& found, Cause /*cause*/) {
+  std::array<Strings, 2> layers;
+  for (const std::size_t side : {0U, 1U}) {
+    for (const std::string& part : found.parts[side])
+      layers[side].push_back(split(owner_of(part), '.').back());
+  }
+  return {fmt::format("in the fused weight, rank {} has {}, and the reference's order is {}",
+                      found.rank, joined(layers[0], " then "), joined(layers[1], " then ")),
+          "Join the parts in the order in which the module splits its result, and shard each part "
+          "on its own."};
+}
+
+CauseWords words_for(const why::OtherSampling& found, Cause /*cause*/) {
+  Strings parts;
+  CauseWords words;
+  if (const auto& [own, theirs] = found.temperatures; own && theirs) {
+    parts.push_back(fmt::format(
+        "the temperature is {:.4g} on the unsharded side, and {:.4g} on the sharded one", *own,
+        *theirs));
+    words.fit["unsharded_temperature"] = *own;
+    words.fit["sharded_temperature"] = *theirs;
+  }
+  for (const std::size_t side : {kReference, kCandidate}) {
+    if (const auto kept = found.kept[side])
+      parts.push_back(
+          fmt::format("the {} side renormalises over {}{}, as top-p or top-k does",
+                      kSideNames[side], counted(*kept, "token"),
+                      found.mass > 0 && !found.kept[1 - side]
+                          ? fmt::format(" with {} of the probability", percent(found.mass))
+                          : ""));
+  }
+  words.evidence = "the logits agree, but " + joined(parts, ", and ");
+  return words;
+}
+
+CauseWords words_for(const why::RoundedTable& found, Cause /*cause*/) {
+  return {
+      fmt::format("it reads a table that was rounded to {} at start-up{}", found.dtype,
+                  found.is_fitted ? ". Its twins are the sines and cosines that round to it" : "")};
 }
 
 CauseWords words_for(const why::NearTies& found, Cause /*cause*/) {

@@ -68,6 +68,10 @@ std::optional<Finding> cause_of(const std::optional<StepFault>& fault) {
                           place);
 }
 
+bool shows_lost_twins(const StepJudgement& step) {
+  return step.sensitivity > kTwinGrowth * kTwinLimit && std::isfinite(step.sensitivity);
+}
+
 // A fault's cause stands alone. Without one, the layers say why their bits differ.
 std::vector<Finding> causes_of(const StepJudgement& step) {
   std::vector<Finding> causes;
@@ -89,6 +93,15 @@ std::vector<Finding> causes_of(const StepJudgement& step) {
                          .found_in("both", places.front(), places.front()));
     causes.back().tensors = places;
   }
+  const auto table = std::ranges::max_element(step.lost_twins, {}, &TwinLoss::rounding);
+  if (table != step.lost_twins.end() && table->rounding > 0 && !step.fault &&
+      shows_lost_twins(step)) {
+    const Strings places = place_names(table->modules);
+    causes.push_back(
+        finding_for({Cause::rounded_table, Basis::allowed,
+                     why::RoundedTable{table->dtype, table->rounding < unit_of(table->dtype)}})
+            .found_in(kSideNames[table->side], places.front(), places.front()));
+  }
   if (!step.fault)
     causes.insert(causes.end(), step.layers.causes.begin(), step.layers.causes.end());
   return causes;
@@ -97,8 +110,11 @@ std::vector<Finding> causes_of(const StepJudgement& step) {
 Strings notes_of(const StepJudgement& step) {
   Strings notes;
   for (const auto& remark : step.remarks) notes.push_back(note_for(remark));
-  if (step.sensitivity > kTwinGrowth * kTwinLimit && std::isfinite(step.sensitivity)) {
-    for (const TwinLoss& loss : step.lost_twins) notes.push_back(note_for(loss, step.sensitivity));
+  for (const TwinLoss& loss : step.lost_twins) {
+    // A table is named as a cause.
+    const bool is_slight = loss.kind == StepEvent::Kind::table &&
+                           (is_pass(step.verdict) || loss.rounding < kCoarseNoise);
+    if (shows_lost_twins(step) && !is_slight) notes.push_back(note_for(loss, step.sensitivity));
   }
   if (!step.fault) notes.insert(notes.end(), step.layers.notes.begin(), step.layers.notes.end());
   if (!step.has_twins && is_pass(step.verdict))
@@ -114,7 +130,16 @@ StepEntry step_entry(const StepJudgement& step) {
                   .results = step.results,
                   .near_ties = step.near_ties.count,
                   .depth = step.depth,
-                  .rounding = step.rounding};
+                  .rounding = step.rounding,
+                  .mapping = step.mapping,
+                  .tokens = step.tokens,
+                  .log_probabilities = step.log_probabilities};
+  if (auto& gap = entry.log_probabilities) {
+    for (double* each :
+         {&gap->mean, &gap->largest, &gap->divergence, &gap->errors.front(), &gap->errors.back()})
+      *each = figure(*each);
+    for (OperatorShare& each : gap->shares) each.share = figure(each.share);
+  }
   if (step.fault) entry.fault = fault_place(*step.fault);
   for (const TwinLoss& loss : step.lost_twins)
     entry.lost_twins.push_back(

@@ -107,12 +107,11 @@ Missing missing_for(const gap::UnmatchedOutputs& found) {
 }
 
 Missing missing_for(const gap::UnpairedParameters& found) {
-  return {
-      fmt::format("{} ({}) {} in the {} capture only",
-                  counted(std::ssize(found.names), "parameter"), listed(found.names, 3),
-                  found.names.size() == 1 ? "is" : "are", kSideNames[found.side]),
-      "If the other calls them otherwise, rename them: --rename OLD=NEW for record, rename= for "
-      "capture(). If they are offloaded, turn that off. --only or only= leaves them out."};
+  return {fmt::format("{} ({}) {} in the {} capture only",
+                      counted(std::ssize(found.names), "parameter"), listed(found.names, 3),
+                      found.names.size() == 1 ? "is" : "are", kSideNames[found.side]),
+          "Load the same weights on both sides. If they are offloaded or quantised, turn that off. "
+          "--rename OLD=NEW or rename= pairs them by name, and --only or only= leaves them out."};
 }
 
 Missing missing_for(const gap::OtherSizes& found) {
@@ -302,6 +301,26 @@ Missing missing_for(const gap::PartialOutputs& found) {
           "Capture with twins, or reduce it inside the model."};
 }
 
+Missing missing_for(const gap::OtherPrompts& found) {
+  return {fmt::format("The sharded side had other tokens in the prompt, or returned nothing, for "
+                      "{} of the reference",
+                      counted(found.sequences, "sequence")),
+          "Give both sides the same token ids. Look at the chat template, and at a BOS token that "
+          "only one adds."};
+}
+
+Missing missing_for(const gap::ResultsInOtherOrder& /*found*/) {
+  return {"The sharded side has the right results, but not in the order of its requests",
+          "Check the indices that pick each request's last token."};
+}
+
+Missing missing_for(const gap::PairedInOrder& found) {
+  return {fmt::format("The gradient of {} differs, but its first values do not show which "
+                      "parameter it is, or in which order",
+                      found.name),
+          "Start it from random values, or load a checkpoint."};
+}
+
 Missing missing_for(const Missing& found) { return found; }
 
 }  // namespace
@@ -461,6 +480,23 @@ std::string note_for(const remark::Any& remark) {
             "The twins of {} come from wide forms. Each kernel was held to its form on the real "
             "inputs, where a factor of {} would have shown.",
             listed(names, 3), relative_size(found.sensitivity));
+      },
+      [](const remark::OtherSampling& found) {
+        return fmt::format(
+            "One side samples from another distribution than the other's log-probabilities have: "
+            "{}.",
+            finding_for(found.cause).evidence);
+      },
+      [](const remark::CachedPrefix& found) {
+        return fmt::format(
+            "The {} side used a prefix that it had cached before the capture, and that has no "
+            "twins. For a finer test, turn prefix caching off.",
+            kSideNames[found.side]);
+      },
+      [](const remark::OnlyForward& found) {
+        return fmt::format(
+            "Only the {} side trains, so only the forward passes of its first step were compared.",
+            kSideNames[found.trainer]);
       },
       [](const remark::SameMasks&) {
         return std::string(

@@ -43,6 +43,7 @@ Strings notes_on_sides(const Capture& full, const Capture& sharded, bool same_fi
   if (sharded.ranks.size() > 1) return {};
   if (full.graph && full.graph->launch.is_repeated)
     return {"The command has one rank, so it was compared with itself, and with its own twins."};
+  if (full.graph && full.graph->launch.is_verified) return {};
   if (full.ranks.size() == 1)
     return {
         "Both captures have one rank. The report calls the first unsharded, and the second "

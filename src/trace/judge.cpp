@@ -2,11 +2,13 @@
 #include <algorithm>
 #include <utility>
 
+#include "align/implementations.hpp"
 #include "align/names.hpp"
 #include "causes/hypotheses.hpp"
 #include "compare/compare.hpp"
 #include "compare/end_results.hpp"
 #include "compare/kernels.hpp"
+#include "compare/logits.hpp"
 #include "compare/proofs.hpp"
 #include "compare/untested.hpp"
 #include "locate/locate.hpp"
@@ -49,7 +51,8 @@ void add_proofs_of_one_run(const StepGraph& graph, const JudgeOptions& options,
 // Goes through the steps, and stops at the first that is wrong: later ones only inherit from it.
 class StepJudge {
  public:
-  StepJudge(const StepGraph& reference, const StepGraph& candidate, StepOptions options)
+  StepJudge(const StepGraph& reference, const StepGraph& candidate, StepOptions options,
+            Alignment alignment)
       : options_(std::move(options)),
         pieces_{ShardIndex(reference), ShardIndex(candidate)},
         starts_(compare_starts(reference, pieces_[0], pieces_[1], options_.is_wanted)),
@@ -59,6 +62,9 @@ class StepJudge {
     judgement_.has_twins = matcher_.has_twins();
     judgement_.layers = std::move(options_.layers);
     judgement_.gaps = {options_.missing.begin(), options_.missing.end()};
+    judgement_.mapping = std::move(alignment.mapping);
+    judgement_.tokens = alignment.tokens;
+    if (alignment.trainer) judgement_.remarks.emplace_back(remark::OnlyForward{*alignment.trainer});
   }
 
   StepJudgement run() {
@@ -82,6 +88,7 @@ class StepJudge {
       judgement_.gaps.emplace_back(gap::OtherStepCount{counts});
     if (!judgement_.fault) judge_the_rest();
     if (!judgement_.fault) judge_kernels();
+    if (!has_ended_ && !judgement_.fault && !has_trained(0)) judge_logits();
     add_coverage(matcher_, starts_, options_, judgement_);
     decide(judgement_, options_.judge, options_.sensitivity);
     add_accounts();
@@ -185,6 +192,11 @@ class StepJudge {
     if (const auto input = other_data(matcher_, step, culprit.call.value_or(kEveryCall)))
       return gap::OtherData{step + 1, *input};
     if (auto kernel = first_off_form({&matcher_.reference, &matcher_.candidate})) return kernel;
+    for (const PairedWeights& each : judgement_.mapping) {
+      if (!culprit.value && culprit.end != nullptr && culprit.end->result.name == each.name &&
+          std::ranges::count(each.how, PairedWeights::How::in_order) > 0)
+        return gap::PairedInOrder{each.name};
+    }
     // More data does not excuse a fault in the forward pass of the data that both sides had.
     const double ratio = culprit.call ? 1 : batch_ratio(matcher_, step);
     return ratio >= kLargerBatch ? gap::MoreData{step + 1, ratio} : culprit.doubt;
@@ -225,7 +237,8 @@ class StepJudge {
     for (const SharedParameter& buffer : starts_.shared) {
       const Place& place = culprit.fault.place;
       const auto& mismatch = buffer.comparison.mismatch;
-      if (buffer.may_follow_batch && mismatch && culprit.stage == Culprit::Stage::forward &&
+      if (!mismatch) continue;
+      if (buffer.may_follow_batch && culprit.stage == Culprit::Stage::forward &&
           place == in_module(owner_of(buffer.name)))
         return diagnose({Culprit::Stage::start, mismatch->fault}, {}, 0);
     }
@@ -339,6 +352,15 @@ class StepJudge {
               judgement_);
   }
 
+  void judge_logits() {
+    const auto pairs = paired_logits(matcher_);
+    if (auto fault = judge_distributions(matcher_, pairs, judgement_)) {
+      report(std::move(*fault));
+    } else {
+      judgement_.log_probabilities = log_probability_gap(matcher_, pairs);
+    }
+  }
+
   // Noise hides a small effect, and a first step hides Adam's betas. Neither hides the setting.
   void judge_settings(const Ends& updates, Index step) {
     std::optional<StepFault> fault;
@@ -414,9 +436,11 @@ std::optional<StepJudgement> judge_alone(const StepGraph& graph, const JudgeOpti
   return judgement;
 }
 
-StepJudgement judge_steps(const StepGraph& reference, StepGraph& candidate, StepOptions options) {
+StepJudgement judge_steps(StepGraph& reference, StepGraph& candidate, StepOptions options) {
   renumber_modules(reference, candidate);
-  return StepJudge(reference, candidate, std::move(options)).run();
+  Alignment alignment = align_implementations(reference, candidate);
+  if (alignment.has_other_modules) options.layers = {};  // which were paired by their names
+  return StepJudge(reference, candidate, std::move(options), std::move(alignment)).run();
 }
 
 }  // namespace shardiff

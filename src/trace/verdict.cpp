@@ -52,14 +52,16 @@ double sensitivity_of(const EndResult::Tested& tested, double wanted) {
   return is_near ? std::min(tested.limit, wanted) : tested.limit;
 }
 
-// A twin that came from a wide form is only as good as its kernel's own test.
+// A twin that came from a wide form is only as good as its kernel's own test. PyTorch's own
+// kernels need not be tested more finely with a form than they are without one.
 void add_formed_kernels(StepJudgement& judgement, double wanted) {
   remark::HeldToForms all{{}, 0};
   gap::WeakForms weak{{}, 0};
   for (const auto& [name, tested] : judgement.formed_kernels) {
     const double own = sensitivity_of(tested, wanted);
     if (std::ranges::count(all.kernels, name) == 0) all.kernels.push_back(name);
-    if (own > wanted && std::ranges::count(weak.kernels, name) == 0) weak.kernels.push_back(name);
+    const bool is_weak = own > wanted && !name.starts_with("aten::");
+    if (is_weak && std::ranges::count(weak.kernels, name) == 0) weak.kernels.push_back(name);
     weak.sensitivity = all.sensitivity = std::max(all.sensitivity, own);
   }
   judgement.sensitivity = std::max(judgement.sensitivity, all.sensitivity);

@@ -155,7 +155,7 @@ class Run(Case):
                     arguments += ["--tokens", "2"]
                 done = self.shardiff(*map(Path, arguments), status=None)
                 if done.returncode == 2:
-                    self.assertRegex(done.stderr, "No such file|is not a folder")
+                    self.assertRegex(done.stderr, "No such file|is not a folder|has no rank0")
 
     def test_doctor_checks_every_backend(self):
         checks = {check["name"]: check["status"] for check in self.report("doctor")["checks"]}

@@ -83,6 +83,9 @@ class Tutorials(Case):
     def test_a_flaky_test(self):
         self.follow("docs/tutorial-tolerance.md", fewest_outputs=4)
 
+    def test_a_sampler_that_differs(self):
+        self.follow("docs/tutorial-sampler.md", fewest_outputs=4)
+
     def test_the_package_finds_its_binary(self):
         self.env["PATH"] = ""
         version = self.run_commands(

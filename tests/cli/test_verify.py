@@ -122,9 +122,8 @@ class Following(Verifying):
     def test_drawn_weights_in_fsdps_flat_shards(self):
         self.assertIn("weights", adjusted(self.verify(command("token_file", "fsdp"))))
 
-    def test_steps_that_are_skipped_leave_other_weights(self):
-        report = self.verify(command("noisy_rows", "ok"), "--skip 2", status=4)
-        self.assertIn("steps that were skipped", report["missing"][0]["what"])
+    def test_after_skipped_steps_the_reference_takes_the_weights_that_were_drawn(self):
+        self.assertIn("weights", adjusted(self.verify(command("noisy_rows", "ok"), "--skip 2")))
 
     def test_batch_norm_is_named_and_can_be_allowed(self):
         self.assert_fault("noisy_rows", "batch_norm", "local-statistics")

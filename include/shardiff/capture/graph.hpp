@@ -88,6 +88,9 @@ struct StepNode {
   std::vector<Index> inputs{};
   std::optional<OperatorSums> sums{};
   Index record = -1;  // its number among the values, the events or the collectives
+  // In a pass that only scores: its dtype's unit, and the norm of its real values less their twins.
+  double unit = 0;
+  double error = 0;
 
   [[nodiscard]] bool is_operator() const { return kind <= Kind::collective; }
   [[nodiscard]] bool makes_gradient() const {
@@ -125,6 +128,7 @@ struct ModuleCall {
   NamedNumbers settings{};
   std::string class_name{};
   Index stack = 0;
+  std::optional<Tensor> positions{};  // of its tokens
 };
 
 // One use of an attention kernel. The tensors are [sequences, heads, tokens, features].
@@ -162,9 +166,10 @@ struct StepEvent {
     rounded_integer,
     overflow_check,
     compiled,
-    singular
+    singular,
+    table
   };
-  static constexpr std::size_t kKinds = 18;
+  static constexpr std::size_t kKinds = 19;
   Index rank = 0;
   Kind kind{};
   std::string what;
@@ -179,6 +184,7 @@ struct StepEvent {
   std::optional<Index> after{};  // of an early use: the node that was not waited for
   std::optional<Index> stack{};  // of the kernel that lost a twin, if that is known
   std::string reason{};          // why it did
+  double rounding = 0;           // of a table: how far its twin may be from what it stands for
 };
 
 // The nearest recorded values that a tensor came from, and what happened on the way.
@@ -187,6 +193,32 @@ struct Ancestry {
   // Of each kind, one more than the number of the latest event, or 0.
   std::array<Index, StepEvent::kKinds> events{};
   bool has_collective = false;
+};
+
+// One of the tokens that stand for a row of logits.
+struct SampledToken {
+  float id;
+  float weight;  // its probability, or more if it stands for others too
+  float logit;
+  float error;  // of its real log-probability
+};
+
+// What a softmax outside the model made of one row of logits.
+struct Distribution {
+  Index row = 0;
+  Index node = 0;
+  bool is_log = false;
+  double factor = 0;  // on the logits, or 0 if that is not all that was done to the largest
+  Index kept = 0;     // tokens that can be drawn
+  double top = 0;     // the log-probability of the likeliest
+};
+
+// A row in which a router's real values chose other experts than their twins.
+struct FlippedChoice {
+  Index call = 0;
+  Index row = 0;
+  std::vector<Index> real;
+  std::vector<Index> twin;
 };
 
 // A module's input or output in one call, or its gradient.
@@ -203,13 +235,34 @@ struct StepValue {
   std::span<const RowSums> rows;
   std::span<const double> columns;
   Ancestry from{};
-  bool is_declared_partial = false;  // a DTensor that is still to be summed
-  Shape declared_shape{};            // of the whole, for a DTensor
+  bool is_declared_partial = false;        // a DTensor that is still to be summed
+  Shape declared_shape{};                  // of the whole, for a DTensor
+  std::span<const SampledToken> logits{};  // equally many for each of its first rows
+  Index logits_per_row = 1;
+  std::vector<Distribution> distributions{};  // by their rows
 
+  // If the sides were aligned by token: for each row, the same number as on the other side.
+  static constexpr Index kOwnContext = -1;   // which the other side lacks
+  static constexpr Index kSomeContext = -2;  // which it has, and which is not known
+  std::vector<Index> contexts{};
+
+  [[nodiscard]] bool is_shared(Index row) const {
+    return contexts.empty() || contexts[row] != kOwnContext;
+  }
+  [[nodiscard]] Index sampled_rows() const { return std::ssize(logits) / logits_per_row; }
+  [[nodiscard]] std::span<const SampledToken> logits_of(Index row) const {
+    return logits.subspan(row * logits_per_row, logits_per_row);
+  }
   [[nodiscard]] bool is_backward() const { return role >= Role::grad_output; }
   [[nodiscard]] Index width() const { return std::ssize(columns); }
   [[nodiscard]] bool is_scalar() const { return width() == 1 && rows.size() == 1; }
   [[nodiscard]] Totals totals() const;
+};
+
+// Of a weight as a stack of matrices: a hash of each row, and of each column. Zeros give 0.
+struct LineHashes {
+  Index matrices = 0;
+  std::array<std::vector<std::uint64_t>, 2> along{};
 };
 
 // One rank's piece of a parameter or buffer, of its gradient, or of its value after a step.
@@ -251,6 +304,11 @@ struct ShardSummary {
   Ancestry from;
   std::string stepped_in;  // the dtype of the tensor that the optimizer changes, if that is known
   bool clipped_in_python = false;
+
+  // Of a parameter's start. The last two are set if the sides were paired by content.
+  LineHashes lines;
+  Strings parts;                   // the reference's parameters that it has, in its order
+  bool agrees_by_content = false;  // although its sums differ, as those of overlapping pieces do
 
   [[nodiscard]] bool is_start() const { return kind <= Kind::buffer; }
   [[nodiscard]] Margins margins() const {
@@ -351,6 +409,7 @@ struct StepGraph {
   std::vector<FormCheck> form_checks;
   std::vector<CompiledRegion> regions;
   std::vector<TensorProbe> probes;
+  std::vector<FlippedChoice> flips;
   Index plain_ranks = 0;          // that have a plain run
   LaunchFacts launch;             // of rank 0
   std::set<Index> vocabulary;     // sizes that are known to be one, where the calls do not show it
@@ -361,6 +420,12 @@ struct StepGraph {
   bool has_states = false;        // whether buffers were looked at again after each step
   bool is_open_ended = false;     // it went on until its evidence was complete
   bool has_errors = true;         // whether RowSums::errors were kept, or are truly zero
+  // These are set as it is aligned with the other side.
+  double weight_rounding = 0;  // of gains that it stores with 1 added
+  bool has_contexts = false;
+  std::vector<Index> last_tokens;  // of each context
+  bool has_cached_prefix = false;  // from before the capture
+  bool is_other_implementation = false;
   std::set<std::vector<Index>> groups;                       // of global ranks that communicated
   std::map<std::vector<Index>, std::set<std::string>> axes;  // the names of groups of global ranks
   std::vector<std::shared_ptr<const void>> memory;
@@ -386,6 +451,8 @@ struct StepGraph {
 
 // Call once all ranks are there: joins their collectives, and works out each Ancestry.
 void link_graph(StepGraph& graph);
+// Again, after values were left out.
+void find_ancestries(StepGraph& graph);
 
 // The largest relative error of one rounding to a dtype, by PyTorch's name. 0 for integers.
 [[nodiscard]] double unit_of(const std::string& dtype);

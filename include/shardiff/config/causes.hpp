@@ -56,6 +56,9 @@ enum class Cause : std::uint8_t {
   duplicate_data,
   nondeterministic,
   miscompiled,
+  wrong_temperature,
+  truncated_distribution,
+  rounded_table,
 };
 template <>
 Strings spellings<Cause>();

@@ -103,6 +103,9 @@ struct StepEntry {
   std::optional<RoundingAccount> rounding{};
   std::vector<PlainRunEntry> plain_runs{};
   std::string algos_command{};  // if the bits first part in a GEMM
+  std::vector<PairedWeights> mapping{};
+  std::optional<SharedTokens> tokens{};
+  std::optional<LogProbabilityGap> log_probabilities{};
 };
 
 struct TrialsEntry {

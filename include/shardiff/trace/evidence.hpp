@@ -34,7 +34,7 @@ struct Selection {
 
 // The part of the program that something belongs to.
 struct Place {
-  enum class Kind : std::uint8_t { module, loss, gradients, clip, optimizer, state };
+  enum class Kind : std::uint8_t { module, loss, gradients, clip, optimizer, state, sampler };
   Kind kind = Kind::module;
   std::string module{};
   auto operator<=>(const Place&) const = default;
@@ -156,6 +156,7 @@ struct OtherKeys {
 struct OtherRotation {
   std::optional<Index> offset{};
   bool of_queries = false;
+  bool has_other_pairs = false;
 };
 struct OtherPositions {
   std::set<Index> ranks;
@@ -222,20 +223,37 @@ struct Miscompiled {
   std::array<double, 2> errors;  // against the twin: the plain run's, and eager code's
   std::string first_gradient{};  // that is wrong, if the fault shows before it
 };
+struct FusedOrder {
+  std::string parameter;
+  std::array<Strings, 2> parts;
+  Index rank;
+};
+// Here the reference's come first. Each is there only if the sides differ in it.
+struct OtherSampling {
+  std::array<std::optional<double>, 2> temperatures{};
+  std::array<std::optional<Index>, 2> kept{};  // none for all tokens
+  double mass = 0;                             // of the smaller set, as a share of the larger
+};
+struct RoundedTable {
+  std::string dtype;
+  bool is_fitted;
+};
 struct NearTies {
   Index count;
   std::vector<std::optional<std::string>> modules;
 };
 
 // A Finding is what the formula of a linear or norm layer showed.
-using Any = std::variant<
-    OnlySomeStartRight, DuplicateShard, RoundedStart, AliasedWeight, OtherStart, NoGradient,
-    NonFinite, Unreduced, ReplicasDrifted, Reordered, Scaled, ZeroPart, UnevenRows, TokenWeights,
-    OtherTargets, OtherHead, OtherKeys, OtherRotation, OtherPositions, OtherSetting, FittedEpsilon,
-    LostRows, RepeatedBias, DroppedSummand, MisplacedSlices, StaleGradient, WrongTerms,
-    ClipsByOwnNorm, NormCountsCopies, OptimizerSettings, OptimizerState, OtherUpdate, Overflowed,
-    LostPrecision, NearTies, Finding, UnequalStarts, NeverSent, Race, RoundedIntegers,
-    LocalStatistics, LostUpdate, SameData, OtherMasks, OtherInput, OtherBits, Miscompiled>;
+using Any =
+    std::variant<OnlySomeStartRight, DuplicateShard, RoundedStart, AliasedWeight, OtherStart,
+                 NoGradient, NonFinite, Unreduced, ReplicasDrifted, Reordered, Scaled, ZeroPart,
+                 UnevenRows, TokenWeights, OtherTargets, OtherHead, OtherKeys, OtherRotation,
+                 OtherPositions, OtherSetting, FittedEpsilon, LostRows, RepeatedBias,
+                 DroppedSummand, MisplacedSlices, StaleGradient, WrongTerms, ClipsByOwnNorm,
+                 NormCountsCopies, OptimizerSettings, OptimizerState, OtherUpdate, Overflowed,
+                 LostPrecision, NearTies, Finding, UnequalStarts, NeverSent, Race, RoundedIntegers,
+                 LocalStatistics, LostUpdate, SameData, OtherMasks, OtherInput, OtherBits,
+                 Miscompiled, FusedOrder, OtherSampling, RoundedTable>;
 
 }  // namespace why
 
@@ -405,6 +423,13 @@ struct GuessedLayouts {
 };
 struct SkippedSteps {};
 struct OtherNorm {};
+struct OtherPrompts {
+  Index sequences;
+};
+struct ResultsInOtherOrder {};
+struct PairedInOrder {
+  std::string name;
+};
 struct PartialOutputs {
   Strings names;
 };
@@ -413,14 +438,14 @@ struct PartAtAllowed {
   StepCause cause;
 };
 
-using Any =
-    std::variant<OtherStepCount, NonFinite, OtherData, MoreData, RandomNumbers, ChangedChoice,
-                 FusedAttention, OneSidedUpdate, ZeroGradients, NothingCompared, OneSidedResults,
-                 UnmatchedOutputs, UnpairedParameters, OtherSizes, Unread, OutsideModel,
-                 PartAtAllowed, Missing, Unseeded, WeakTests, WithinNoise, NoUpdate,
-                 BlockedGradients, UnknownShardOrder, NeverReduced, IdleOptimizer, SkippedStep,
-                 RanEagerly, OtherNorm, PartialOutputs, NotFollowed, GuessedLayouts, SkippedSteps,
-                 PlainRunDiffers, OffForm, WeakForms>;
+using Any = std::variant<OtherStepCount, NonFinite, OtherData, MoreData, RandomNumbers,
+                         ChangedChoice, FusedAttention, OneSidedUpdate, ZeroGradients,
+                         NothingCompared, OneSidedResults, UnmatchedOutputs, UnpairedParameters,
+                         OtherSizes, Unread, OutsideModel, PartAtAllowed, Missing, Unseeded,
+                         WeakTests, WithinNoise, NoUpdate, BlockedGradients, UnknownShardOrder,
+                         NeverReduced, IdleOptimizer, SkippedStep, RanEagerly, OtherNorm,
+                         PartialOutputs, NotFollowed, GuessedLayouts, SkippedSteps, PlainRunDiffers,
+                         OffForm, WeakForms, OtherPrompts, ResultsInOtherOrder, PairedInOrder>;
 
 }  // namespace gap
 
@@ -453,13 +478,22 @@ struct ReferenceLosesUpdates {
   std::string name;
   std::string dtype;
 };
+struct OtherSampling {
+  StepCause cause;
+};
+struct CachedPrefix {
+  std::size_t side;
+};
+struct OnlyForward {
+  std::size_t trainer;
+};
 struct OtherFormulas {
   Strings layers;
 };
 
-using Any =
-    std::variant<ExcusedError, OtherBuffers, OtherOutputs, RanEagerly, SameMasks, BothRoundIntegers,
-                 ReferenceLosesUpdates, OtherFormulas, OwnChoices, HeldToForms>;
+using Any = std::variant<ExcusedError, OtherBuffers, OtherOutputs, RanEagerly, SameMasks,
+                         BothRoundIntegers, ReferenceLosesUpdates, OtherFormulas, OwnChoices,
+                         HeldToForms, OtherSampling, CachedPrefix, OnlyForward>;
 
 }  // namespace remark
 

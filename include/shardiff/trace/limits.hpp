@@ -71,6 +71,14 @@ inline constexpr double kZeroGradient = 1e-13;
 // With fewer columns, any row is a multiple of some other.
 inline constexpr Index kFewestForDirection = 4;
 
+// Rows of two implementations stand for the same tensor if no other is nearer, and they are within
+// this share of their size. Unrelated ones are further apart than their size.
+inline constexpr double kSameTensor = 0.1;
+
+// One side's log-probabilities are called the nearer to fp64 if the other's error is this many
+// times theirs.
+inline constexpr double kNearer = 1.2;
+
 // Two floating-point inputs are the same data if they agree to bf16's precision.
 inline constexpr double kSameInput = 0.02;
 

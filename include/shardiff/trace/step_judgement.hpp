@@ -100,6 +100,86 @@ struct RoundingAccount {
   Strings all_noise{};                         // gradients that no tolerance covers
 };
 
+// Parameters of two implementations that have the same values.
+struct PairedWeights {
+  // `by_use` and `in_order` are for those whose values could be another's, as a constant's are.
+  enum class How : std::uint8_t {
+    fused,
+    split,
+    transposed,
+    interleaved,
+    stacked,
+    padded,
+    offset,
+    by_use,
+    in_order
+  };
+  std::string name{};  // of their end results
+  std::array<Strings, 2> names{};
+  std::vector<How> how{};
+  std::string order{};  // of the reference's rows in the first piece, if they are interleaved
+};
+
+template <>
+inline Strings spellings<PairedWeights::How>() {
+  return {"fused",  "split",  "transposed", "interleaved", "stacked",
+          "padded", "offset", "by-use",     "in-order"};
+}
+
+// Tokens are counted by their contexts, so a prefix that several sequences have counts once.
+struct SharedTokens {
+  Index shared = 0;
+  Index results = 0;  // of those, the ones for which both sides return something
+  std::array<Index, 2> own{};
+  Index lacking_sequences = 0;  // of the reference's
+};
+
+enum class OperatorKind : std::uint8_t {
+  head,
+  linear,
+  attention,
+  norm,
+  residual,
+  rotary,
+  collective,
+  other
+};
+template <>
+inline Strings spellings<OperatorKind>() {
+  return {"output-layer", "linear", "attention",  "norm",
+          "residual",     "rotary", "collective", "element-wise"};
+}
+
+struct OperatorShare {
+  OperatorKind kind{};
+  double share = 0;  // of the gap's square, and so of the divergence
+};
+
+struct RouterFlips {
+  struct Flip {
+    Index pass = 0;  // from 1
+    Index row = 0;
+    std::vector<Index> real{};
+    std::vector<Index> twin{};
+  };
+  std::string side{};
+  std::string module{};
+  Index count = 0;
+  std::vector<Flip> first{};
+};
+
+// Of the real values. Each mean is over tokens as the model would draw them.
+struct LogProbabilityGap {
+  Index tokens = 0;
+  double mean = 0;
+  double largest = 0;
+  double divergence = 0;
+  std::array<double, 2> errors{};  // each side's mean distance from its twins
+  std::optional<std::string> nearer{};
+  std::vector<OperatorShare> shares{};
+  std::vector<RouterFlips> flips{};
+};
+
 struct EndResult {
   std::string name{};
   ResultKind kind{};
@@ -124,6 +204,7 @@ struct TwinLoss {
   std::string dtype{};
   std::optional<SourceFrame> line{};
   std::string reason{};
+  double rounding = 0;  // of a table
 };
 
 // A kernel whose twins came from its wide form, and how small a factor on it would have shown.
@@ -156,6 +237,9 @@ struct StepJudgement {
   std::vector<EndResult> results;
   std::vector<DepthPoint> depth;  // in the order of execution
   std::optional<RoundingAccount> rounding;
+  std::vector<PairedWeights> mapping;
+  std::optional<SharedTokens> tokens;
+  std::optional<LogProbabilityGap> log_probabilities;
   std::vector<TwinLoss> lost_twins;
   std::vector<FormedKernel> formed_kernels;
   std::vector<PlainRun> plain_runs;
@@ -178,8 +262,8 @@ struct StepOptions {
   std::optional<double> sensitivity{};  // that a pass needs, if the user has said
 };
 
-// Layers that a rank numbers from zero are given the reference's numbers.
-[[nodiscard]] StepJudgement judge_steps(const StepGraph& reference, StepGraph& candidate,
+// Changes the graphs, so that what belongs together has one name on both sides.
+[[nodiscard]] StepJudgement judge_steps(StepGraph& reference, StepGraph& candidate,
                                         StepOptions options = {});
 
 // What one run proves by itself: a missing wait, or replicas that differ. Nothing if it has

@@ -18,6 +18,7 @@ POSITION_CLASSES = 251
 KEY_CLASSES = 256
 TOTALS = 7
 LARGEST_KEPT_WHOLE = 8192  # biases and gains, whose equal first values give no keys
+SHORTEST_LINE = 8  # a convolution's last dimensions are shorter
 RUN = POSITION_CLASSES * 512  # elements that are summed at once, to stay in the cache
 BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
 
@@ -101,6 +102,27 @@ def margins_of(values: Tensor) -> Tensor | None:
         rest += run.sum(0)
     others = (rest.movedim(dim, 0).reshape(size, -1).sum(1) for dim, size in enumerate(rest.shape))
     return torch.cat([first, *others]).nan_to_num(0, 0, 0).cpu()
+
+
+def line_hashes(start: Tensor) -> tuple[list[int], Tensor] | None:
+    """Of a weight as a stack of matrices: their shape, and a hash of each row and each column.
+
+    A hash ignores the order of a line's values and any zeros. It is the same for a weight in bf16
+    and for a wider copy, or one in fp16.
+    """
+    if start.dim() < 2 or not start.is_floating_point() or not start.numel():
+        return None
+    is_stack = min(start.shape[-2:]) >= SHORTEST_LINE
+    stack = start.reshape(-1, *start.shape[-2:]) if is_stack else start.reshape(1, len(start), -1)
+    if min(stack.shape[1:]) < 2:
+        return None
+    rows, columns = [], torch.zeros_like(stack[:, 0], dtype=torch.int64)
+    for run in torch.split(stack, max(1, run_length(start) // stack[:, 0].numel()), 1):
+        bits = run.bfloat16().half().view(torch.int16).int()
+        hashes = (bits * 40503 + 27139).mul_(bits).bitwise_xor_(bits << 13)
+        rows.append(hashes.sum(2))
+        columns += hashes.sum(1)
+    return list(stack.shape), torch.cat([torch.cat(rows, 1).flatten(), columns.flatten()]).cpu()
 
 
 def keys_of(start: Tensor) -> Tensor:

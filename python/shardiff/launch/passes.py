@@ -40,8 +40,22 @@ class PassWatch:
         return not self.depth and threading.current_thread() is self.thread and not in_backward()
 
     def call_module(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if not self.depth and not in_backward() and self.may_take_over(module):
+            self.thread = threading.current_thread()
         if not self.is_between_passes():
             return original(module, *args, **kwargs)
+        with self.recording.in_pass:
+            return self.run_pass(original, module, args, kwargs)
+
+    def may_take_over(self, module: nn.Module) -> bool:
+        """An engine may run its model in a thread. In training, such a thread prepares data."""
+        recording = self.recording
+        if threading.current_thread() is threading.main_thread():
+            return True
+        is_serving = not torch.is_grad_enabled() and not recording.optimizers
+        return is_serving and (not recording.has_begun or id(module) in recording.modules)
+
+    def run_pass(self, original: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
         following = self.recording.following
         self.recording.before_pass(module)
         if following is not None:

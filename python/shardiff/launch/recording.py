@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -39,6 +41,8 @@ from shardiff.record.recorder import Capture, record
 from shardiff.rendezvous.presence import note_delay
 from shardiff.shadow.run import ShadowRun
 
+WARM_UP = re.compile(r"dummy_run|profile_run|warm(ing)?_?up")
+
 
 def close(stack: ExitStack, error: BaseException | None) -> None:
     """As the end of a `with` does, which `error` may have ended."""
@@ -46,6 +50,12 @@ def close(stack: ExitStack, error: BaseException | None) -> None:
         stack.close()
     else:
         stack.__exit__(type(error), error, error.__traceback__)
+
+
+def is_warm_up() -> bool:
+    """Whether an engine is measuring its memory or warming its kernels up, on made-up tokens."""
+    callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
+    return not torch.is_grad_enabled() and any(map(WARM_UP.search, callers))
 
 
 class Recording(ScriptRun):
@@ -69,6 +79,7 @@ class Recording(ScriptRun):
         self.modules: set[int] = set()
         self.is_guessed = False  # neither an optimizer nor the user chose the model
         self.has_trained = False  # a captured pass was one that can have gradients
+        self.has_left = False
         self.probes: CapturedProbes | None = None  # of that capture
 
     def watch(self, cleanup: ExitStack) -> None:
@@ -132,7 +143,7 @@ class Recording(ScriptRun):
 
     def begin_shadow(self) -> None:
         """Also before a receive, which is how a later stage of a pipeline begins its step."""
-        if self.is_saved or lacks_process_group():
+        if self.is_saved or self.has_left or lacks_process_group():
             return
         if self.following is not None:
             self.following.begin_shadow()
@@ -160,13 +171,14 @@ class Recording(ScriptRun):
 
     def before_pass(self, module: nn.Module) -> None:
         """Before each call of a module that is inside no other."""
-        if self.is_saved or not (id(module) in self.modules or has_parameters(module)):
+        is_over = self.is_saved or self.has_left
+        if is_over or not (id(module) in self.modules or has_parameters(module)):
             return
         if self.has_its_steps():
             self.finish()
             assert self.ending is not None
             return self.ending.stop()
-        if self.is_early_evaluation(module):
+        if self.is_early_evaluation(module) or (self.observer is None and is_warm_up()):
             return note_delay()
         self.begin_shadow()
         trains = torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
@@ -210,6 +222,7 @@ class Recording(ScriptRun):
         if model is None or self.observer is None:
             return
         self.modules = set(map(id, model.modules()))
+        self.before_capture()
         if request.job is not None:
             request.job.begin_capture(own_rank())
         names = Names(model, (), request.rename)
@@ -241,6 +254,15 @@ class Recording(ScriptRun):
             self.capture_exit.close()
             self.capture.observer.forget_calls()
         self.capture, self.modules, self.has_trained = None, set(), False
+
+    def save_if_serving(self) -> None:
+        if self.is_setting_up() and not self.has_trained:
+            self.finish()
+
+    def leave(self) -> None:
+        self.has_left = True
+        self.discard_capture()
+        self.end_shadow()
 
     def facts_for_the_judge(self) -> dict[str, Any]:
         job, adjusted = self.request.job, {}

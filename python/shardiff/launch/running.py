@@ -23,12 +23,14 @@ import torch.distributed as dist
 from shardiff.errors import ShardiffError, warn
 from shardiff.format.folder import rank_files
 from shardiff.format.folder_claim import clear_before_script
+from shardiff.launch.ending import WAIT_SECONDS
 from shardiff.launch.recording import Recording
 from shardiff.launch.request import Request
 from shardiff.launch.script_run import ScriptRun, lacks_process_group
 from shardiff.launch.seeds import seed_generators
 from shardiff.launch.started_ranks import StartedRanks
 from shardiff.launch.startup import SIGNS
+from shardiff.launch.workers import LEAVE, SAVE, Workers, answer_parent, is_helper
 from shardiff.plain.plain_run import PlainRun, has_probes
 from shardiff.record.signals import STOP_SIGNALS, watch_signals
 from shardiff.shadow.escapes import wrap_attribute
@@ -48,6 +50,21 @@ class Watch:
         self.recording: ScriptRun = kind(request, self.before_exit)
         self.parent = parent
         self.started_ranks: StartedRanks | None = None
+        self.workers = Workers()
+        self.recording.before_capture = lambda: self.workers.ask(LEAVE)
+
+    def obey(self, word: bytes) -> None:
+        self.workers.ask(word)
+        recording = self.recording
+        # A rank may be stuck in its pass, because another has failed.
+        if not recording.in_pass.acquire(timeout=WAIT_SECONDS):
+            return
+        try:
+            (recording.leave if word == LEAVE else recording.save_if_serving)()
+            if word == SAVE and recording.ending is not None:
+                recording.ending.announce(WAIT_SECONDS)
+        finally:
+            recording.in_pass.release()
 
     def tell_parent(self) -> None:
         if self.parent is not None:
@@ -68,6 +85,7 @@ class Watch:
         self.recording.signals = PATCHES.enter_context(watch_signals([*STOP_SIGNALS, "SIGALRM"]))
         wrap_attribute(PATCHES, dist, "destroy_process_group", self.destroy_group)
         wrap_attribute(PATCHES, multiprocessing.process.BaseProcess, "start", self.start_process)
+        wrap_attribute(PATCHES, os, "kill", self.workers.kill)
         self.recording.watch(PATCHES)
 
     def destroy_group(self, original: Any, group: Any = None) -> None:
@@ -77,24 +95,35 @@ class Watch:
         original(group)
 
     def start_process(self, original: Any, process: Any) -> None:
-        """A script may start its own ranks. Loaders' and pools' workers are daemons."""
-        is_rank = not (process.daemon or dist.is_initialized() or self.recording.has_begun)
-        if not is_rank or process._target is None:
+        """A script may start its own ranks, or an engine its workers."""
+        if is_helper(process) or dist.is_initialized() or self.recording.has_begun:
             return original(process)  # type: ignore[no-any-return]
         recording = self.recording
         if self.started_ranks is None:
             self.started_ranks = StartedRanks(lambda: recording.is_saved, self.tell_parent)
         ranks = self.started_ranks
-        process._target = partial(record_rank, recording.request, ranks.writer, process._target)
-        original(process)
+
+        def start(line: Connection) -> None:
+            run = partial(type(process).run, process)
+            process.run = partial(record_rank, recording.request, ranks.writer, line, run)
+            try:
+                original(process)
+            finally:
+                del process.run
+
+        self.workers.start(process, start)
+        recording.has_workers = True
         ranks.add(process)
 
     def end(self, error: BaseException | None) -> None:
         """`error` is what ends the script, if it did not run to its end."""
         recording = self.recording
         failure = error if error is not None and is_failure(error) else None
+        if failure is None:
+            self.workers.ask(SAVE)
         try:
-            recording.finish(failure)
+            with recording.in_pass:
+                recording.finish(failure)
             if recording.ending is not None:
                 recording.ending.announce(LAST_WAIT_SECONDS if failure is None else 0)
         finally:
@@ -105,11 +134,23 @@ def is_failure(error: BaseException) -> bool:
     return not isinstance(error, SystemExit) or error.code not in (0, None)
 
 
+def destroy_any_group() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
 def run_watched(
-    request: Request, parent: Connection | None, program: Callable[[], object]
+    request: Request,
+    program: Callable[[], object],
+    parent: Connection | None = None,
+    line: Connection | None = None,
 ) -> Watch:
     watch = Watch(request, parent)
     watch.install()
+    if line is not None:
+        answer_parent(line, watch.obey)
+    else:
+        atexit.register(destroy_any_group)  # after an engine's own handlers, which still need it
     try:
         program()
     except BaseException as error:
@@ -118,8 +159,8 @@ def run_watched(
             raise
     else:
         watch.end(None)
-    if dist.is_initialized():
-        dist.destroy_process_group()
+    if line is not None:
+        destroy_any_group()
     if watch.recording.ending is not None and watch.recording.ending.status:
         sys.exit(watch.recording.ending.status)
     return watch
@@ -137,12 +178,12 @@ def watch_this_process(request: Request) -> None:
 
 
 def record_rank(
-    request: Request, parent: Connection, target: Callable[..., Any], /, *args: Any, **kwargs: Any
+    request: Request, parent: Connection, line: Connection, run: Callable[[], object]
 ) -> None:
     # Under verify it was seeded as it began. A forked rank has its parent's state, as it would.
     if request.job is None and torch.initial_seed() == SEED_AT_IMPORT:
         seed_generators({})
-    run_watched(request, parent, partial(target, *args, **kwargs))
+    run_watched(request, run, parent, line)
 
 
 def run_as_main(request: Request) -> None:
@@ -186,7 +227,7 @@ def record_script(request: Request) -> None:
     request = replace(request, earlier_jobs=clear_before_script(request.folder))
     seed_generators({})
     try:
-        watch = run_watched(request, None, partial(run_as_main, request))
+        watch = run_watched(request, partial(run_as_main, request))
     except ShardiffError:
         raise
     except Exception as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -36,6 +37,9 @@ class ScriptRun(ABC):
         self.request, self.before_exit = request, before_exit
         self.signals: list[str] = []  # that the script has handled, from its first line on
         self.passed_over: set[str] = set()  # classes of the modules that ran before any capture
+        self.before_capture: Callable[[], None] = lambda: None
+        self.has_workers = False  # processes of its own, which may run the model
+        self.in_pass = threading.RLock()
         self.ending: Ending | None = None  # from when this rank has saved
 
     @abstractmethod
@@ -51,6 +55,12 @@ class ScriptRun(ABC):
 
     def close(self, error: BaseException | None) -> None:  # noqa: B027
         """At the script's end, after finish()."""
+
+    def save_if_serving(self) -> None:  # noqa: B027
+        """Between two passes, and in any thread. A run that trains ends at its own steps."""
+
+    def leave(self) -> None:  # noqa: B027
+        """Likewise, for a helper of a script that has a model of its own."""
 
     @property
     def is_saved(self) -> bool:

@@ -22,6 +22,7 @@ import torch.distributed as dist
 from shardiff.errors import ShardiffError
 from shardiff.launch.seeds import seed_generators
 from shardiff.launch.verify_job import ONE_PROCESS, VerifyJob
+from shardiff.launch.workers import is_helper
 
 SIGNS = ExitStack()  # the patches that wait for a sign
 OWNERS = (
@@ -46,13 +47,13 @@ def is_importing_torch() -> bool:
 
 
 def is_sign(arguments: tuple[Any, ...]) -> bool:
-    """Daemons are the workers of loaders and pools."""
     processes = (multiprocessing.current_process(), *arguments[:1])
-    has_daemon = any(
-        isinstance(p, multiprocessing.process.BaseProcess) and p.daemon for p in processes
+    has_helper = any(
+        isinstance(p, multiprocessing.process.BaseProcess) and p.daemon and is_helper(p)
+        for p in processes
     )
     is_main = threading.current_thread() is threading.main_thread()
-    return is_main and not has_daemon and not is_importing_torch()
+    return is_main and not has_helper and not is_importing_torch()
 
 
 def refuse_other_ranks() -> None:

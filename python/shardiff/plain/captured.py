@@ -14,11 +14,16 @@ from torch import Tensor, nn
 
 from shardiff.compat import autograd_number, next_autograd_number, unobserved
 from shardiff.format.schema import NO_CALL
+from shardiff.frameworks.dtensor import local_part
 from shardiff.plain.clock import Clock
 from shardiff.plain.probes import MAY_BE_MASKED, Key, Prober, random_states
 from shardiff.plain.sketches import sketch_of
 from shardiff.record.recorder import Capture
-from shardiff.tensors import as_real, dtype_name
+from shardiff.tensors import as_real, dtype_name, has_values, is_float, named_tensors
+
+HELPERS_NOTE = (
+    "Compiled functions that return only integers ran eagerly. Their kernels are untested."
+)
 
 
 def module_in(function: Any) -> nn.Module | None:
@@ -72,19 +77,32 @@ class CapturedProbes(Prober):
         self.earlier_draws = self.count_draws()
 
     def leave_region(self, function: Any, arguments: Any, result: Any) -> None:
-        self.observer.event("compiled", "torch.compile")
         module = module_in(function)
         is_called = module is not None and len(self.capture.calls.calls) > self.first_call
         name = getattr(function, "__qualname__", "") if module is None else type(module).__name__
         self.regions.append({"name": name, "stack": self.observer.graph.here()[0]})
         self.regions[-1]["call"] = self.first_call if is_called else NO_CALL
         self.regions[-1]["draws"] = self.count_draws() > self.earlier_draws
-        with unobserved():
-            self.take_region(arguments, result)
-            for device, state in random_states().items():
-                self.random_states[f"/random_state/{self.clock.now}/{device}"] = state
+        if self.is_index_helper(arguments, result):
+            notes = self.capture.layers.notes
+            notes += [HELPERS_NOTE] * (HELPERS_NOTE not in notes)
+        else:
+            self.observer.event("compiled", "torch.compile")
+            with unobserved():
+                self.take_region(arguments, result)
+                for device, state in random_states().items():
+                    self.random_states[f"/random_state/{self.clock.now}/{device}"] = state
+            self.last_tick = self.clock.now
         self.bounds.append(next_autograd_number())
-        self.last_tick = self.clock.now
+
+    def is_index_helper(self, arguments: Any, result: Any) -> bool:
+        """An engine has these even in its eager mode, and batches otherwise in each run."""
+        if torch.is_grad_enabled() or len(self.capture.calls.calls) > self.first_call:
+            return False
+        given = [local_part(tensor) for _, tensor in named_tensors(arguments)]
+        results = [tensor for _, tensor in named_tensors(result)]
+        writes = any(has_values(local) and self.is_written("", local) for local in given)
+        return bool(results) and not writes and not any(map(is_float, results))
 
     def region_of(self, node: Any, downstream: int) -> int:
         """Or, for an autograd node outside them, the nearest that its gradient has come through."""

@@ -155,7 +155,7 @@ class PlainRun(ScriptRun):
             self.ending.stop()
 
     def finish(self, error: BaseException | None = None) -> None:
-        if self.is_saved or error is not None:
+        if self.is_saved or error is not None or (self.has_workers and not self.has_begun):
             return
         self.begin()
         if (probes := self.probes) is None:

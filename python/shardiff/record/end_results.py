@@ -13,6 +13,7 @@ from shardiff.format.summaries import (
     LARGEST_KEPT_WHOLE,
     keyed_sums,
     keys_of,
+    line_hashes,
     margins_of,
 )
 from shardiff.record.observer import Observer
@@ -91,6 +92,8 @@ class EndResults:
         if margins is not None:
             entry["margins"] = list(values.shape)
             self.margins[len(self.entries)] = margins
+        if kind == "parameter" and (lines := line_hashes(real)) is not None:
+            entry["lines"], self.tensors[f"/lines/{len(self.entries)}"] = lines
         self.entries.append(
             entry | {"shape": list(real.shape), "dtype": dtype_name(real.dtype.to_real())} | facts
         )

@@ -14,7 +14,13 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from shardiff.compat import in_backward, next_autograd_number, parameters_in, unobserved
+from shardiff.compat import (
+    in_backward,
+    mode_until_any_thread_leaves,
+    next_autograd_number,
+    parameters_in,
+    unobserved,
+)
 from shardiff.frameworks.dtensor import local_part
 from shardiff.record.attention import sdpa_arguments
 from shardiff.record.gradient_hooks import Edge, edge_of, hook_operands, hook_output
@@ -104,7 +110,7 @@ class LayerRecorder(TorchFunctionMode):
             ]
             for hook in hooks:
                 self.cleanup.callback(hook.remove)
-        self.cleanup.enter_context(self)
+        self.cleanup.enter_context(mode_until_any_thread_leaves(self))
 
     def begin(
         self, name: str, kind: str, module: nn.Module | None, x: Tensor | None

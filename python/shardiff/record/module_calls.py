@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import re
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -25,6 +27,8 @@ from shardiff.tensors import as_real, dtype_name, has_values, is_float, local_co
 
 # Keyword arguments that may come before the data itself.
 NOT_DATA = ("mask", "position", "label", "token_type")
+CACHES = ("cache", "past")
+POSITIONS = re.compile(r"(^|_)pos(itions?)?(_ids)?$")
 
 
 @dataclass
@@ -47,6 +51,12 @@ class RunningCall:
     random_state: Tensor | None = None
 
 
+def named_arguments(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    names = code.co_varnames[1 : code.co_argcount] if code else ()
+    return dict(zip(names, args, strict=False)) | kwargs
+
+
 def random_state() -> Tensor:
     on_gpu = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []  # type: ignore[no-untyped-call]
     return torch.cat([torch.get_rng_state(), *on_gpu])
@@ -56,6 +66,8 @@ class CallRecorder:
     def __init__(self, names: Names, observer: Observer, cleanup: ExitStack) -> None:
         self.names, self.observer, self.cleanup = names, observer, cleanup
         self.before_pass: Callable[[], None] = lambda: None
+        self.note_logits: Callable[[int, Tensor, Tensor], None] = lambda _value, _real, _twin: None
+        self.largest_token = -1
         self.calls: list[dict[str, Any]] = []
         self.values: list[dict[str, Any]] = []
         self.rows: list[Tensor] = []
@@ -92,6 +104,8 @@ class CallRecorder:
     def enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         starts_pass = not self.stack and not in_backward()
         if starts_pass:
+            self.observer.join_thread()
+            self.observer.is_scoring = not (torch.is_grad_enabled() and module.training)
             self.finish_gradients()
             self.before_pass()
         parent = self.innermost()
@@ -119,10 +133,12 @@ class CallRecorder:
         inputs = [*named_tensors(args), *named_tensors(kwargs)]
         if starts_pass:
             self.keep_data(running.number, inputs)
+            self.keep_positions(running.number, named_arguments(module, args, kwargs))
         elif not children_of(module) and not in_backward():
             self.keep_indices(running.number, inputs)
         for slot, tensor in inputs:
-            if is_float(tensor) and self.record(running.number, "input", slot, tensor):
+            is_wanted = is_float(tensor) and not self.is_cache(slot, tensor)
+            if is_wanted and self.record(running.number, "input", slot, tensor):
                 running.inputs |= {edge_of(tensor): slot} if tensor.requires_grad else {}
 
     def keep_data(self, call: int, inputs: list[tuple[str, Tensor]]) -> None:
@@ -134,6 +150,31 @@ class CallRecorder:
             if tensors and has_values(local_part(tensors[0])):
                 with unobserved():
                     self.tensors[f"/{call}/{role}"] = local_copy(tensors[0]).long()
+
+    def keep_positions(self, call: int, arguments: dict[str, Any]) -> None:
+        """Of the tokens in their sequences. An engine gives those of several in one row."""
+        tokens = self.tensors.get(f"/{call}/tokens")
+        if tokens is None or not tokens.numel() or not tokens.dim():
+            return
+        with unobserved():
+            self.largest_token = max(self.largest_token, int(tokens.max()))
+            for value in (value for name, value in arguments.items() if POSITIONS.search(name)):
+                if isinstance(value, Tensor) and not is_float(value) and has_values(value):
+                    own = local_copy(value).long().flatten()
+                elif type(value) is int:  # that of the first
+                    own = value + torch.arange(tokens.shape[-1], device="cpu")
+                else:
+                    continue
+                if len(own) in (tokens.numel(), tokens.shape[-1]):
+                    self.tensors[f"/{call}/positions"] = own.repeat(tokens.numel() // len(own))
+                    return
+
+    def is_cache(self, slot: str, tensor: Tensor) -> bool:
+        """The model's own inputs and outputs are its data, however large."""
+        is_data = len(self.stack) <= 1 and not any(word in slot for word in CACHES)
+        with unobserved():
+            local = local_part(tensor)
+            return not is_data and has_values(local) and self.observer.is_cache(local)
 
     def keep_indices(self, call: int, inputs: list[tuple[str, Tensor]]) -> None:
         """Those of a rotary or a learned embedding are the tokens' positions."""
@@ -158,9 +199,11 @@ class CallRecorder:
             return
         outputs = []
         for slot, tensor in named_tensors(result):
-            is_wanted = is_float(tensor) or not self.stack
+            is_wanted = (is_float(tensor) or not self.stack) and not self.is_cache(slot, tensor)
             if is_wanted and self.record(running.number, "output", slot, tensor):
                 outputs += [(slot, tensor)] if tensor.requires_grad else []
+                if not self.stack and not in_backward():
+                    self.sample_if_logits(local_part(tensor))
         for slot, tensor in outputs:
             see = partial(self.note_output_gradient, running.number, slot, local_part(tensor).shape)
             hook_output(tensor, see, self.cleanup)
@@ -170,6 +213,12 @@ class CallRecorder:
             running.parts += Counter(
                 hook_operands(ends, running.inputs, running.first_node, note, self.cleanup)
             )
+
+    def sample_if_logits(self, local: Tensor) -> None:
+        if local.is_floating_point() and local.dim() and 0 <= self.largest_token < local.shape[-1]:
+            with unobserved():
+                if (twin := self.observer.twin(local)) is not None:
+                    self.note_logits(len(self.values) - 1, local, twin)
 
     def add_value(
         self, call: int, role: str, slot: str, like: Tensor, dtype: torch.dtype, sources: Sources

@@ -36,6 +36,7 @@ class Event:
     after: int | None = None  # of a race: the node that was not waited for
     stack: int | None = None  # of a lost twin: where its kernel was called, if that is known
     reason: str = ""  # why that kernel has no twin
+    rounding: float = 0  # of a table: how far its twin may be from what it stands for
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,8 @@ class Observer:
         self.dropouts: list[dict[str, Any]] = []  # that were left out
         self.gemms: list[dict[str, Any]] = []
         self.form_checks: list[dict[str, Any]] = []
+        self.flips: list[dict[str, Any]] = []
+        self.is_scoring = False  # the latest pass trains nothing
         self.stepping: tuple[int, str] | None = (
             None  # until the next pass: step()'s stack, and whose
         )
@@ -74,6 +77,7 @@ class Observer:
         self.note_broadcast: Callable[[str, int], None] = lambda _parameter, _node: None
         self.steps_with_penalty: set[int] = set()  # in which code outside the model read parameters
         self.note_attention: Callable[[Callable[[], Iterable[Attention]]], None] = lambda _: None
+        self.note_softmax: Callable[[int, bool, Tensor], None] = lambda _node, _is_log, _twin: None
         self.counted_events: dict[tuple[Any, ...], Event] = {}
         self.since_last: Sources = frozenset()
         self.obstacle: Obstacle | None = None
@@ -95,6 +99,9 @@ class Observer:
     def active(self) -> AbstractContextManager[object]:
         return nullcontext()
 
+    def join_thread(self) -> None:
+        """Says that a pass begins in this thread, which may be an engine's own."""
+
     def twin(self, local: Tensor) -> Tensor | None:
         """The fp64 values of a plain tensor, or None if its own are exact."""
         return None
@@ -114,7 +121,11 @@ class Observer:
         """Whether the tensor is known to have had no write since it was marked."""
         return False
 
-    def mark_start(self, local: Tensor) -> None:
+    def is_cache(self, local: Tensor) -> bool:
+        """Whether the tensor is one of keys and values, and too large to be summed."""
+        return False
+
+    def mark_start(self, local: Tensor, is_buffer: bool) -> None:
         """Says that the tensor is a parameter or buffer, whose first values are compared."""
 
     def expect_writes(self, local: Tensor) -> None:
@@ -144,6 +155,7 @@ class Observer:
         self.dropouts.clear()
         self.gemms.clear()
         self.form_checks.clear()
+        self.flips.clear()
         self.graph.forget_calls()
 
     def begin_step(self) -> None:

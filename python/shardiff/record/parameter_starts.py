@@ -59,7 +59,7 @@ class StartRecorder:
             local = local_part(shard.tensor)
             if not has_values(local):
                 return
-            self.observer.mark_start(local)
+            self.observer.mark_start(local, is_buffer=kind == "buffer")
             values = shard.cut(local.detach())
             start = self.results.new_start(values)
             self.by_name |= dict.fromkeys(shard.names, start)

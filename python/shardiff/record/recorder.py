@@ -22,6 +22,7 @@ from shardiff.format.folder_claim import claim_folder
 from shardiff.format.schema import FORMAT
 from shardiff.record.attention import AttentionRecorder
 from shardiff.record.layers import LayerRecorder
+from shardiff.record.logits import LogitsRecorder
 from shardiff.record.losses import LossRecorder
 from shardiff.record.mesh_axes import named_axes
 from shardiff.record.module_calls import CallRecorder
@@ -71,7 +72,10 @@ class Capture:
         self.layers = LayerRecorder(names, observer, self.cleanup)
         self.attentions = AttentionRecorder(self.calls)
         self.losses = LossRecorder(observer, self.cleanup)
+        self.logits = LogitsRecorder(observer)
         observer.note_attention = self.attentions.note
+        observer.note_softmax = self.logits.note_softmax
+        self.calls.note_logits = self.logits.note_logits
         self.calls.before_pass = self.ends.before_pass
         self.layers.note_in_use = self.ends.starts.note_in_use
         self.ends.before_update = self.layers.settle_gradients
@@ -126,11 +130,12 @@ class Capture:
             "dropouts": self.observer.dropouts,
             "gemms": self.observer.gemms,
             "form_checks": self.observer.form_checks,
+            "flips": self.observer.flips,
             "axes": named_axes(self.names),
             "seed": str(self.seed),
         }
         recorders = self.calls, self.ends, self.attentions, self.losses, self.observer.graph
-        for recorder in (*recorders, *self.more_recorders):
+        for recorder in (*recorders, self.logits, *self.more_recorders):
             entries, summaries = recorder.contents()
             step, tensors = step | entries, tensors | summaries
         manifest |= {"format": FORMAT, "settings": torch_settings(), "only": self.names.only}

@@ -30,6 +30,7 @@ class Rule:
     ignores_self: bool = False  # it takes only a shape from its first argument
     is_exact: bool = False  # its result needs no twin
     overwrites: bool = False  # it does not read what it writes
+    updates: bool = False  # it does read that, although it is not PyTorch's own
     also_writes: tuple[str, ...] = ()  # arguments that its schema calls read-only
     imports: bool = False  # its result may come from NumPy or a pickle
     is_cast: bool = False
@@ -43,6 +44,7 @@ class Rule:
     unmerges: bool = False  # the view that then gives the result those dimensions again
     batched_factors: tuple[str, ...] = ()  # the arguments that attention's q, k or v may be
     is_softmax: bool = False
+    is_log_softmax: bool = False  # or it gives what that subtracts
     only_sends: bool = False  # other collectives write their first argument
     reduces_in_place: bool = False
     is_point_to_point: bool = False
@@ -112,6 +114,10 @@ TABLE: tuple[tuple[str, str, Rule], ...] = (
     ("aten", "bmm", Rule(is_product=True, batched_factors=("self", "mat2"))),
     ("aten", "baddbmm", Rule(is_product=True, batched_factors=("batch1", "batch2"))),
     ("aten", "_softmax _safe_softmax", Rule(is_softmax=True)),
+    ("aten", "_log_softmax logsumexp", Rule(is_log_softmax=True)),
+    ("_C", "rotary_embedding fused_add_rms_norm", Rule(updates=True)),
+    ("_vllm_fa2_C", "varlen_fwd", Rule(updates=True)),
+    ("_vllm_fa3_C", "fwd", Rule(updates=True)),
     ("c10d", "barrier monitored_barrier_", Rule(Route.PASS)),
     ("c10d", "check_for_nan", Rule(only_sends=True)),
     ("c10d", "allreduce_ allreduce_coalesced_ reduce_", Rule(reduces_in_place=True)),

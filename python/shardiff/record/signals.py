@@ -54,6 +54,7 @@ def watch_signals(names: Iterable[str] = STOP_SIGNALS) -> Iterator[list[str]]:
         ):
             yield received
     finally:
-        for number in numbers:
+        # An engine's worker saves from another thread, and keeps handlers that only take notes.
+        for number in numbers if threading.current_thread() is threading.main_thread() else ():
             if unwrapped(handler := look_up(number)) is not handler:
                 install(number, unwrapped(handler))

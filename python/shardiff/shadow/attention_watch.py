@@ -15,7 +15,7 @@ from shardiff.record.attention_math import HIDING_BIAS, Attention
 from shardiff.record.observer import Observer
 from shardiff.shadow.operators import Operator
 from shardiff.shadow.references.attention import SDPA, sdpa, sequences
-from shardiff.shadow.wide_forms import NoWideForm
+from shardiff.shadow.wide_forms import WIDE_FORMS, NoWideForm
 
 CUDA_KERNELS = {f"{SDPA}{kernel}_attention" for kernel in ("flash", "efficient", "cudnn")}
 SAMPLED_QUERIES = 4
@@ -66,6 +66,9 @@ class AttentionWatch:
             scores = wide["self"]
             is_last = wide["dim"] in (-1, scores.dim() - 1) and scores.shape[-1:] == (keys,)
             self.scores = scores if is_last and scores.numel() == batch * queries * keys else None
+        elif (form := WIDE_FORMS.get(name)) is not None and (find := form.attentions) is not None:
+            given = [wide.get(each, operator.defaults.get(each)) for each in operator.arguments]
+            self.observer.note_attention(lambda: (attention for attention, _ in find(*given)))
         elif name.startswith((SDPA, "flash_attn")) and "backward" not in name:
             self.observer.note_attention(lambda: fused_attentions(name, operator.defaults | wide))
 

@@ -69,6 +69,18 @@ def has_rounded_integers(real: Tensor, twin: Tensor) -> bool:
     )
 
 
+def flips(use: Use, wide: list[Any]) -> list[dict[str, Any]]:
+    """The rows in which the real values chose other indices than their twins, in any order."""
+    if use.operator.name != "aten::topk" or use.named.get("dim", -1) not in (-1, wide[1].dim() - 1):
+        return []
+    real, exact = (t.reshape(-1, t.shape[-1]).tolist() for t in (use.results[1], wide[1]))
+    return [
+        {"row": row, "real": sorted({*a} - {*b}), "twin": sorted({*b} - {*a})}
+        for row, (a, b) in enumerate(zip(real, exact, strict=True))
+        if {*a} != {*b}
+    ]
+
+
 def follow_twin(use: Use, wide: list[Any]) -> None:
     """Gives the real results their twins' choices."""
     # A derivative guards a division so, and the real run needs that where its own divisor is zero.

@@ -36,8 +36,12 @@ class OperatorNodes:
 
     def summarise(self, node: int, tensor: Tensor) -> None:
         memory = self.operands.memory_of(tensor)
+        if memory.pages is not None:
+            return
         twin = self.operands.twins.view(tensor, memory) if is_float(tensor) else None
         self.graph.summarise(node, tensor.detach() if twin is None else twin)
+        if twin is not None and self.operands.observer.is_scoring and not self.graph.step:
+            self.graph.note_error(node, tensor.detach(), twin)
 
     def add_results(self, use: Use) -> None:
         operator, at = use.operator, self.graph.here()

@@ -20,6 +20,7 @@ from shardiff.shadow.footprint import Footprint
 from shardiff.shadow.operators import Operator
 from shardiff.shadow.races import RaceWatch
 from shardiff.shadow.streams import StreamWatch
+from shardiff.shadow.tables import note_table
 from shardiff.shadow.twins import NOTHING, UNKNOWN_WRITER, Memory, Twins, covers_storage
 from shardiff.tensors import dtype_name, has_values, is_float
 
@@ -37,6 +38,10 @@ def is_rounded(tensor: Tensor) -> bool:
     """Whether it has numbers, such as 1/3, that were probably longer before."""
     is_narrow = tensor.is_floating_point() and tensor.dtype != torch.float64
     return is_narrow and bool((tensor.double() * 256 % 1 > 0).any())
+
+
+def is_weight(tensor: Tensor) -> bool:
+    return any(isinstance(each, torch.nn.Parameter) for each in (tensor, base_of(tensor)))
 
 
 class Inside(threading.local):
@@ -86,7 +91,17 @@ class Operands:
             what, dtype = "a number that was rounded before the capture", dtype_name(tensor.dtype)
             event = self.observer.event("constant", what, dtype, value=float(tensor))
             return self.twins.add_earlier(tensor, event)
-        return self.twins.add_earlier(tensor, self.note_earlier(tensor))
+        memory = self.twins.add_earlier(tensor, self.note_earlier(tensor))
+        memory.may_be_table = is_float(tensor) and not is_weight(tensor)
+        return memory
+
+    def note_if_table(self, tensor: Tensor) -> None:
+        """Call before an operator reads it."""
+        if self.observer.running and has_values(tensor):
+            memory = self.memory_of(tensor)
+            if memory.may_be_table and is_float(tensor):
+                memory.may_be_table = False
+                memory.sources |= note_table(tensor, memory, self.twins, self.observer)
 
     def note_earlier(self, tensor: Tensor) -> Sources:
         """Data that was computed before the capture may have been rounded otherwise on each side.
@@ -94,14 +109,21 @@ class Operands:
         Its whole storage is summed, since a rank or a micro-batch may use a slice of it.
         """
         is_data = self.observer.graph.phase is Phase.FORWARD and not in_backward()
-        is_weight = any(isinstance(t, torch.nn.Parameter) for t in (tensor, base_of(tensor)))
-        if not is_data or is_weight or not tensor.is_floating_point() or tensor.itemsize < 2:
+        if (
+            not is_data
+            or is_weight(tensor)
+            or not tensor.is_floating_point()
+            or tensor.itemsize < 2
+        ):
             return NOTHING
         size = tensor.untyped_storage().nbytes()
         is_small = size <= LARGEST_SUMMED_STORAGE
         values = storage_as(tensor, tensor.dtype, 0, size) if is_small else tensor.detach()
-        norm = torch.linalg.vector_norm(values, dtype=torch.float64)
-        sums = torch.stack([values.sum(dtype=torch.float64), norm.square()]).nan_to_num(0, 0, 0)
+        values = values if values.dim() else values[None]
+        longest = max(range(values.dim()), key=values.size)
+        runs = values.chunk(values.nbytes // LARGEST_SUMMED_STORAGE + 1, longest)
+        parts = (torch.stack([run.sum(), run.square().sum()]) for run in map(Tensor.double, runs))
+        sums = torch.stack(list(parts)).sum(0).nan_to_num(0, 0, 0)
         what, dtype = "a tensor that was computed before the capture", dtype_name(tensor.dtype)
         event = self.observer.new_event("earlier", what, dtype, values.numel())
 
@@ -125,6 +147,7 @@ class Operands:
         """Waits for a device once. Returns where the values of `tensors` came from."""
         with self.twins.readback.batch():
             for tensor in tensors:
+                self.note_if_table(tensor)
                 self.verify(tensor, False)
             for tensor in overwritten:
                 self.verify(tensor, True)

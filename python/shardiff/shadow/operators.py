@@ -12,6 +12,7 @@ from torch import Tensor
 from shardiff.compat import is_only_composite, schema_of, storage_key
 from shardiff.format.schema import Sources
 from shardiff.record.rules import DEFAULT_RULE, Route, Rule, rule_for
+from shardiff.shadow.pages import Pages
 from shardiff.tensors import has_values, is_float, tensors_in
 
 
@@ -50,6 +51,7 @@ class Use:
     operator: Operator
     named: dict[str, Any]
     wide_named: dict[str, Any] = field(default_factory=dict)
+    caches: dict[str, tuple[Pages, Pages]] = field(default_factory=dict)  # among the arguments
     inputs: list[Tensor] = field(default_factory=list)
     targets: list[Tensor] = field(default_factory=list)  # written in place
     results: list[Any] = field(default_factory=list)
@@ -105,7 +107,7 @@ def operator_of(func: Any) -> Operator:
     name, arguments = schema_of(func).name, schema_of(func).arguments
     rule = rule_for(name)
     written = [a for a in arguments if a.alias_info is not None and a.alias_info.is_write]
-    is_foreign = func.namespace != "aten"
+    is_foreign = func.namespace != "aten" and not rule.updates
     return Operator(
         name=name,
         route=route_of(func, name),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from array import array
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,14 @@ from shardiff.shadow.kept_state import KeptStateWatch
 from shardiff.shadow.nodes import OperatorNodes
 from shardiff.shadow.operands import Operands, is_rounded, wide_dtype
 from shardiff.shadow.operators import Operator, Use
+from shardiff.shadow.pages import (
+    INDEXED_READS,
+    INDEXED_WRITES,
+    SMALLEST_PAGED,
+    PagedView,
+    Pages,
+    run_indexed,
+)
 from shardiff.shadow.twins import NOTHING, Memory, byte_range, covers_storage
 from shardiff.shadow.wide_forms import WIDE_FORMS, NoWideForm
 from shardiff.tensors import dtype_name, has_values, is_float, tensors_in
@@ -39,6 +48,12 @@ def shaped_like(tensor: Tensor, twin: Tensor) -> Tensor:
     return twin
 
 
+def unrounded(number: float) -> float:
+    """rms_norm rounds its epsilon to fp32 before it adds it, and a norm in Python does not."""
+    short = float(f"{number:.2g}")
+    return short if 0 < number < 1 and array("f", [short])[0] == number else number
+
+
 def run_wide(func: Any, operator: Operator, count: int, wide: dict[str, Any]) -> Any:
     """The first `count` arguments are positional. Returns NotImplemented if it cannot run."""
     values = list(wide.values())
@@ -46,6 +61,8 @@ def run_wide(func: Any, operator: Operator, count: int, wide: dict[str, Any]) ->
     try:
         if form is not None:
             return form.call(func, wide)
+        if isinstance(wide.get("self"), PagedView):
+            return run_indexed(operator.name, **wide)
         return func(*values[:count], **dict(zip(list(wide)[count:], values[count:], strict=True)))
     except (RuntimeError, NoWideForm) as error:
         if is_out_of_memory(error):
@@ -75,6 +92,8 @@ class Repeater:
                 self.operands.note_use(tensor, is_written)
                 (use.targets if is_written else use.inputs).append(tensor)
                 is_unread = name in operator.overwritten or (name == "self" and ignores_self)
+                if not is_written:
+                    self.operands.note_if_table(tensor)
                 sources = self.operands.read(tensor, is_unread)
                 if operator.name.startswith("aten::_foreach") and isinstance(value, list):
                     use.by_position[position] = use.by_position.get(position, NOTHING) | sources
@@ -137,7 +156,38 @@ class Repeater:
         lineages = self.kept_state.before_nodes(use)
         self.nodes.add_results(use)
         self.kept_state.after_nodes(use, lineages)
+        self.note_softmax(use)
         return result
+
+    def note_softmax(self, use: Use) -> None:
+        rule, given = use.operator.rule, use.wide_named.get("self")
+        if not (rule.is_softmax or rule.is_log_softmax) or given is None or not given.numel():
+            return
+        is_last = given.dim() and as_list(use.named["dim"]) in ([-1], [given.dim() - 1])
+        if is_last and not self.observer.running and not in_backward():
+            node = self.operands.memory_of(use.results[0]).last_write
+            self.observer.note_softmax(node, rule.is_log_softmax, given)
+
+    def caches_in(self, use: Use) -> dict[str, tuple[Pages, Pages]]:
+        """The arguments that this operator only indexes, and that have no whole twin."""
+        operator, named = use.operator, use.named
+        form = WIDE_FORMS.get(operator.name)
+        if form is not None:
+            names = [name for place, name in enumerate(operator.arguments) if place in form.caches]
+        else:
+            is_indexed = operator.name in INDEXED_READS + INDEXED_WRITES
+            names = ["self"] if is_indexed and not named.get("accumulate") else []
+        found = {}
+        for name in names:
+            if not isinstance(tensor := named.get(name), Tensor) or not has_values(tensor):
+                continue
+            memory = self.operands.memory_of(tensor)
+            is_large = memory.size >= SMALLEST_PAGED and not torch.is_grad_enabled()
+            if name in operator.written and (form is not None or is_large):
+                self.twins.page(tensor, memory, form is not None and form.packs_caches)
+            if memory.pages is not None and memory.dtype == tensor.dtype:
+                found[name] = memory.pages
+        return found
 
     def inputs_to_hold(self, use: Use) -> dict[str, Any] | None:
         """The real arguments as they are before the call, if it is to be held to a wide form."""
@@ -146,14 +196,14 @@ class Repeater:
             return None
         return use.named | {
             name: tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, use.named[name])
-            for name in use.operator.written & use.named.keys()
+            for name in (use.operator.written & use.named.keys()) - use.caches.keys()
         }
 
     def hold_to_form(self, func: Any, use: Use, inputs: Any) -> Callable[[], None]:
         operator, form = use.operator, WIDE_FORMS[use.operator.name]
 
         def results_of(results: list[Any], named: dict[str, Any]) -> list[Any]:
-            written = [named.get(name) for name in sorted(operator.written)]
+            written = [named.get(name) for name in sorted(operator.written - use.caches.keys())]
             return tensors_in(written) + [each for result in results for each in as_list(result)]
 
         def run_form(widen: Widen) -> list[Any]:
@@ -162,8 +212,9 @@ class Repeater:
                     return self.operands.widen(leaf)
                 return widen(leaf) if is_float(leaf) else leaf.clone()
 
+            caches = {name: PagedView(inputs[name], own[1]) for name, own in use.caches.items()}
             wide = self.operands.wide_arguments(
-                operator, inputs, True, lambda value, _: tree_map(widen_leaf, value)
+                operator, inputs | caches, True, lambda value, _: tree_map(widen_leaf, value)
             )
             return results_of(as_list(form.call(func, wide)), wide)
 
@@ -211,9 +262,13 @@ class Repeater:
             observer.event("constant", what, dtype_name(rate.dtype), value=float(rate))
 
     def wide_arguments(self, use: Use) -> dict[str, Any]:
-        wide = self.operands.wide_arguments(use.operator, use.named, use.has_floats())
+        use.caches = self.caches_in(use)
+        caches = {name: PagedView(use.named[name], own[0]) for name, own in use.caches.items()}
+        wide = self.operands.wide_arguments(use.operator, use.named | caches, use.has_floats())
         if use.operator.name == "aten::_fused_rms_norm" and wide["eps"] is None:
             wide["eps"] = default_epsilon(use.named["input"].dtype)  # and not fp64's
+        if use.operator.rule.adds and type(wide.get("other")) is float:
+            wide["other"] = unrounded(wide["other"])
         return wide
 
     def store_twins(self, func: Any, positional: int, use: Use, can_repeat: bool = True) -> Any:
@@ -279,6 +334,9 @@ class Repeater:
         floats = [t for t in use.inputs if is_float(t) and has_values(t)]
         if not all(t.isfinite().equal(self.operands.widen(t).isfinite()) for t in floats):
             return NOTHING
+        if len(self.observer.running) > 1 and self.observer.is_scoring and not self.observer.step:
+            flips = choices.flips(use, wide)
+            self.observer.flips += [{"call": self.observer.graph.call(), **each} for each in flips]
         choices.follow_twin(use, wide)
         for tensor in filter(has_values, use.float_results()):
             self.twins.note_written(tensor, self.operands.memory_of(tensor))
@@ -307,7 +365,8 @@ class Repeater:
                 memory = self.operands.memory_of(tensor)
                 if not has_twins or name in NARROW_ARGUMENTS or not is_float(tensor):
                     self.take_real_values(tensor, memory)
-                elif name in operator.overwritten:  # out= may have been resized, away from its twin
+                elif name in operator.overwritten and name not in use.caches:
+                    # out= may have been resized, away from its twin.
                     wide = tensors_in(use.wide_named[name])[position]
                     twin = self.twins.view(tensor, memory, create=True)
                     if twin is not None and twin.data_ptr() != wide.data_ptr():
@@ -319,7 +378,7 @@ class Repeater:
                     footprint.note_write(tensor)
 
     def take_real_values(self, tensor: Tensor, memory: Memory) -> None:
-        twin = self.twins.view(tensor, memory) if is_float(tensor) else None
+        twin = self.twins.view(tensor, memory) if is_float(tensor) and not memory.pages else None
         if twin is not None:
             twin.copy_(tensor)
         else:

@@ -10,7 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardiff.compat import is_mode_enabled, is_mode_on, tree_map, unobserved
+from shardiff.compat import (
+    is_mode_enabled,
+    is_mode_on,
+    mode_until_any_thread_leaves,
+    push_mode,
+    tree_map,
+    unobserved,
+)
 from shardiff.format.schema import Sources
 from shardiff.frameworks.dtensor import local_part
 from shardiff.record.observer import Clipping, KeptState, Observer
@@ -20,16 +27,16 @@ from shardiff.shadow.earlier_tensors import watch_earlier_tensors
 from shardiff.shadow.escapes import patch_escapes
 from shardiff.shadow.function_forms import watch_functions
 from shardiff.shadow.mode import TwinMode
-from shardiff.shadow.operands import Operands
+from shardiff.shadow.operands import LARGEST_SUMMED_STORAGE, Operands
 from shardiff.shadow.process_groups import watch_starts, watch_waits
-from shardiff.shadow.references import attention, cudnn_rnn, lstm, packed_attention, products
+from shardiff.shadow.references import attention, cudnn_rnn, lstm, packed_attention, products, vllm
 from shardiff.shadow.streams import watch_streams
 from shardiff.shadow.triton.launches import watch_triton
-from shardiff.shadow.twins import NOTHING, byte_range, covers_storage
+from shardiff.shadow.twins import NOTHING, byte_range, covers_storage, is_small_part
 from shardiff.tensors import dtype_name, has_values, is_float
 
 # Importing them registers their forms.
-BUILT_IN_FORMS = (attention, cudnn_rnn, lstm, packed_attention, products)
+BUILT_IN_FORMS = (attention, cudnn_rnn, lstm, packed_attention, products, vllm)
 ACTIVE: list[TwinMode] = []
 NEW_TENSOR = torch.tensor
 
@@ -73,11 +80,15 @@ class ShadowRun(Observer):
             watch_cpu_adam(self.mode.repeater, cleanup)
             watch_triton(self.mode, cleanup)
             watch_functions(self.mode, cleanup)
-            cleanup.enter_context(self.mode)
+            cleanup.enter_context(mode_until_any_thread_leaves(self.mode))
             yield
             with unobserved():
                 for work in self.mode.collectives.works:
                     work.wait()
+
+    def join_thread(self) -> None:
+        if not is_mode_on(self.mode) and is_mode_enabled() and not torch.is_grad_enabled():
+            push_mode(self.mode)  # it stays there, and does nothing once the run is over
 
     def end(self) -> None:
         ACTIVE.remove(self.mode)
@@ -103,6 +114,7 @@ class ShadowRun(Observer):
         memory = self.operands.memory_of(local)
         kept = NOTHING if alone and covers_storage(local) else memory.sources
         memory.sources, memory.is_marked = kept | {value}, alone
+        memory.may_be_table &= len(self.running) > 1  # the model's own input is data
         # Such as a rank's share of a batch that was drawn whole.
         is_slice = kept and local.is_contiguous()
         memory.marked_slice = (*byte_range(local), kept) if is_slice else None
@@ -110,9 +122,15 @@ class ShadowRun(Observer):
     def is_unchanged(self, local: Tensor) -> bool:
         return self.operands.memory_of(local).is_marked
 
-    def mark_start(self, local: Tensor) -> None:
+    def is_cache(self, local: Tensor) -> bool:
+        memory = self.twins.find(local)
+        if memory is None:
+            return local.nbytes > LARGEST_SUMMED_STORAGE and not torch.is_grad_enabled()
+        return memory.pages is not None and not is_small_part(local)
+
+    def mark_start(self, local: Tensor, is_buffer: bool) -> None:
         if self.twins.find(local) is None:
-            self.twins.add_earlier(local)
+            self.twins.add_earlier(local).may_be_table = is_buffer and is_float(local)
         self.operands.read(local)
 
     def expect_writes(self, local: Tensor) -> None:

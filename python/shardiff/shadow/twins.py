@@ -14,6 +14,7 @@ from torch import Tensor
 from shardiff.compat import negated_view
 from shardiff.format.schema import Sources
 from shardiff.shadow.checksums import BLOCK, blocks_between, checksum_without, checksums, storage_as
+from shardiff.shadow.pages import PagedView, Pages
 from shardiff.shadow.readback import Readback
 from shardiff.tensors import is_float
 
@@ -41,6 +42,9 @@ class Memory:
     sources: Sources = NOTHING
     dtype: torch.dtype | None = None  # that the twin stands for
     twin: Tensor | None = None  # flat; None while the real values are exact
+    # In place of a cache's twin. The second has its real values, as a wide form lays them out.
+    pages: tuple[Pages, Pages] | None = None
+    may_be_table: bool = False  # it is from before the capture, and no operator has used it yet
     checksums: dict[int, int] = field(default_factory=dict)
     transfers: list[Transfer] = field(default_factory=list)
     step_written: int = -1  # by an operator or a collective
@@ -74,6 +78,10 @@ def covers_storage(tensor: Tensor) -> bool:
     return tensor.nbytes == tensor.untyped_storage().nbytes() and byte_range(tensor)[0] == 0
 
 
+def is_small_part(tensor: Tensor) -> bool:
+    return 8 * tensor.nbytes <= tensor.untyped_storage().nbytes()
+
+
 class Twins:
     """All of these take plain tensors, and must be called with the dispatch mode off."""
 
@@ -91,6 +99,7 @@ class Twins:
         if memory is not None and memory.size != storage.nbytes():  # resize_() keeps what fits
             memory.size = storage.nbytes()
             memory.checksums.clear()
+            memory.pages = None
             if memory.twin is not None and memory.dtype is not None:
                 kept, memory.twin = (
                     memory.twin,
@@ -200,13 +209,16 @@ class Twins:
             self.retake(tensor, memory, first, end)
 
     def retake(self, tensor: Tensor, memory: Memory, first: int, end: int) -> None:
+        if memory.dtype is not None:
+            for pages in memory.pages or ():
+                pages.forget(first // memory.dtype.itemsize, end // memory.dtype.itemsize)
         if memory.twin is not None and memory.dtype is not None:
             size = memory.dtype.itemsize
             real = storage_as(tensor, memory.dtype, first - first % size, end)
             memory.twin[first // size :][: len(real)] = real
 
     def note_written(self, tensor: Tensor, memory: Memory) -> None:
-        memory.is_blank = memory.is_marked = False
+        memory.is_blank = memory.is_marked = memory.may_be_table = False
         memory.raw_writer = None
         self.await_twins(tensor, memory)
         if tensor.numel() > 0:
@@ -258,21 +270,34 @@ class Twins:
     def view(self, tensor: Tensor, memory: Memory, create: bool = False) -> Tensor | None:
         """The tensor's part of the twin. With `create`, an exact storage gets a twin first."""
         dtype = tensor.dtype.to_real()
-        if memory.twin is not None and memory.dtype != dtype:
+        if (memory.twin is not None or memory.pages) and memory.dtype != dtype:
             memory.sources |= self.lose("one storage that holds several dtypes", dtype)
-            memory.twin = None
+            memory.twin = memory.pages = None
+        if memory.pages and not create and is_small_part(tensor):
+            return PagedView(tensor, memory.pages[0])[...]
         if memory.twin is None:
-            if not create:
+            if not create and not memory.pages:
                 return None
             whole = storage_as(tensor, dtype, 0, memory.size)
             with torch.inference_mode(False):
                 memory.dtype, memory.twin = dtype, whole.to(torch.float64, copy=True)
+            if memory.pages:
+                memory.pages[0].copy_into(memory.twin)
+                memory.pages = None
         flat = memory.twin
         if tensor.is_complex():
             flat = torch.view_as_complex(flat[: len(flat) // 2 * 2].view(-1, 2))
         view = flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
         view = view.conj() if tensor.is_conj() else view
         return negated_view(view) if tensor.is_neg() else view
+
+    def page(self, tensor: Tensor, memory: Memory, is_packed: bool) -> None:
+        """Says that the tensor is a cache. If it has a whole twin already, it keeps that."""
+        if memory.twin is None and memory.pages is None and tensor.is_floating_point():
+            memory.dtype, memory.pages = (
+                tensor.dtype,
+                (Pages(tensor, is_packed), Pages(tensor, is_packed)),
+            )
 
     def adopt(self, tensor: Tensor, memory: Memory, wide: Tensor, is_fresh: bool) -> None:
         """Makes `wide` the twin of a new tensor. If nothing else holds it, it is not copied."""

@@ -24,11 +24,20 @@ class WideForm:
     function: Callable[..., Any]
     is_built_in: bool = True  # it takes its arguments by name
     is_held: bool = True  # False if it only calls PyTorch's own fp64 kernel
+    is_positional: bool = False  # built in, for a kernel whose arguments' names are not known
+    caches: tuple[int, ...] = ()  # the places of the arguments that it only indexes
+    packs_caches: bool = False  # its kernel writes them in a layout of its own
+    attentions: Callable[..., Any] | None = None  # gives each Attention, with its rows
 
     def call(self, func: Any, wide: dict[str, Any]) -> Any:
         """Every argument of the schema is given, with its default where the caller left it out."""
         arguments = schema_of(func).arguments
         named = {a.name: wide.get(a.name, a.default_value) for a in arguments}
+        if self.is_positional:
+            try:
+                return self.function(*named.values())
+            except (TypeError, ValueError, AttributeError, IndexError) as error:
+                raise NoWideForm from error  # another version's kernel takes other arguments
         if self.is_built_in:
             return self.function(**named)
         keywords = {a.name: named[a.name] for a in arguments if a.kwarg_only}
@@ -39,7 +48,7 @@ WIDE_FORMS: dict[str, WideForm] = {}  # by an operator's name
 FUNCTION_FORMS: dict[Any, Callable[..., Any]] = {}  # by an autograd.Function or a plain function
 
 
-def register(*names: str, **kind: bool) -> Callable[[Function], Function]:
+def register(*names: str, **kind: Any) -> Callable[[Function], Function]:
     def add(function: Function) -> Function:
         WIDE_FORMS.update(dict.fromkeys(names, WideForm(function, **kind)))
         return function

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "../slice_order.hpp"
+#include "shardiff/judge/slice_order.hpp"
 #include "shardiff/numeric/text.hpp"
 #include "shardiff/numeric/views.hpp"
 

@@ -5,11 +5,11 @@
 #include <cmath>
 
 #include "../differences.hpp"
-#include "../slice_order.hpp"
 #include "pattern.hpp"
 #include "shardiff/diff/gap.hpp"
 #include "shardiff/judge/few_roundings.hpp"
 #include "shardiff/judge/shard_match.hpp"
+#include "shardiff/judge/slice_order.hpp"
 #include "shardiff/judge/thresholds.hpp"
 
 namespace shardiff {

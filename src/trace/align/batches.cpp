@@ -99,6 +99,7 @@ const StepValue* first_input(const StepGraph& graph, Index call) {
 
 std::optional<std::string> other_data(const Matcher& matcher, Index step, Index last_call) {
   const StepGraph& graph = matcher.reference;
+  if (graph.has_contexts) return std::nullopt;  // so only the same tokens were compared
   const auto calls = outermost_calls(graph, step);
   const auto own = token_counts(graph, calls, last_call);
   const auto theirs = token_counts(matcher.candidate, outermost_calls(matcher.candidate, step));

@@ -66,7 +66,8 @@ SharedParameter compare_start(const std::string& name, const StepGraph& referenc
                             reference_start(reference, in_reference, own)};
   const Whole& whole = parameter.reference;
   const Whole& held = parameter.candidate = candidate_start(whole, theirs);
-  const bool agrees = same_start(whole.sums, held.sums) && held.count > whole.count - 0.5;
+  const bool agrees = own.front()->agrees_by_content ||
+                      (same_start(whole.sums, held.sums) && held.count > whole.count - 0.5);
   const double all = with_copies(held, 1).count;
   const auto is_whole = [&](const ShardSummary* piece) {
     return piece->count == own.front()->count;

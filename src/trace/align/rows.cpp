@@ -50,7 +50,7 @@ class RowSearch {
       // A row of zeros, as a padded token's gradient is, needs no counterpart in the backward pass.
       const bool is_blank =
           size_of(value.rows[row]) <= tolerance(row) && value.rows[row].totals.non_finite == 0;
-      if (!is_blank || !value.is_backward()) match.missing.push_back(row);
+      if ((!is_blank || !value.is_backward()) && value.is_shared(row)) match.missing.push_back(row);
     }
   }
 
@@ -396,7 +396,7 @@ std::vector<UnmatchedRows> Matcher::unmatched_rows_of(Index value) const {
     if (has_own_slot && candidate.values[member].slot != own.slot) continue;
     UnmatchedRows found{member, {}};
     for (Index row = 0; row < std::ssize(rows); ++row) {
-      if (!rows[row]) found.rows.push_back(row);
+      if (!rows[row] && candidate.values[member].is_shared(row)) found.rows.push_back(row);
     }
     unmatched.push_back(std::move(found));
   }

@@ -73,12 +73,26 @@ HeadSlots seen_by(const HeadSlot& query, const std::deque<AttentionOperands>& si
   return seen;
 }
 
+std::vector<float> in_reference_order(const Tensor& tensor, FeatureOrder order) {
+  std::vector<float> own = tensor.floats();
+  const Index size = tensor.cols();
+  if (order == FeatureOrder::same || size % 2 != 0) return own;
+  std::vector<float> moved(own.size());
+  for (Index i = 0; i < std::ssize(own); ++i) {
+    const Index feature = i % size;
+    const Index other = i - feature + (feature / 2) + (feature % 2 * (size / 2));
+    (order == FeatureOrder::neighbours ? moved[other] : moved[i]) =
+        own[order == FeatureOrder::neighbours ? i : other];
+  }
+  return moved;
+}
+
 }  // namespace
 
-AttentionOperands::AttentionOperands(const AttentionCall& attention)
+AttentionOperands::AttentionOperands(const AttentionCall& attention, FeatureOrder order)
     : call(attention),
-      queries(call.queries.floats()),
-      keys(call.keys.floats()),
+      queries(in_reference_order(call.queries, order)),
+      keys(in_reference_order(call.keys, order)),
       values(call.values.floats()) {}
 
 HeadVector HeadSlot::query() const { return vector_at(*this, in->call.queries, in->queries); }
@@ -88,10 +102,11 @@ Index HeadSlot::key_head() const {
   return head / (in->call.queries.extent(1) / in->call.keys.extent(1));
 }
 
-KeyFinder::KeyFinder(const Calls& own, const Calls& theirs, double noise) : noise_(noise) {
+KeyFinder::KeyFinder(const Calls& own, const Calls& theirs, double noise, FeatureOrder order)
+    : noise_(noise) {
   for (const auto* call : own) add_slots(own_.emplace_back(*call), call->keys, reference_keys_);
   for (const auto* call : theirs)
-    add_slots(theirs_.emplace_back(*call), call->queries, candidate_queries_);
+    add_slots(theirs_.emplace_back(*call, order), call->queries, candidate_queries_);
   by_value_ = tree_of(reference_keys_, [](const HeadSlot& slot) {
     return point_of(slot.value(), key_direction(slot));
   });
@@ -102,6 +117,10 @@ bool KeyFinder::are_equal(HeadVector a, HeadVector b) const {
   double squares = 0;
   for (std::size_t i = 0; i < a.size(); ++i) squares += square(a[i] - b[i]);
   return std::sqrt(squares) <= noise_ * length_of(a);
+}
+
+bool KeyFinder::have_same_length(HeadVector a, HeadVector b) const {
+  return a.size() == b.size() && std::abs(length_of(a) - length_of(b)) <= noise_ * length_of(a);
 }
 
 std::optional<HeadSlot> KeyFinder::with_value(
@@ -171,6 +190,12 @@ std::optional<AttendedKeys> KeyFinder::keys_of(const HeadSlot& query) const {
   for (const HeadSlot& other : candidate_queries_) {
     if (const auto rotation = rotation_between(query.query(), other.query(), noise_))
       options.push_back({query, other, *rotation});
+  }
+  // A rotation of other pairs of features keeps only the length.
+  for (const HeadSlot& other :
+       options.empty() ? std::span(candidate_queries_) : std::span<const HeadSlot>{}) {
+    if (have_same_length(query.query(), other.query()))
+      options.push_back({query, other, {.has_other_pairs = true}});
   }
   if (options.empty()) return std::nullopt;
   std::ranges::stable_sort(options, {}, [&](const AttendedKeys& each) {

@@ -11,8 +11,13 @@
 // is known by the value that goes with it, which no position changes.
 namespace shardiff {
 
+// How the candidate orders the features of a query or a key. A port reorders them with its weights,
+// if it rotates neighbours where the reference rotates a feature of each half, or the other way.
+enum class FeatureOrder : std::uint8_t { same, neighbours, halves };
+
 struct AttentionOperands {
-  explicit AttentionOperands(const AttentionCall& attention);
+  explicit AttentionOperands(const AttentionCall& attention,
+                             FeatureOrder order = FeatureOrder::same);
 
   const AttentionCall& call;
   std::vector<float> queries;
@@ -52,7 +57,7 @@ struct AttendedKeys {
 class KeyFinder {
  public:
   using Calls = std::vector<const AttentionCall*>;
-  KeyFinder(const Calls& own, const Calls& theirs, double noise);
+  KeyFinder(const Calls& own, const Calls& theirs, double noise, FeatureOrder order);
 
   [[nodiscard]] const std::deque<AttentionOperands>& own() const { return own_; }
   // Nothing if no rank has that query, in any rotation.
@@ -67,9 +72,10 @@ class KeyFinder {
   // reference's queries reads.
   [[nodiscard]] std::optional<HeadSlot> in_line_of(const HeadSlot& query,
                                                    const HeadSlot& key) const;
+  [[nodiscard]] bool are_equal(HeadVector a, HeadVector b) const;
+  [[nodiscard]] bool have_same_length(HeadVector a, HeadVector b) const;
 
  private:
-  [[nodiscard]] bool are_equal(HeadVector a, HeadVector b) const;
   void pair_up(const HeadSlots& seen, AttendedKeys& attended) const;
 
   std::deque<AttentionOperands> own_;

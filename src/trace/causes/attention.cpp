@@ -37,6 +37,7 @@ class AttendedKeysTest {
       : finder_(finder), keys_(attended), own_(attended.own), noise_(noise) {}
 
   [[nodiscard]] std::optional<StepCause> cause() const {
+    if (keys_.rotation.has_other_pairs) return other_pairs();
     if (keys_.sees_the_same()) return keys_.differing.empty() ? scale() : scores();
     if (keys_.extra.empty() || !keys_.agreeing.empty() || !keys_.differing.empty()) return mask();
     const HeadVector value = keys_.extra.front().value();
@@ -50,6 +51,19 @@ class AttendedKeysTest {
   [[nodiscard]] StepCause other_head(bool of_values, const HeadSlot& origin) const {
     return voted(Cause::head_mapping,
                  why::OtherHead{of_values, own_.head, {origin.head, own_.key_head()}});
+  }
+
+  // No rotation turns the first key, while another order of features would change it too.
+  [[nodiscard]] std::optional<StepCause> other_pairs() const {
+    const auto is_rotated = [&](const std::array<HeadSlot, 2>& pair) {
+      const auto [own, theirs] = std::pair(pair[0].key(), pair[1].key());
+      return pair[0].token == 0 ? finder_.are_equal(own, theirs)
+                                : finder_.have_same_length(own, theirs);
+    };
+    if (!keys_.sees_the_same() || keys_.differing.size() < 2 ||
+        !std::ranges::all_of(keys_.differing, is_rotated))
+      return std::nullopt;
+    return voted(Cause::wrong_positions, why::OtherRotation{.has_other_pairs = true});
   }
 
   [[nodiscard]] std::optional<StepCause> mask() const {
@@ -156,8 +170,8 @@ std::optional<std::vector<Index>> wrong_tokens(const DiagnosisContext& context, 
   return rows;
 }
 
-std::optional<StepCause> test_attention(const DiagnosisContext& context, Index value,
-                                        const AttentionCall& call) {
+std::optional<StepCause> test_in_order(const DiagnosisContext& context, Index value,
+                                       const AttentionCall& call, FeatureOrder order) {
   const Matcher& matcher = context.matcher;
   const std::string& module = matcher.reference.calls[call.call].module;
   KeyFinder::Calls own;
@@ -166,12 +180,16 @@ std::optional<StepCause> test_attention(const DiagnosisContext& context, Index v
     if (each.call == call.call) own.push_back(&each);
   }
   for (const auto& each : matcher.candidate.attentions) {
-    if (each.step == call.step && is_inside(matcher.candidate.calls[each.call].module, module))
+    // Another implementation may have no module of its own for attention.
+    const std::string& other = matcher.candidate.calls[each.call].module;
+    if (each.step == call.step &&
+        (is_inside(other, module) ||
+         (matcher.candidate.is_other_implementation && is_inside(module, other))))
       theirs.push_back(&each);
   }
   const double noise =
       std::clamp(matcher.match_of(value).limit, kStoredHeadNoise, kLargestHeadNoise);
-  const KeyFinder finder(own, theirs, noise);
+  const KeyFinder finder(own, theirs, noise, order);
 
   std::map<Cause, Index> votes;  // one from each token
   std::map<Cause, StepCause> examples;
@@ -208,6 +226,16 @@ std::optional<StepCause> test_attention(const DiagnosisContext& context, Index v
   if (votes.empty() || commonest(votes).second * (all_are_wrong ? 2 : 8) < sampled)
     return std::nullopt;
   return examples.at(commonest(votes).first);
+}
+
+std::optional<StepCause> test_attention(const DiagnosisContext& context, Index value,
+                                        const AttentionCall& call) {
+  auto cause = test_in_order(context, value, call, FeatureOrder::same);
+  for (const FeatureOrder order : {FeatureOrder::neighbours, FeatureOrder::halves}) {
+    if (!cause && context.matcher.candidate.is_other_implementation)
+      cause = test_in_order(context, value, call, order);
+  }
+  return cause;
 }
 
 }  // namespace

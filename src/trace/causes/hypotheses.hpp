@@ -32,7 +32,7 @@ StepHypothesis token_weights_cause, targets_cause;
 // statistics.cpp: a rank couples only its own samples, or one term of the loss has another weight.
 StepHypothesis batch_norm_cause, local_pairs_cause, local_sum_cause, loss_term_cause;
 // order.cpp: a parameter inside the module has the right values in other places.
-StepHypothesis order_cause;
+StepHypothesis order_cause, fused_order_cause;
 // terms.cpp: a gradient is the sum of the right terms, with the wrong weights.
 StepHypothesis terms_cause;
 // clipping.cpp: for a clip that the capture recognised, and for one that it did not.

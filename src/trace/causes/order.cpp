@@ -86,6 +86,36 @@ std::optional<seen::MayBeFused> fused_weight_hint(const DiagnosisContext& contex
   return std::nullopt;
 }
 
+// Any order of the parts may be meant. But this one has not worked in an earlier layer.
+std::optional<StepCause> fused_order_cause(const DiagnosisContext& context, Culprit& culprit) {
+  std::set<Strings> worked;
+  for (const SharedParameter& parameter : context.parameters) {
+    Strings wanted;
+    for (const WeightedShard& each : parameter.reference.held) {
+      if (each.piece->rank == 0) std::ranges::copy(each.piece->parts, std::back_inserter(wanted));
+    }
+    const Place scope = in_module(owner_of(owner_of(parameter.name)));
+    const auto is_part = [&](const auto& name) {
+      return culprit.fault.place == in_module(owner_of(name));
+    };
+    const bool is_here = culprit.fault.place == scope || std::ranges::any_of(wanted, is_part);
+    for (const WeightedShard& each : parameter.candidate.held) {
+      const Strings& parts = each.piece->parts;
+      Strings kinds(parts.size());
+      std::ranges::transform(parts, kinds.begin(),
+                             [](const auto& name) { return without_numbers(name); });
+      if (!is_here) worked.insert(kinds);
+      if (!is_here || wanted.size() < 2 || parts.empty() || parts == wanted ||
+          worked.contains(kinds))
+        continue;
+      culprit.fault.place = scope;
+      return StepCause{Cause::shard_order, Basis::allowed,
+                       why::FusedOrder{parameter.name, {parts, wanted}, each.piece->rank}};
+    }
+  }
+  return std::nullopt;
+}
+
 std::optional<StepCause> order_cause(const DiagnosisContext& context, Culprit& culprit) {
   const std::string module = culprit.fault.place.module;
   std::vector<Arrangement> all;

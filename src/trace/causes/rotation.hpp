@@ -15,6 +15,7 @@ struct Rotation {
   double precision = 0;  // of that angle
   double misfit = 0;     // what no rotation explains, relative to the vector's length
   bool is_none = false;  // the two point the same way
+  bool has_other_pairs = false;  // they have only their length in common
 
   // The whole number of positions that gives the angle, if a small one does.
   [[nodiscard]] std::optional<Index> offset(Index most) const;

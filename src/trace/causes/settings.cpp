@@ -27,7 +27,11 @@ std::optional<StepFault> settings_fault(const DiagnosisContext& context,
   auto theirs = settings_of(context.matcher.candidate, module);
   for (const auto& [name, own] : settings_of(context.matcher.reference, module)) {
     const double wanted = own.begin()->first;
-    for (const auto& [number, ranks] : theirs[name]) {
+    // Another implementation has its own word for it.
+    const auto same = std::ranges::find_if(
+        theirs, [&](const auto& each) { return is_epsilon(name) && is_epsilon(each.first); });
+    for (const auto& [number, ranks] :
+         theirs.contains(name) || same == theirs.end() ? theirs[name] : same->second) {
       if (own.size() > 1 || std::abs(number - wanted) <= kSameSetting * std::abs(wanted)) continue;
       StepFault fault{in_module(module),
                       shown_name(module) + "/output",

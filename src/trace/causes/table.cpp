@@ -26,6 +26,12 @@ std::optional<StepCause> own_order_cause(const DiagnosisContext& context, Culpri
   return has_parameters ? order_cause(context, culprit) : std::nullopt;
 }
 
+// Another implementation lays its weights out as it likes, so that explains nothing beside them.
+std::optional<StepCause> nearby_order_cause(const DiagnosisContext& context, Culprit& culprit) {
+  return context.matcher.candidate.is_other_implementation ? std::nullopt
+                                                           : order_cause(context, culprit);
+}
+
 const std::vector<TableRow>& hypothesis_table() {
   static const std::vector<TableRow> kTable{
       {{start}, start_cause},
@@ -47,7 +53,8 @@ const std::vector<TableRow>& hypothesis_table() {
       {{forward, backward}, local_pairs_cause},
       {{backward, gradient}, loss_term_cause},
       {{forward, backward}, rows_cause},
-      {{forward}, order_cause},
+      {{forward}, fused_order_cause},
+      {{forward}, nearby_order_cause},
       {{gradient}, terms_cause},
       {{gradient}, part_cause},
       {{forward, backward}, operator_factor_cause, true},

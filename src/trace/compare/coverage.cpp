@@ -62,7 +62,8 @@ void add_events(const Matcher& matcher, StepJudgement& judgement) {
     std::map<std::pair<std::string, std::optional<SourceFrame>>, TwinLoss> losses;
     for (const auto& event : matcher.side(side).events) {
       if (matcher.noise(side).brings_rounding(event)) {
-        TwinLoss loss{side, event.kind, event.what, {}, event.dtype, {}, event.reason};
+        TwinLoss loss{side,        event.kind, event.what,   {},
+                      event.dtype, {},         event.reason, event.rounding};
         if (const auto frames = matcher.side(side).frames_of(event.stack.value_or(0));
             !frames.empty())
           loss.line = frames.front();
@@ -84,6 +85,12 @@ void add_coverage(const Matcher& matcher, const Starts& starts, const StepOption
   add_unpaired(starts, judgement);
   add_unread(matcher, judgement);
   add_events(matcher, judgement);
+  if (judgement.tokens && judgement.tokens->lacking_sequences > 0 && !judgement.fault)
+    judgement.gaps.emplace_back(gap::OtherPrompts{judgement.tokens->lacking_sequences});
+  for (const std::size_t side : {kReference, kCandidate}) {
+    if (matcher.side(side).has_cached_prefix)
+      judgement.remarks.emplace_back(remark::CachedPrefix{side});
+  }
   std::map<std::string, bool> compared;
   for (Index number = 0; const auto& value : matcher.reference.values) {
     const Match& match = matcher.match_of(number++);

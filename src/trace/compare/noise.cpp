@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <ranges>
 
 #include "shardiff/trace/limits.hpp"
 
@@ -67,6 +68,33 @@ std::map<Index, double> rounded_otherwise(const StepGraph& graph, const StepGrap
   return found;
 }
 
+// Adds the tables whose twins are not the other side's. The same code has the same tables, or parts
+// of them, and so the same twins unless some were fitted.
+void add_own_tables(const StepGraph& graph, const StepGraph& other_side,
+                    std::map<Index, double>& found) {
+  const auto is_table = [](const StepEvent& event) {
+    return event.kind == StepEvent::Kind::table && event.squares > 0;
+  };
+  const auto is_fitted = [&](const StepEvent& event) {
+    return is_table(event) && event.rounding < unit_of(event.dtype);
+  };
+  if (!graph.is_other_implementation && std::ranges::none_of(graph.events, is_fitted) &&
+      std::ranges::none_of(other_side.events, is_fitted))
+    return;
+  std::multimap<Index, const StepEvent*> theirs;
+  for (const StepEvent& event : other_side.events | std::views::filter(is_table))
+    theirs.emplace(event.count, &event);
+  for (const StepEvent& event : graph.events | std::views::filter(is_table)) {
+    const EarlierSums own{0, event.value, event.squares};
+    const auto [first, last] = theirs.equal_range(event.count);
+    const auto is_same = [&](const auto& each) {
+      return each.second->rounding == event.rounding &&
+             own.difference({0, each.second->value, each.second->squares}) <= kStartLimit;
+    };
+    if (std::none_of(first, last, is_same)) found[event.node] = event.rounding;
+  }
+}
+
 }  // namespace
 
 double coarsest_unit(const StepGraph& graph) {
@@ -101,6 +129,7 @@ NoiseSources::NoiseSources(const StepGraph& graph, const StepGraph& other_side,
       exports_(std::ranges::count(graph.events, StepEvent::Kind::exported, &StepEvent::kind) > 0),
       ends_here_(graph.nodes.size()),
       reaching_(graph.nodes.size()) {
+  add_own_tables(graph, other_side, earlier_);
   for (const auto& event : other_side.events) {
     if (event.kind == StepEvent::Kind::constant) other_constants_.insert(event.value);
   }
@@ -110,7 +139,9 @@ NoiseSources::NoiseSources(const StepGraph& graph, const StepGraph& other_side,
   for (const auto& [node, size] : earlier_) reaching_[node] = {size};
   for (const auto& value : graph.values) {
     ends_here_[value.node] = is_compared(value);
-    if (!graph.has_twins) reaching_[value.node] = {unit_of(value.dtype), true};
+    reaching_[value.node] = {graph.weight_rounding};
+    if (!graph.has_twins || graph.has_cached_prefix)
+      reaching_[value.node] = {unit_of(value.dtype), true};
   }
   carry_along_edges();
 }

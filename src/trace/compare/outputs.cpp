@@ -113,6 +113,48 @@ bool has_moved_rows(const Matcher& matcher, Index value) {
   return std::ranges::any_of(rank_has_order, [](const auto& entry) { return !entry.second; });
 }
 
+// Whether a rank has the right results, but gives one request that of another. Two requests with
+// the same last token cannot be told apart.
+bool has_other_order(const Matcher& matcher, Index value) {
+  const StepValue& own = matcher.reference.values[value];
+  const Match& match = matcher.match_of(value);
+  const double typical = typical_row(own.rows);
+  for (Index row = 0; row < std::ssize(own.rows); ++row) {
+    if (match.holders[row] < 0 || match.is_partial || own.contexts[row] < 0) continue;
+    const StepValue& theirs = matcher.candidate.values[match.holders[row]];
+    const auto place = std::ranges::find(theirs.contexts, own.contexts[row]);
+    if (theirs.width() != own.width() || place == theirs.contexts.end()) continue;
+    const Index other = place - theirs.contexts.begin();
+    const auto is_right = [&](Index each) {
+      return std::abs(theirs.rows[each].scattered - own.rows[row].scattered) <=
+             2 * match.limit * std::max(size_of(own.rows[row]), typical);
+    };
+    if (is_right(other)) continue;
+    const auto& tokens = matcher.reference.last_tokens;
+    bool is_beside = false;
+    for (Index each = 0; each < std::ssize(theirs.rows); ++each)
+      is_beside = is_beside || (theirs.contexts[each] >= 0 && is_right(each) &&
+                                tokens[theirs.contexts[each]] == tokens[own.contexts[row]]);
+    if (!is_beside) return true;
+  }
+  return false;
+}
+
+// Whether a request gets the logits of another token than its last. The last request of a pass may
+// be a prompt that the next goes on with, and then needs none.
+bool returns_other_token(const Matcher& matcher, Index value) {
+  const StepValue& own = matcher.reference.values[value];
+  if (own.contexts.empty()) return false;
+  std::set<Index> claimed;
+  for (const Index other : matcher.counterparts(value)) {
+    const std::vector<Index>& contexts = matcher.candidate.values[other].contexts;
+    claimed.insert(contexts.begin(), contexts.end() - 1);
+  }
+  return std::ranges::any_of(matcher.match_of(value).missing, [&](Index row) {
+    return own.contexts[row] >= 0 && claimed.contains(own.contexts[row]);
+  });
+}
+
 EndComparison describe_output(const Matcher& matcher, Index value) {
   const StepValue& own = matcher.reference.values[value];
   const Match& match = matcher.match_of(value);
@@ -181,6 +223,7 @@ class OutputTest {
     }
     if (ends_.empty() && !has_trained_) lacking_.insert(lacking_.end(), own_.begin(), own_.end());
     if (!lacking_.empty()) judgement_.gaps.emplace_back(gap::UnmatchedOutputs{lacking_});
+    if (is_in_other_order_) judgement_.gaps.emplace_back(gap::ResultsInOtherOrder{});
     if (!partial_.empty()) judgement_.gaps.emplace_back(gap::PartialOutputs{partial_});
     if (has_trained_ && !own_.empty() && step_ == 0)
       judgement_.remarks.emplace_back(remark::OtherOutputs{own_});
@@ -330,12 +373,17 @@ class OutputTest {
     const Index value = comparable_copy_of(matcher_, number);
     const Match& match = matcher_.match_of(value);
     const std::string name = tensor_name(graph_, graph_.values[number]);
+    // An engine returns its logits, and for some of the tokens only.
+    const bool is_extra = graph_.has_contexts && match.found == 0 && match.missing.empty();
+    if (is_extra) return own_.push_back(name);
+    if (graph_.has_contexts && match.missing.empty() && has_other_order(matcher_, value))
+      is_in_other_order_ = true;
     const bool lacks_rows = !statuses_.missing_rows(value).empty();
     const bool is_own = is_of_own_share(value) || has_own_statistics(value);
     const bool is_wrong =
         match.comparable &&
         (statuses_.has_wrong_copy(value) || (match.found > 0 && !match.has_factor(1)) ||
-         (lacks_rows ? has_own_unmatched_rows(value)
+         (lacks_rows ? has_own_unmatched_rows(value) || returns_other_token(matcher_, value)
                      : match.missing.empty() && has_moved_rows(matcher_, value)));
     if ((!match.comparable || lacks_rows) && !is_own && test_in_any_shape(value)) return;
     // Gradients test what the ranks did compute, so they may return less while they train.
@@ -368,6 +416,7 @@ class OutputTest {
   StepJudgement& judgement_;
   NodeLists users_;  // of the candidate's nodes
   Ends ends_;
+  bool is_in_other_order_ = false;
   Strings lacking_;
   Strings partial_;
   Strings own_;  // that the ranks have in a form of their own, or not at all

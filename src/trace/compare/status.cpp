@@ -127,7 +127,8 @@ MatchStatus MatchStatuses::work_out(Index value) const {
   if (own.role == grad_output && matcher_.counterparts(value).empty() &&
       matcher_.candidate_ran(own, output) && typical_row(own.rows) > 0)
     return MatchStatus::absent;
-  if (!match.comparable) return MatchStatus::unknown;
+  if (!match.comparable || (!own.contexts.empty() && match.found == 0 && match.missing.empty()))
+    return MatchStatus::unknown;
   // Such as attention weights that one side returns, and that are as wide as its other output.
   const auto is_own_slot = [&](Index other) {
     return matcher_.candidate.values[other].slot == own.slot;

@@ -110,11 +110,13 @@ class FaultSearch {
     if (status == MatchStatus::absent || (status == MatchStatus::rescaled && is_backward))
       return true;
     if (!matcher_.reference.has_twins) return is_matchable || !recovers(value);
-    if (is_noisy_ && is_matchable) return true;
+    // Another implementation's tensor may only be near the one that it was paired with.
+    const bool is_sure = is_matchable && !matcher_.reference.is_other_implementation;
+    if (is_noisy_ && is_sure) return true;
     std::array<Index, 2> counts{};
     count_successors(value, counts, 0);
     const auto [agreeing, others] = counts;
-    return agreeing == 0 || (is_matchable && others > 0);
+    return agreeing == 0 || (is_sure && others > 0);
   }
 
   // Past those that cannot be compared, and those that are the same tensor in another slot.
@@ -274,6 +276,7 @@ class FaultSearch {
     const double share = std::min(kRowGrowth * match.limit, kMostChangedRows);
     const bool few_rows =
         statuses_.of(value) == MatchStatus::differs &&
+        (values_[value].is_backward() || match.has_factor(1)) &&
         unmatched <= std::max(2.0, share * (unmatched + static_cast<double>(match.found)));
     return match.limit > kLargestTwinNoise && few_rows ? choice_doubt() : std::nullopt;
   }

@@ -311,7 +311,8 @@ StepFault fault_at(const MatchStatuses& statuses, Index value) {
 }
 
 std::string shown_name(const Place& place) {
-  constexpr std::array kOutsideModel{"", "loss", "gradients", "clip", "optimizer", "state"};
+  constexpr std::array kOutsideModel{"",          "loss",  "gradients", "clip",
+                                     "optimizer", "state", "sampler"};
   return place.kind == Place::Kind::module ? shown_name(place.module)
                                            : kOutsideModel[static_cast<std::size_t>(place.kind)];
 }

@@ -161,7 +161,7 @@ std::optional<Index> fused_loss_with(const DiagnosisContext& context, double fac
     const auto has_factor = [&](const StepNode& other) {
       return is_of_loss(other) && other.makes_gradient() &&
              std::abs(std::sqrt(node.sums->squares / other.sums->squares) - factor) <
-                 kSameWeight * std::abs(factor - 1) + kTwinLimit;
+                 (kSameWeight * std::abs(factor - 1)) + kTwinLimit;
     };
     if (std::ranges::any_of(context.matcher.reference.nodes, has_factor)) return number;
   }
@@ -244,6 +244,40 @@ std::optional<WrongOperator> operator_for_cause(const DiagnosisContext& context,
   return WrongOperator{*node, weighs_tokens ? FaultSource::Kind::loss : FaultSource::Kind::update};
 }
 
+// Past copies, which only hand on what was wrong before.
+std::optional<Index> maker_of_tensor(const StepGraph& graph, const std::vector<Index>& nodes) {
+  constexpr std::array kCopies{"aten::clone", "aten::stack", "aten::cat",         "aten::_to_copy",
+                               "aten::copy_", "aten::index", "aten::index_select"};
+  auto maker = last_writer(graph, nodes);
+  while (maker && std::ranges::count(kCopies, graph.operators[graph.nodes[*maker].name]) > 0) {
+    auto inputs = operators_before(graph, *maker);
+    std::erase_if(inputs, [&](Index input) {
+      return graph.nodes[input].sums && !graph.nodes[input].sums->is_float;
+    });
+    if (inputs.empty()) break;
+    maker = std::ranges::max(inputs);
+  }
+  return maker;
+}
+
+// Two implementations share no line, and their operators' sums differ with the tokens that they
+// had.
+void add_both_makers(const DiagnosisContext& context, const Culprit& culprit, FaultSource& source) {
+  for (const std::size_t side : {kReference, kCandidate}) {
+    const StepGraph& graph = context.matcher.side(side);
+    const bool is_found =
+        side == kCandidate && (!graph.has_contexts || source.kind > FaultSource::Kind::last);
+    const auto maker =
+        is_found || (side == kReference && !source.frames[side].empty() && !graph.has_contexts)
+            ? std::nullopt
+            : maker_of_tensor(graph, wrong_nodes(context, culprit, side));
+    if (!maker) continue;
+    source.frames[side] = graph.frames_of(graph.nodes[*maker].stack);
+    if (side == kCandidate)
+      source = {FaultSource::Kind::last, graph.operators[graph.nodes[*maker].name], source.frames};
+  }
+}
+
 }  // namespace
 
 void locate_operator(const DiagnosisContext& context, Culprit& culprit) {
@@ -255,6 +289,8 @@ void locate_operator(const DiagnosisContext& context, Culprit& culprit) {
   culprit.wrong_operator = operator_for(context, culprit);
   if (culprit.stage == Stage::result) return;
   if (!culprit.wrong_operator || culprit.partial_sum || culprit.inaccuracy) return;
+  // Its operators differ wherever its layout does.
+  if (graph.is_other_implementation && culprit.value) return;
   const WrongOperator& found = *culprit.wrong_operator;
   const StepNode& node = graph.nodes[found.node];
   Place& place = culprit.fault.place;
@@ -274,8 +310,9 @@ void locate_operator(const DiagnosisContext& context, Culprit& culprit) {
 void add_source(const DiagnosisContext& context, Culprit& culprit) {
   StepFault& fault = culprit.fault;
   const StepGraph& graph = context.matcher.side(fault.side);
-  const auto call = std::ranges::find(graph.calls, fault.place.module, &ModuleCall::module);
-  if (fault.place.kind == Place::Kind::module && call != graph.calls.end())
+  const auto& calls = (graph.is_other_implementation ? context.matcher.reference : graph).calls;
+  const auto call = std::ranges::find(calls, fault.place.module, &ModuleCall::module);
+  if (fault.place.kind == Place::Kind::module && call != calls.end())
     fault.class_name = call->class_name;
   if (const auto own = operator_for_cause(context, culprit)) culprit.wrong_operator = own;
   FaultSource source;
@@ -291,6 +328,8 @@ void add_source(const DiagnosisContext& context, Culprit& culprit) {
     const StepGraph& reference = context.matcher.reference;
     if (found->counterpart)
       source.frames[kReference] = reference.frames_of(reference.nodes[*found->counterpart].stack);
+    if (reference.is_other_implementation && culprit.value)
+      add_both_makers(context, culprit, source);
   } else if (culprit.value) {
     const auto& others = context.matcher.counterparts(*culprit.value);
     const std::size_t side = others.empty() ? kReference : fault.side;
