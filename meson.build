@@ -1,7 +1,7 @@
 project(
   'shardiff',
   'cpp',
-  version: '0.1.0',
+  version: '0.2.0',
   meson_version: '>=0.61',
   default_options: ['cpp_std=c++20', 'buildtype=release', 'warning_level=2', 'unity=on', 'unity_size=29'],
 )

@@ -73,6 +73,7 @@ def compare() -> None:
     versus(
         "compare, equal files / cmp", shardiff("compare a copy", 5), cost(["cmp", "a", "copy"], 5)
     )
+    versus("compare, files that differ / cmp of equal ones", ours, cost(["cmp", "a", "copy"], 5))
     print(f"compare: {ours.megabytes - 2 * os.path.getsize('a') / 1e6:.0f} MB beyond the mapping")
 
 

@@ -1,6 +1,6 @@
 """What capturing and checking a training step cost.
 
-    steps.py SHARDIFF (model | growth)
+    steps.py SHARDIFF (model | growth | verify)
 
 `model` is SmolLM2-135M in bf16 at 128 tokens, in one process and on 3 tensor-parallel ranks. It
 needs transformers.
@@ -23,7 +23,7 @@ PACKAGE = Path(__file__).resolve().parents[1] / "python"
 
 
 def capture_for(mode: str, model: Any, folder: str) -> AbstractContextManager[object]:
-    if mode == "plain":
+    if mode in ("plain", "fp64"):
         return nullcontext()
     capture = import_module("shardiff").capture
     manager: AbstractContextManager[object] = capture(model, folder, compact=mode == "compact")
@@ -49,12 +49,14 @@ def small_step(layers: int, tokens: int, rank: int, world: int) -> tuple[Any, An
     return model, step
 
 
-def pretrained_step(world: int) -> tuple[Any, Any]:
+def pretrained_step(world: int, is_wide: bool) -> tuple[Any, Any]:
     import torch
 
     plan = {"tp_plan": "auto"} if world > 1 else {}
     loader = import_module("transformers").AutoModelForCausalLM
-    model = loader.from_pretrained(MODEL, dtype=torch.bfloat16, **plan)
+    model = loader.from_pretrained(
+        MODEL, dtype=torch.float64 if is_wide else torch.bfloat16, **plan
+    )
     ids = torch.randint(1000, (1, 128), generator=torch.Generator().manual_seed(0))
 
     def step() -> None:
@@ -73,23 +75,23 @@ def rank_main(mode: str, folder: str, *sizes: str) -> None:
     model, step = (
         small_step(int(sizes[0]), int(sizes[1]), rank, int(sizes[2]))
         if sizes
-        else pretrained_step(world)
+        else pretrained_step(world, mode == "fp64")
     )
     step()
     import_module("torch._dynamo")  # which the first capture would otherwise pay for
     times = []
     for _ in range(2):
         model.zero_grad()
-        began = time.perf_counter()
+        began = time.process_time()
         with capture_for(mode, model, folder):
             step()
-        times.append(time.perf_counter() - began)
+        times.append(time.process_time() - began)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
     print(json.dumps([min(times), peak]))
 
 
 def run(mode: str, world: int, folder: str, *sizes: int) -> tuple[float, float, float]:
-    """The slowest rank's seconds, and the megabytes of all ranks' memory and files."""
+    """Over all ranks: the seconds of processor time, and the megabytes of memory and of files."""
     env = os.environ | {"WORLD_SIZE": str(world), "PYTHONPATH": str(PACKAGE)}
     env |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "TRANSFORMERS_VERBOSITY": "error"}
     command = [sys.executable, SCRIPT, "rank", mode, os.path.abspath(folder), *map(str, sizes)]
@@ -101,7 +103,7 @@ def run(mode: str, world: int, folder: str, *sizes: int) -> tuple[float, float, 
     ]
     costs = [json.loads(rank.communicate()[0].splitlines()[-1]) for rank in ranks]
     size = sum(path.stat().st_size for path in Path(folder).glob("*")) / 1e6
-    return max(cost[0] for cost in costs), sum(cost[1] for cost in costs), size
+    return sum(cost[0] for cost in costs), sum(cost[1] for cost in costs), size
 
 
 def check_seconds(binary: str, name: str) -> float:
@@ -120,19 +122,39 @@ def check_seconds(binary: str, name: str) -> float:
 def whole_model(binary: str) -> None:
     costs = {
         mode: [run(mode, 1, f"{mode}-full"), run(mode, 3, f"{mode}-sharded")]
-        for mode in ("plain", "shadow", "compact")
+        for mode in ("plain", "fp64", "shadow")
     }
-    print(f"a plain step in 1 process: {costs['plain'][0][0]:.2f} s")
-    for mode in ("shadow", "compact"):
-        for name, own, plain in zip(
-            ("1 process", "3 ranks"), costs[mode], costs["plain"], strict=True
-        ):
-            print(
-                f"{mode}, {name}: {own[0]:.1f} s and {own[1]:.0f} MB; over a plain step, "
-                f"{own[0] / plain[0]:.1f} in time and {own[1] / plain[1]:.1f} in memory"
-            )
-        size, seconds = sum(c[2] for c in costs[mode]), check_seconds(binary, mode)
-        print(f"{mode}: {size:.0f} MB, checked in {seconds:.1f} s", flush=True)
+    for number, name in enumerate(("1 process", "3 ranks")):
+        plain, wide, own = (each[number] for each in costs.values())
+        print(
+            f"{name}: plain {plain[0]:.2f} s, fp64 {wide[0]:.2f} s, captured {own[0]:.1f} s. That is "
+            f"{own[0] / (plain[0] + wide[0]):.2f} times both, in {own[1] / plain[1]:.1f} times the memory"
+        )
+    size, seconds = sum(each[2] for each in costs["shadow"]), check_seconds(binary, "shadow")
+    print(f"both captures: {size:.0f} MB, checked in {seconds:.2f} s", flush=True)
+
+
+def verify(binary: str) -> None:
+    """The README's example without its fault, which takes three steps."""
+    script = [str(PACKAGE.parent / "examples" / "train.py")]
+    alone = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr",
+        "127.0.0.1",
+    ]
+    commands = [[*alone, "--nproc-per-node", "2", *script], [sys.executable, *script]]
+    env = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+
+    def seconds(command: list[str]) -> float:
+        began = time.perf_counter()
+        subprocess.run(command, env=env, capture_output=True, check=False)
+        return time.perf_counter() - began
+
+    plain, own = sum(map(seconds, commands)), seconds([binary, "verify", "--", *commands[0]])
+    print(f"verify: {own:.1f} s, against {plain:.1f} s: {own / plain:.2f} times")
 
 
 def growth(binary: str) -> None:
@@ -163,4 +185,4 @@ if __name__ == "__main__":
     shardiff = os.path.abspath(sys.argv[1])
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
-        whole_model(shardiff) if sys.argv[2] == "model" else growth(shardiff)
+        {"model": whole_model, "growth": growth, "verify": verify}[sys.argv[2]](shardiff)

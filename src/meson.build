@@ -197,6 +197,7 @@ describing = files(
   'study/plan.cpp',
   'study/planned_case.cpp',
   'study/process_tree.cpp',
+  'study/python_check.cpp',
   'study/remedies.cpp',
   'study/replay.cpp',
   'study/run.cpp',

@@ -188,6 +188,11 @@ def write_count(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def is_only_tensor_on_its_storage(tensor: Tensor) -> bool:
+    """The storage's own Python object counts as a use too."""
+    return bool(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2)
+
+
 def base_of(view: Tensor) -> Tensor | None:
     return view._base
 

@@ -126,8 +126,11 @@ void add_manifest(const Json& manifest, const std::string& path, std::size_t wor
                          : "The others are from another run: capture into an empty folder");
   }
   for (const auto& entry : manifest.at("layers")) {
-    if (seen.insert(entry.at("name")).second) capture.layers.push_back(layer_from(entry));
+    const bool is_sampled = entry.value("sampled", false);
+    if (seen.insert(entry.at("name")).second)
+      (is_sampled ? capture.sampled_layers : capture.layers).push_back(layer_from(entry));
   }
+  capture.left_out = std::max(capture.left_out, manifest.value("left_out", Index{0}));
   for (const auto& [name, layout] : manifest.at("layouts").items())
     capture.layouts[name] = parse_layout(layout);
   capture.only = manifest.value("only", Strings{});

@@ -1,6 +1,7 @@
 #include "shardiff/study/doctor.hpp"
 
 #include "command.hpp"
+#include "embedded.hpp"
 #include "output.hpp"
 #include "shardiff/ops/registry.hpp"
 
@@ -8,8 +9,9 @@ namespace shardiff {
 namespace {
 
 int run_doctor(const Arguments& arguments) {
-  return Output(arguments).finish(doctor(
-      {typed_settings(arguments.settings), arguments.value("vectors"), arguments.value("record")}));
+  return Output(arguments).finish(
+      doctor({typed_settings(arguments.settings), arguments.value("vectors"),
+              arguments.value("record"), shardiff_capture_script}));
 }
 
 }  // namespace

@@ -28,8 +28,10 @@ std::optional<Index> count_from(const Arguments& arguments, const std::string& f
 
 Strings flags_of_record(const Arguments& arguments) {
   Strings flags;
-  if (const auto steps = count_from(arguments, "steps", 1))
-    flags.push_back(fmt::format("--steps={}", *steps));
+  for (const char* flag : {"steps", "layers"}) {
+    if (const auto count = count_from(arguments, flag, 1))
+      flags.push_back(fmt::format("--{}={}", flag, *count));
+  }
   for (const std::string& text : arguments.values("rename")) {
     if (text.find('=') == std::string::npos || text.starts_with('='))
       throw InputError("--rename takes OLD=NEW, such as blocks=layers, not '{}'", text);
@@ -137,6 +139,8 @@ Command verify_command() {
            {"timeout", "SECONDS", "End a run that makes no step and no output for so long [1800]"},
            {"steps", "N", "Capture N optimizer steps [as many as it takes to test every weight]"},
            {"skip", "N", "Let N steps go by first [0]"},
+           {"layers", "N",
+            "Build only the first N blocks of each stack, and one of each other kind"},
            {"model", "CLASS", "Capture the module of this class"},
            {"only", "PATTERN", "Capture only such modules: layers.0.*", true},
            {"rename", "OLD=NEW", "Replace OLD in the modules' names", true},

@@ -49,21 +49,31 @@ class Chart {
   void below(double x, std::string_view anchor, const std::string& text) {
     label(x, 1 + (12 / height_), anchor, text);
   }
+  // A long name below the plot.
+  void slanted(double x, const std::string& text, bool is_marked) {
+    below_ = 112;
+    svg_ += fmt::format(
+        R"svg(<text transform="translate({:.1f} {:.1f}) rotate(-50)" text-anchor="end" style="font-size:8px{}">{}</text>)svg",
+        kLeft + (x * kWidth) + 2, kTop + height_ + 7, is_marked ? ";font-weight:bold" : "",
+        html_escaped(text));
+  }
   void beside(double y, const std::string& text) { label(-0.012, y, "end", text); }
 
   [[nodiscard]] std::string figure(const std::string& caption) const {
     return fmt::format(
         "<figure><svg viewBox=\"0 0 476 {2:.0f}\" role=\"img\" "
         "aria-label=\"{0}\">{1}</svg><figcaption>{0}</figcaption></figure>\n",
-        html_escaped(caption), svg_, height_ + 36);
+        html_escaped(caption), svg_, kTop + height_ + below_);
   }
 
  private:
   double height_;
+  double below_ = 22;
   std::string svg_;
 };
 
 // The difference against depth, and the maps of the first faulty tensor.
-[[nodiscard]] std::string step_figures(const StepEntry& step);
+[[nodiscard]] std::string step_figures(const StepEntry& step,
+                                       const std::vector<SourceEntry>& source);
 
 }  // namespace shardiff

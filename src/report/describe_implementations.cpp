@@ -95,10 +95,10 @@ void describe_gap(const LogProbabilityGap& gap, Document& document) {
     parts.push_back(
         fmt::format("{} ({:.0f}%)", kOperatorKinds[static_cast<std::size_t>(kind)], 100 * share));
   if (!parts.empty())
-    add(fmt::format(
-        "Its shares are: {}. With the first computed more finely on both sides, the divergence "
-        "should fall by that share, and the mean by {:.0f}%.",
-        listed(parts, 5), 100 * (1 - std::sqrt(std::max(0.0, 1 - gap.shares.front().share)))));
+    add(
+        fmt::format("The divergence comes from {}. Computing one in fp32 on both sides takes about "
+                    "its share away.",
+                    listed(parts, 4)));
   if (!gap.flips.empty()) add(flips_text(gap.flips));
 }
 

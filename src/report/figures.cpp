@@ -123,7 +123,8 @@ std::string html_figures(const Report& report) {
   std::string text = sweep && sweep->grid ? sweep_grid(*sweep->grid) : "";
   const auto* judged = report.as<JudgedBody>();
   const bool is_step = judged != nullptr && judged->step;
-  if (judged != nullptr && judged->step) text += step_figures(*judged->step);
+  if (judged != nullptr && judged->step)
+    text += step_figures(*judged->step, judged->source.value_or(std::vector<SourceEntry>{}));
   int shown = 0;
   for (const Tone tone : {Tone::bad, Tone::good}) {
     if (is_step && tone == Tone::good) break;

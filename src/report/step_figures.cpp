@@ -18,7 +18,39 @@ double height_of(double difference) {
          (kGreatestExponent - kLeastExponent);
 }
 
-std::string depth_chart(const StepEntry& step, StepPass pass) {
+// That of the smallest module around it. With none, as for an embedding's gradient, the last.
+std::vector<DepthPoint>::iterator point_near(std::vector<DepthPoint>& points,
+                                             const std::string& name) {
+  return std::ranges::max_element(
+             points.rbegin(), points.rend(), {},
+             [&](const DepthPoint& point) {
+               const std::string module = point.tensor.substr(0, point.tensor.rfind('/'));
+               return is_inside(name.substr(0, name.rfind('/')), module) ? std::ssize(module) : 0;
+             })
+             .base() -
+         1;
+}
+
+// The end of the module's name, which says the most.
+std::string axis_name(const std::string& tensor) {
+  constexpr std::size_t kLongest = 30;
+  std::string name = tensor.substr(0, tensor.rfind('/'));
+  while (name.size() > kLongest && name.find('.', 1) != std::string::npos)
+    name.erase(0, name.find('.', 1) + 1);
+  return name;
+}
+
+// Evenly spread, with the fault's own among them.
+void name_modules(Chart& chart, const std::vector<DepthPoint>& points,
+                  std::optional<std::size_t> fault) {
+  constexpr std::size_t kMostNames = 16;
+  const std::size_t stride = ((points.size() - 1) / kMostNames) + 1;
+  for (std::size_t i = fault.value_or(0) % stride; i < points.size(); i += stride)
+    chart.slanted((static_cast<double>(i) + 0.5) / static_cast<double>(points.size()),
+                  axis_name(points[i].tensor), i == fault);
+}
+
+std::string depth_chart(const StepEntry& step, StepPass pass, const std::string& line_of_code) {
   std::vector<DepthPoint> points;
   std::ranges::copy_if(step.depth, std::back_inserter(points),
                        [&](const DepthPoint& point) { return point.pass == pass; });
@@ -46,16 +78,24 @@ std::string depth_chart(const StepEntry& step, StepPass pass) {
       chart.dot(line[i][0], line[i][1], points.size() > 60 ? 1.2 : 2, style,
                 fmt::format("{}: {}", points[i].tensor, short_number(points[i].*member, 2)));
   }
+  // The curves have no parameters, so each gradient that is wrong gets a mark at its module.
+  for (const EndResult& result : step.results) {
+    if (pass != StepPass::backward || result.kind != ResultKind::gradient ||
+        !is_fault(result.verdict) || !step.fault || result.step != step.fault->step)
+      continue;
+    chart.dot(x_of(point_near(points, result.name) - points.begin()), height_of(result.difference),
+              2.5, "fault",
+              fmt::format("{}.grad: {}", result.name, short_number(result.difference, 2)));
+  }
   // A parameter's own fault is marked at its module.
   auto fault = points.end();
   if (const auto& place = step.fault;
       place && (place->pass == StepPass::start ? StepPass::forward : place->pass) == pass) {
     fault = std::ranges::find(points, place->tensor, &DepthPoint::tensor);
     if (fault == points.end())
-      fault = std::ranges::find_if(points, [&](const DepthPoint& point) {
-        return place->module == shown_name(Place{Place::Kind::loss}) ||
-               point.tensor.starts_with(place->module + '/');
-      });
+      fault = place->module == shown_name(Place{Place::Kind::loss})
+                  ? points.begin()
+                  : point_near(points, place->tensor);
   }
   if (step.fault && fault != points.end()) {
     const double x = x_of(fault - points.begin());
@@ -67,10 +107,12 @@ std::string depth_chart(const StepEntry& step, StepPass pass) {
                 fmt::format("{}: {}", step.fault->tensor, short_number(size, 2)));
     const bool is_gradient = size && step.fault->tensor.ends_with(".grad");
     chart.label(x, -0.06, x < 0.5 ? "start" : "end",
-                is_gradient ? "first fault, in a weight's gradient" : "first fault");
+                (is_gradient ? "first fault, in a weight's gradient" : "first fault") +
+                    (line_of_code.empty() ? "" : ", at " + line_of_code));
   }
-  chart.below(0, "start", pass == StepPass::forward ? "input" : "loss");
-  chart.below(1, "end", pass == StepPass::forward ? "output" : "input");
+  name_modules(
+      chart, points,
+      fault == points.end() ? std::nullopt : std::optional<std::size_t>(fault - points.begin()));
   return chart.figure(fmt::format("The {} pass, module by module.", word_for(pass)));
 }
 
@@ -101,7 +143,11 @@ std::string fault_chart(const FaultMap& map) {
 
 }  // namespace
 
-std::string step_figures(const StepEntry& step) {
+std::string step_figures(const StepEntry& step, const std::vector<SourceEntry>& source) {
+  const std::string line =
+      source.empty()
+          ? ""
+          : fmt::format("{}:{}", split(source.front().file, '/').back(), source.front().line);
   std::string text;
   if (!step.depth.empty())
     text += fmt::format(
@@ -109,9 +155,9 @@ std::string step_figures(const StepEntry& step) {
         "tensor's size: <b class=\"real\">real values</b>{}.</p><div "
         "class=\"figures\">{}{}</div>\n",
         step.twins ? " and <b class=\"twins\">fp64 twins</b> (dashed). A jump in the real values "
-                     "alone is only rounding"
+                     "alone is only rounding. A red dot is a weight's gradient that is wrong"
                    : "",
-        depth_chart(step, StepPass::forward), depth_chart(step, StepPass::backward));
+        depth_chart(step, StepPass::forward, line), depth_chart(step, StepPass::backward, line));
   if (!step.fault || step.fault->maps.empty()) return text;
   text += fmt::format("<h2>Where {} is wrong</h2><div class=\"figures\">",
                       html_escaped(step.fault->tensor));

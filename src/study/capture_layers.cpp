@@ -19,7 +19,7 @@ TensorMap joined_alone(const Capture& capture) {
   TensorMap full;
   for (const auto& rank : capture.ranks) {
     for (const auto& [name, tensor] : rank) {
-      if (full.contains(name)) continue;
+      if (full.contains(name) || name.find("#sample/") != std::string::npos) continue;
       auto pieces = chunks_of(capture.ranks, name);
       const auto layout = layout_for(capture.layouts, name);
       Shape shape = tensor.shape();
@@ -133,24 +133,8 @@ bool has_only_narrow_sums(const Judgement& layers) {
          });
 }
 
-}  // namespace
-
-Evidence layers_alone(Capture capture, const Layouts& layouts) {
-  for (const auto& [name, layout] : layouts) capture.layouts[name] = layout;
-  auto missing = leave_out_unknown_layouts(capture);
-  Evidence evidence{.layers = capture.layers,
-                    .full = joined_alone(capture),
-                    .layouts = capture.layouts,
-                    .sharded_alone = capture.ranks.size() > 1,
-                    .chain = Chain::with_gaps};
-  evidence.missing = std::move(missing);
-  if (evidence.sharded_alone) evidence.ranks = capture.ranks;
-  for (const auto& layer : evidence.layers) settle_gradients(evidence, layer);
-  return evidence;
-}
-
-Judgement score_layers(const Capture& full, const Capture& sharded, bool are_alike,
-                       const Layouts& layouts, JudgeOptions options) {
+Judgement score_whole_layers(const Capture& full, const Capture& sharded, bool are_alike,
+                             const Layouts& layouts, JudgeOptions options) {
   if (full.layers.empty() || sharded.layers.empty()) return {};
   // Twins cover every element, so the sigmas need only enough to tell the arithmetic.
   constexpr Index kSampleBesideTwins = 16384;
@@ -168,8 +152,33 @@ Judgement score_layers(const Capture& full, const Capture& sharded, bool are_ali
     joined->first_different = module_of(*joined->first_different);
   if (joined && !has_only_narrow_sums(*joined)) return *joined;
   // Ranks that share the tokens have shorter sums, so one kernel is off by other amounts.
-  Judgement local = judge_layers_locally(full, sharded, options);
+  Judgement local = judge_layers_locally(full, sharded, options, &Capture::layers);
   return joined && (is_fault(local.verdict) || local.tensors.empty()) ? *joined : local;
+}
+
+}  // namespace
+
+Evidence layers_alone(Capture capture, const Layouts& layouts) {
+  for (const auto& [name, layout] : layouts) capture.layouts[name] = layout;
+  auto missing = leave_out_unknown_layouts(capture);
+  Evidence evidence{.layers = capture.layers,
+                    .full = joined_alone(capture),
+                    .layouts = capture.layouts,
+                    .sharded_alone = capture.ranks.size() > 1,
+                    .chain = Chain::with_gaps};
+  evidence.missing = std::move(missing);
+  if (evidence.sharded_alone) evidence.ranks = capture.ranks;
+  for (const auto& layer : evidence.layers) settle_gradients(evidence, layer);
+  return evidence;
+}
+
+Judgement score_layers(const Capture& full, const Capture& sharded, bool are_alike,
+                       const Layouts& layouts, const JudgeOptions& options) {
+  Judgement whole = score_whole_layers(full, sharded, are_alike, layouts, options);
+  if (is_fault(whole.verdict) || full.sampled_layers.empty() || sharded.sampled_layers.empty())
+    return whole;
+  Judgement sampled = judge_layers_locally(full, sharded, options, &Capture::sampled_layers);
+  return is_fault(sampled.verdict) || whole.tensors.empty() ? sampled : whole;
 }
 
 CoverageEntry layer_coverage(const Capture& capture, const Evidence& evidence,
@@ -196,9 +205,9 @@ CoverageEntry layer_coverage(const Capture& capture, const Evidence& evidence,
   const auto all_of = [](const auto& names) {
     return CountEntry{std::ssize(names), std::ssize(names)};
   };
-  return {.modules = {std::ssize(evidence.layers), std::ssize(capture.layers) +
-                                                       std::ssize(capture.unseen) +
-                                                       std::ssize(capture.skipped)},
+  return {.modules = {std::ssize(evidence.layers),
+                      std::ssize(capture.layers) + std::ssize(capture.unseen) + capture.left_out +
+                          std::ssize(capture.skipped)},
           .parameters = all_of(parameters),
           .gradients = all_of(gradients),
           .sensitivity = sensitivity > 0 ? sensitivity : HUGE_VAL};

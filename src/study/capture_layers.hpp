@@ -14,6 +14,6 @@ namespace shardiff {
 // Each side's results against its own operands. If the ranks ran the reference's batch, which
 // `are_alike` says, their shards are joined first. Otherwise each rank is scored by itself.
 [[nodiscard]] Judgement score_layers(const Capture& full, const Capture& sharded, bool are_alike,
-                                     const Layouts& layouts, JudgeOptions options);
+                                     const Layouts& layouts, const JudgeOptions& options);
 
 }  // namespace shardiff

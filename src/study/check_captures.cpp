@@ -72,6 +72,10 @@ std::vector<Missing> gaps_in(const Capture& capture, std::string_view which, boo
   std::vector<Missing> missing;
   if (const auto& cut = capture.incomplete)
     missing.push_back({fmt::format("{} is incomplete: {}", which, cut->what), cut->remedy});
+  if (only_layers && capture.left_out > 0)
+    missing.push_back({fmt::format("{} has no whole tensors for {}, since it is so large", which,
+                                   counted(capture.left_out, "layer")),
+                       "Give the other capture too, or choose some with --only or only=."});
   if (only_layers && !capture.unseen.empty())
     missing.push_back(
         {fmt::format("{} ({}) had no weight that could be read",

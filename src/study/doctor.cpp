@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "python_check.hpp"
 #include "shardiff/backend/cpu/openblas.hpp"
 #include "shardiff/backend/cuda/cuda_backend.hpp"
 #include "shardiff/backend/sim/tensor_core.hpp"
@@ -133,6 +134,12 @@ Report doctor(const DoctorRequest& request) {
   if (!request.vectors.empty()) add_vector_checks(report, request.vectors);
   if (!body.checks.empty()) return report;
 
+  if (config[kBackend] == "auto") {
+    const std::string python = backend_settings(config).libraries.python;
+    for (const auto& [name, status, detail] :
+         check_python(python.empty() ? "python3" : python, request.package))
+      add_check(report, name, status, detail);
+  }
   add_check(report, "openblas", "found",
             fmt::format("{}; can run {}", openblas_version(), joined(runnable_blas_cores(), ", ")));
   add_check(report, "mpi", mpi_version() ? "found" : "missing",

@@ -12,7 +12,8 @@ using Sides = std::array<std::optional<Diagnosis>, 2>;
 
 // What one rank's operands determine. A layer that holds a part of its weight has each result
 // whole, or as a term of a sum that it may have reduced already.
-Evidence own_results(const Capture& capture, std::size_t rank, const TensorMap& wholes) {
+Evidence own_results(const Capture& capture, std::size_t rank, const TensorMap& wholes,
+                     LayerList list) {
   Evidence evidence{
       .full = capture.ranks[rank], .chain = Chain::inputs_checked, .skips_misfits = true};
   // One call of each shape shows the kernel. The last is taken, since the first may be a pipeline's
@@ -24,13 +25,14 @@ Evidence own_results(const Capture& capture, std::size_t rank, const TensorMap& 
   const auto has_run = [&](const Layer& layer) {
     return evidence.full.contains(layer.prefix + "input");
   };
-  for (const auto& layer : capture.layers) {
+  for (const auto& layer : capture.*list) {
     if (has_run(layer)) call_of(layer) = &layer;
   }
-  for (const auto& layer : capture.layers) {
+  for (const auto& layer : capture.*list) {
     if (!has_run(layer) || call_of(layer) != &layer) continue;
     const auto weight = evidence.full.find(layer.prefix + "weight");
-    const auto whole = wholes.find(module_of(layer.name) + "/weight");
+    const auto whole = wholes.find(list == &Capture::layers ? module_of(layer.name) + "/weight"
+                                                            : layer.prefix + "weight");
     const bool has_weight = weight != evidence.full.end();
     if (has_weight && whole == wholes.end()) continue;
     if (has_weight && weight->second.shape() != whole->second.shape()) {
@@ -165,13 +167,13 @@ class LocalJudge {
 }  // namespace
 
 Judgement judge_layers_locally(const Capture& full, const Capture& sharded,
-                               const JudgeOptions& options) {
+                               const JudgeOptions& options, LayerList list) {
   LocalJudge local(options);
   // Only a run in one process is known to have every weight whole.
   if (full.ranks.size() != 1) return {};
-  local.add_rank(own_results(full, 0, full.ranks.front()), 0);
+  local.add_rank(own_results(full, 0, full.ranks.front(), list), 0);
   for (std::size_t rank = 0; rank < sharded.ranks.size(); ++rank)
-    local.add_rank(own_results(sharded, rank, full.ranks.front()), 1);
+    local.add_rank(own_results(sharded, rank, full.ranks.front(), list), 1);
   return local.finish();
 }
 

@@ -12,6 +12,8 @@ namespace shardiff {
 struct Capture {
   std::vector<TensorMap> ranks;
   std::vector<Layer> layers;
+  std::vector<Layer> sampled_layers;  // each with a few tokens and outputs of a rank's own
+  Index left_out = 0;                 // calls of layers that were not stored whole
   Layouts layouts;
   Json settings;
   Strings notes;

@@ -8,9 +8,10 @@
 namespace shardiff {
 
 struct DoctorRequest {
-  Json settings;        // the backend to check, if only one, and its libraries
-  std::string vectors;  // a folder of captured dot products to check the simulator against
-  std::string record;   // a folder to capture them into, on a GPU
+  Json settings;             // the backend to check, if only one, and its libraries
+  std::string vectors;       // a folder of captured dot products to check the simulator against
+  std::string record;        // a folder to capture them into, on a GPU
+  std::string_view package;  // the recorder, as one file
 };
 [[nodiscard]] Report doctor(const DoctorRequest& request);
 

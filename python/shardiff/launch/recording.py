@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from shardiff.errors import ShardiffError
 from shardiff.follow.following import Following
 from shardiff.format.schema import Phase
+from shardiff.launch.fewer_layers import what_was_left_out
 from shardiff.launch.giving_up import GivingUp
 from shardiff.launch.last_step import LastStep
 from shardiff.launch.model_search import (
@@ -38,6 +39,7 @@ from shardiff.record.observer import Observer
 from shardiff.record.obstacles import stopped_by
 from shardiff.record.progress import held_by
 from shardiff.record.recorder import Capture, record
+from shardiff.record.room import lack_of_room
 from shardiff.rendezvous.presence import note_delay
 from shardiff.shadow.run import ShadowRun
 
@@ -223,6 +225,11 @@ class Recording(ScriptRun):
             return
         self.modules = set(map(id, model.modules()))
         self.before_capture()
+        if request.shadow and torch.is_grad_enabled() and self.optimizers:
+            # Its gradient and its update, and two moments unless it may have none.
+            has_moments = any("betas" in each.defaults for each in self.optimizers.values())
+            if (obstacle := lack_of_room(model, 4 if has_moments else 2)) is not None:
+                raise ShardiffError(str(obstacle))
         if request.job is not None:
             request.job.begin_capture(own_rank())
         names = Names(model, (), request.rename)
@@ -264,7 +271,7 @@ class Recording(ScriptRun):
         self.discard_capture()
         self.end_shadow()
 
-    def facts_for_the_judge(self) -> dict[str, Any]:
+    def facts_for_the_judge(self, capture: Capture) -> dict[str, Any]:
         job, adjusted = self.request.job, {}
         facts: dict[str, Any] = {"skipped": self.skipped, "verified": job is not None}
         facts["repeated"] = job is not None and job.is_repeated
@@ -272,6 +279,8 @@ class Recording(ScriptRun):
             adjusted["seeds"] = "The script does not seed PyTorch, so each rank was given a seed."
         if self.observer is not None and any(each["rate"] for each in self.observer.dropouts):
             adjusted["dropout"] = "Dropout's masks were drawn and compared, but not applied."
+        if self.request.layers is not None:
+            adjusted["layers"] = what_was_left_out(capture.names.modules[0][1])
         if self.following is not None:
             facts, adjusted = (
                 facts | self.following.trail.facts,
@@ -291,7 +300,7 @@ class Recording(ScriptRun):
         saved = saved_by(capture, steps)
         if self.signals and capture.updated_steps() < steps:
             capture.observer.obstacle = stopped_by(self.signals[0])
-        capture.launch = self.facts_for_the_judge()
+        capture.launch = self.facts_for_the_judge(capture)
         self.tell_progress("saving")
 
         def save() -> str:

@@ -26,6 +26,7 @@ class Request:
     shown_folder: str
     steps: int | None  # None for as many as the evidence needs
     skip: int
+    layers: int | None
     model: str | None
     only: list[str]
     renames: list[tuple[str, str]]
@@ -79,6 +80,9 @@ def make_parser() -> argparse.ArgumentParser:
         help="end after N optimizer steps [as many as it takes to test every weight, up to 8]",
     )
     add("--skip", type=skip_count, default=0, metavar="N", help="let N steps go by first [0]")
+    add(
+        "--layers", type=step_count, metavar="N", help="build only the first N blocks of each stack"
+    )
     add("--model", metavar="CLASS", help="capture the module of this class")
     add("--only", action="append", metavar="PATTERN", help="capture only such modules: layers.0.*")
     add(
@@ -134,6 +138,7 @@ def request_of(folder: str, flags: argparse.Namespace) -> Request:
         shown_folder=folder,
         steps=flags.steps,
         skip=flags.skip,
+        layers=flags.layers,
         model=flags.model,
         only=flags.only or [],
         renames=flags.rename or [],

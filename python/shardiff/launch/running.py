@@ -24,6 +24,7 @@ from shardiff.errors import ShardiffError, warn
 from shardiff.format.folder import rank_files
 from shardiff.format.folder_claim import clear_before_script
 from shardiff.launch.ending import WAIT_SECONDS
+from shardiff.launch.fewer_layers import FewerLayers
 from shardiff.launch.recording import Recording
 from shardiff.launch.request import Request
 from shardiff.launch.script_run import ScriptRun, lacks_process_group
@@ -87,6 +88,8 @@ class Watch:
         wrap_attribute(PATCHES, multiprocessing.process.BaseProcess, "start", self.start_process)
         wrap_attribute(PATCHES, os, "kill", self.workers.kill)
         self.recording.watch(PATCHES)
+        if (layers := self.recording.request.layers) is not None:
+            FewerLayers(layers).install()
 
     def destroy_group(self, original: Any, group: Any = None) -> None:
         """Saving asks the process group for this rank's place."""

@@ -15,6 +15,7 @@ from torch import Tensor
 from shardiff.compat import in_backward
 from shardiff.format.operator_sums import HIDDEN, PACKED, sums_of_large, sums_of_small, weights_for
 from shardiff.format.schema import NO_CALL, CollectiveEntry, Kind, Node, Phase
+from shardiff.format.summaries import run_length
 from shardiff.record.source_lines import SourceLines, Stack
 from shardiff.tensors import as_real, is_float
 
@@ -47,7 +48,7 @@ class Graph:
         self.sums: list[Tensor] = []
         # By node: a small result, whether it had floats, and whether it is of a forward pass.
         self.waiting: dict[int, tuple[Tensor, bool, bool]] = {}
-        self.errors: dict[int, tuple[float, Tensor]] = {}  # by node: its unit, its errors' norm
+        self.errors: dict[int, tuple[float, Tensor]] = {}  # by node: its unit, its errors' squares
         self.lock = threading.Lock()  # a future's callbacks run in the backend's threads
 
     def __len__(self) -> int:
@@ -98,13 +99,19 @@ class Graph:
                 self.sum_waiting()
 
     def note_error(self, node: int, real: Tensor, twin: Tensor) -> None:
-        if real.is_floating_point() and not PACKED.fullmatch(str(real.dtype)):
-            errors = real.to(torch.float64, copy=True).sub_(twin).masked_fill_(twin <= HIDDEN, 0)
-            self.errors[node] = torch.finfo(real.dtype).eps / 2, torch.linalg.vector_norm(errors)
+        if real.numel() and real.is_floating_point() and not PACKED.fullmatch(str(real.dtype)):
+            total: Any = 0
+            for own, exact in zip(
+                *(torch.split(t.reshape(-1), run_length(t)) for t in (real, twin)), strict=True
+            ):
+                # Masks would drown the rest.
+                errors = own.double().clamp(min=HIDDEN).sub_(exact.clamp(min=HIDDEN))
+                total = total + errors.dot(errors)
+            self.errors[node] = torch.finfo(real.dtype).eps / 2, total
 
     def error_rows(self) -> Tensor:
         runs = groupby((norm for _, norm in self.errors.values()), lambda each: each.device)
-        norms = [norm for _, run in runs for norm in torch.stack(list(run)).tolist()]
+        norms = [norm for _, run in runs for norm in torch.stack(list(run)).sqrt().tolist()]
         rows = [(n, unit, e) for (n, (unit, _)), e in zip(self.errors.items(), norms, strict=True)]
         return torch.tensor(rows, dtype=torch.float64, device="cpu").nan_to_num(0, 0, 0)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -37,6 +38,13 @@ ATTENTION_NOTE = (
 )
 GATED_NOTE = "Norms that also take a gate or a residual have no reference, and were not captured."
 
+SAMPLED_NOTE = (
+    "Past the first {} MB, only a sample of each kind of layer is judged in sigmas, and none has "
+    "bitwise figures. --only or only= chooses which layers come first."
+)
+WHOLE_BYTES = 24 << 20  # on a rank that has twins, which test every element anyway
+SAMPLED_LINES = 64  # tokens, and rows of a weight
+
 # The leading arguments of the functions that show which operands a layer really used.
 SIGNATURES: dict[Callable[..., Any], tuple[str, ...]] = {
     nn.functional.linear: ("input", "weight", "bias"),
@@ -66,8 +74,29 @@ class Call:
     edges: dict[str, Edge] = field(default_factory=dict)  # from before any in-place change
     constants: dict[str, Any] = field(default_factory=dict)
     transposed: bool = False  # the weight is [in, out], as in Hugging Face's Conv1D
+    is_sampled: bool = False
     width: int = 1  # how many trailing dimensions a norm covers
     first_node: int = field(default_factory=next_autograd_number)
+
+
+def part_of(call: Call, role: str, tensor: Tensor) -> Tensor:
+    """A sampled layer is a smaller one, with the first tokens and the first of its outputs."""
+    if not call.is_sampled:
+        return tensor
+    with unobserved():
+        part = local_part(tensor).detach()
+        if role in ("input", "output"):
+            part = part.reshape(-1, part.shape[-1])[:SAMPLED_LINES]
+        if call.kind != "linear" or role == "input":
+            return part
+        return part[:, :SAMPLED_LINES] if role == "output" else part[:SAMPLED_LINES]
+
+
+def has_own_rows(call: Call, output: Tensor) -> bool:
+    """False for a layer that gathers or scatters its tokens or its outputs."""
+    x, y = (local_part(each).shape for each in (call.operands["input"], output))
+    width = len(local_part(call.operands["weight"])) if call.kind == "linear" else x[-1]
+    return y == (*x[:-1], width)
 
 
 class LayerRecorder(TorchFunctionMode):
@@ -94,6 +123,9 @@ class LayerRecorder(TorchFunctionMode):
         self.leaf_gradients: dict[int, list[Tensor]] = {}
         self.note_in_use: Callable[[str, str, Tensor], None] = lambda _path, _name, _tensor: None
         self.paths = {id(module): path for path, module in names.distinct_modules()}
+        self.room = WHOLE_BYTES if observer.has_twins else math.inf
+        self.sampled_kinds: set[str] = set()
+        self.left_out = 0
         self.last_copies: dict[tuple[str, str], Tensor] = {}
 
     def watch(self) -> None:
@@ -113,7 +145,7 @@ class LayerRecorder(TorchFunctionMode):
         self.cleanup.enter_context(mode_until_any_thread_leaves(self))
 
     def begin(
-        self, name: str, kind: str, module: nn.Module | None, x: Tensor | None
+        self, name: str, kind: str, module: nn.Module | None, x: Tensor | None, weight: Any = None
     ) -> Call | None:
         # Activation checkpointing runs layers again during the backward pass.
         if not self.names.wants(name) or x is None or self.observer.step > 0 or in_backward():
@@ -126,6 +158,20 @@ class LayerRecorder(TorchFunctionMode):
         call.transposed = type(module).__name__ == "Conv1D"
         if kind == "linear" and torch.is_autocast_enabled(x.device.type):
             call.constants["autocast"] = str(torch.get_autocast_dtype(x.device.type))
+        # Its input, its output and its weight, and their gradients.
+        weight = getattr(module, "weight", None) if weight is None else weight
+        own = local_part(weight) if isinstance(weight, Tensor) else x[..., :0]
+        widths = own.shape if own.dim() == 2 else (1, 1)
+        size = 2 * (own.nbytes + local_part(x).nbytes * sum(widths) // max(min(widths), 1))
+        if size <= self.room:
+            self.room -= size
+        else:
+            self.left_out += 1
+            kind_of_name, call.is_sampled = re.sub(r"\d+", "", name), True
+            if kind_of_name in self.sampled_kinds or call.width > 1 or call.transposed:
+                return None
+            self.sampled_kinds.add(kind_of_name)
+            call.name, call.constants["sampled"] = f"{name}#sample", True
         self.take(call, "input", x)
         return call
 
@@ -169,7 +215,7 @@ class LayerRecorder(TorchFunctionMode):
         if weight is not None and weight.dim() == 0:
             weight = weight.expand(x.shape[-1]).contiguous()
             call.operands.pop("weight")
-        y = local_copy(output).flatten(-call.width)
+        y = local_copy(part_of(call, "output", output)).flatten(-call.width)
         call.kind, gain = norm_form(call.kind, x, y, weight, bias, call.constants["eps"])
         # Where the values cannot tell, as on rows of zeros, Transformer Engine's flag still can.
         if gain is weight and weight is not None and getattr(module, "zero_centered_gamma", False):
@@ -194,7 +240,7 @@ class LayerRecorder(TorchFunctionMode):
             self.note_operands(call, named if func in SIGNATURES else {}, args)
         elif func is nn.functional.linear and name and name not in self.layer_names:
             # A bare call, such as an output head that is tied to the embedding.
-            bare = self.begin(f"{name}.linear", "linear", None, named["input"])
+            bare = self.begin(f"{name}.linear", "linear", None, named["input"], named["weight"])
             if bare is not None:
                 self.note_operands(bare, named, ())
                 result = func(*args, **kwargs)
@@ -228,7 +274,8 @@ class LayerRecorder(TorchFunctionMode):
 
     def keep(self, call: Call, role: str, tensor: Tensor, like: Tensor | None = None) -> None:
         """`like` is the tensor whose gradient this is a part of."""
-        key, layout, value = f"{call.name}/{role}", layout_of(tensor), local_copy(tensor)
+        key, layout = f"{call.name}/{role}", layout_of(tensor)
+        value = local_copy(part_of(call, role, tensor))
         with unobserved():
             if like is not None:
                 value = value.reshape(like.shape) if type(tensor) is Tensor else value
@@ -260,10 +307,15 @@ class LayerRecorder(TorchFunctionMode):
         if call.kind == "linear" and "weight" not in call.operands:
             self.unseen.append(call.name)
             return
+        if call.is_sampled and not has_own_rows(call, output):
+            self.tensors = {
+                k: v for k, v in self.tensors.items() if not k.startswith(f"{call.name}/")
+            }
+            return
         self.keep(call, "output", output)
         self.note_feature_shards(call)
         self.layers.append({"name": call.name, "kind": call.kind, **call.constants})
-        if output.grad_fn is not None:
+        if output.grad_fn is not None and not call.is_sampled:
             self.watch_gradients(call, output)
 
     def note_feature_shards(self, call: Call) -> None:
@@ -355,10 +407,14 @@ class LayerRecorder(TorchFunctionMode):
 
     def contents(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         self.settle_gradients()
+        sampled = SAMPLED_NOTE.format(WHOLE_BYTES >> 20)
         manifest = {
             "layers": self.layers,
             "layouts": {key: layout for key, layout in self.layouts.items() if key in self.tensors},
-            "notes": self.notes + [GATED_NOTE] * bool(self.skipped),
+            "notes": self.notes
+            + [GATED_NOTE] * bool(self.skipped)
+            + [sampled] * bool(self.left_out),
+            "left_out": self.left_out,
             "unseen": self.unseen,
             "skipped": sorted(self.skipped),
         }

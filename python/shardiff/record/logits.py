@@ -81,7 +81,8 @@ class LogitsRecorder:
         if self.observer.step > 0 or not is_logits or given.shape[-1] > self.width:
             return
         parts = []
-        for run in in_runs(self.take_rows("probabilities", given)):
+        for rows in in_runs(self.take_rows("probabilities", given)):
+            run = rows.double()
             largest = run.topk(3).values
             # Some samplers hide a token with a huge number, and not with minus infinity.
             kept = (run > largest[:, :1] - 5e3).sum(1, keepdim=True)

@@ -44,8 +44,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 def out_of_memory(where: str) -> Obstacle:
     return Obstacle(
         f"ran out of memory {where}",
-        "Twins take several times the memory of a plain step. Build the model with fewer layers "
-        "and a smaller vocabulary, or shorten the batch, on both sides alike.",
+        "Twins take several times the memory of a plain step. Build the model with fewer layers, "
+        "as --layers 2 does, or shorten the batch, on both sides alike.",
     )
 
 

@@ -21,6 +21,7 @@ from shardiff.shadow.collectives import Collectives
 from shardiff.shadow.custom import CustomOperators
 from shardiff.shadow.operands import Operands
 from shardiff.shadow.operators import Operator, operator_of
+from shardiff.shadow.parking import foreach_pieces
 from shardiff.shadow.repeat import Repeater
 from shardiff.shadow.wide_forms import WIDE_FORMS
 from shardiff.tensors import has_values, is_float, tensors_in
@@ -84,6 +85,12 @@ class TwinMode(TorchDispatchMode):
         in_flight = self.collectives.in_flight
         if in_flight.collectives and route is not Route.PASS:
             in_flight.poll()
+        if route is Route.REPEAT and operator.name.startswith(("aten::_foreach", "aten::_fused_")):
+            is_divisible = "out" not in kwargs and (operator.written or "foreach" in operator.name)
+            pieces = foreach_pieces(args) if is_divisible else [args]
+            results = [self.repeater.repeat(func, operator, each, kwargs) for each in pieces]
+            is_list = isinstance(results[0], list)
+            return [each for result in results for each in result] if is_list else results[0]
         if route is Route.REPEAT:
             return self.repeater.repeat(func, operator, args, kwargs)
         if route is Route.COLLECTIVE:
@@ -109,7 +116,7 @@ class TwinMode(TorchDispatchMode):
         elif operator.name == "aten::record_stream" and has_values(args[0]):
             self.operands.streams.note_record_stream(args[0])
             memory = self.operands.twins.find(args[0])
-            if memory is not None and memory.twin is not None:
+            if memory is not None and memory.twin is not None and not memory.twin.is_cpu:
                 func(memory.twin, *args[1:], **kwargs)
         elif operator.rule.unmerges:
             self.repeater.nodes.note_view(result)

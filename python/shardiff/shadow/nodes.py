@@ -11,6 +11,7 @@ from shardiff.format.schema import Kind, Phase, Sources
 from shardiff.record.graph import Position
 from shardiff.shadow.operands import Operands
 from shardiff.shadow.operators import Use
+from shardiff.shadow.parking import is_oversized
 from shardiff.shadow.twins import NOTHING, covers_storage
 from shardiff.tensors import dtype_name, has_values, is_float, tensors_in
 
@@ -38,9 +39,12 @@ class OperatorNodes:
         memory = self.operands.memory_of(tensor)
         if memory.pages is not None:
             return
+        if is_oversized(tensor) and memory.twin is not None and memory.twin.is_cpu:
+            return self.graph.summarise(node, self.operands.twins.wherever(tensor))
         twin = self.operands.twins.view(tensor, memory) if is_float(tensor) else None
         self.graph.summarise(node, tensor.detach() if twin is None else twin)
-        if twin is not None and self.operands.observer.is_scoring and not self.graph.step:
+        is_scoring = self.operands.observer.is_scoring and not self.graph.step
+        if twin is not None and is_scoring and self.graph.phase is Phase.FORWARD:
             self.graph.note_error(node, tensor.detach(), twin)
 
     def add_results(self, use: Use) -> None:

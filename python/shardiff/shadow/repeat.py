@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from array import array
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from shardiff.shadow import choices
 from shardiff.shadow.attention_watch import AttentionWatch
 from shardiff.shadow.checksums import storage_as
 from shardiff.shadow.clipping import ClipWatch
+from shardiff.shadow.flex import call_in_pieces
 from shardiff.shadow.form_checks import FormChecks, Widen
 from shardiff.shadow.kept_state import KeptStateWatch
 from shardiff.shadow.nodes import OperatorNodes
@@ -32,6 +34,7 @@ from shardiff.shadow.pages import (
     Pages,
     run_indexed,
 )
+from shardiff.shadow.parking import goes_by_rows, run_by_rows
 from shardiff.shadow.twins import NOTHING, Memory, byte_range, covers_storage
 from shardiff.shadow.wide_forms import WIDE_FORMS, NoWideForm
 from shardiff.tensors import dtype_name, has_values, is_float, tensors_in
@@ -262,6 +265,15 @@ class Repeater:
             observer.event("constant", what, dtype_name(rate.dtype), value=float(rate))
 
     def wide_arguments(self, use: Use) -> dict[str, Any]:
+        if goes_by_rows(use.operator.name, use.named):
+            twins = self.twins
+            twins.parking.make_room(0)
+            return self.operands.wide_arguments(
+                use.operator,
+                use.named,
+                True,
+                lambda x, _: twins.wherever(x) if isinstance(x, Tensor) else self.operands.widen(x),
+            )
         use.caches = self.caches_in(use)
         caches = {name: PagedView(use.named[name], own[0]) for name, own in use.caches.items()}
         wide = self.operands.wide_arguments(use.operator, use.named | caches, use.has_floats())
@@ -273,13 +285,17 @@ class Repeater:
 
     def store_twins(self, func: Any, positional: int, use: Use, can_repeat: bool = True) -> Any:
         """Gives the results their twins and checksums. Returns the twins, or NotImplemented."""
-        wide = NotImplemented
+        wide: Any = NotImplemented
         if use.operator.is_random(use.named):
             wide = self.note_random(use)
         elif use.is_repeated() and (use.has_floats() or use.float_results()):
             if can_repeat:
                 use.wide_named = use.wide_named or self.wide_arguments(use)
-                wide = run_wide(func, use.operator, positional, use.wide_named)
+                run = partial(run_wide, func, use.operator, positional)
+                if goes_by_rows(use.operator.name, use.named):
+                    wide = run_by_rows(use.operator.name, run, use.wide_named, use.inputs[0].device)
+                else:
+                    wide = run(use.wide_named)
             if wide is NotImplemented:
                 what = use.operator.name if can_repeat else self.operands.writer
                 for tensor in use.float_results()[:1]:
@@ -423,10 +439,8 @@ class Repeater:
         """Such as flex_attention."""
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         sources = self.operands.read_all(tensors)
-        result = func(*args, **kwargs)
-        wide = tree_leaves(
-            func(*tree_map(self.operands.widen, args), **tree_map(self.operands.widen, kwargs))
-        )
+        result = call_in_pieces(func, args, kwargs)
+        wide = tree_leaves(call_in_pieces(func, *tree_map(self.operands.widen, (args, kwargs))))
         operator = Operator(func.name(), Route.REPEAT, (), frozenset(), frozenset(), False, False)
         use = Use(operator, {}, inputs=tensors, results=tree_leaves(result), sources=sources)
         with self.twins.readback.batch():

@@ -15,6 +15,7 @@ from shardiff.compat import negated_view
 from shardiff.format.schema import Sources
 from shardiff.shadow.checksums import BLOCK, blocks_between, checksum_without, checksums, storage_as
 from shardiff.shadow.pages import PagedView, Pages
+from shardiff.shadow.parking import Parking
 from shardiff.shadow.readback import Readback
 from shardiff.tensors import is_float
 
@@ -90,7 +91,7 @@ class Twins:
         self.memories: WeakKeyDictionary[Any, Memory] = WeakKeyDictionary()
         # Sizes and checksums of the storages that no operator has used yet.
         self.baselines: WeakKeyDictionary[Any, Memory] = WeakKeyDictionary()
-        self.readback = Readback()
+        self.readback, self.parking = Readback(), Parking()
         self.raw_writes = 0  # how many have been noticed
 
     def find(self, tensor: Tensor) -> Memory | None:
@@ -284,12 +285,22 @@ class Twins:
             if memory.pages:
                 memory.pages[0].copy_into(memory.twin)
                 memory.pages = None
+        self.parking.use(memory, tensor.device)
         flat = memory.twin
         if tensor.is_complex():
             flat = torch.view_as_complex(flat[: len(flat) // 2 * 2].view(-1, 2))
         view = flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
         view = view.conj() if tensor.is_conj() else view
         return negated_view(view) if tensor.is_neg() else view
+
+    def wherever(self, tensor: Tensor) -> Tensor:
+        """The tensor's twin, even if that is on the host, or else the tensor."""
+        memory = self.find(tensor)
+        if memory is not None and memory.pages:
+            self.view(tensor, memory, create=True)
+        if memory is None or memory.twin is None or memory.dtype != tensor.dtype:
+            return tensor
+        return memory.twin.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
     def page(self, tensor: Tensor, memory: Memory, is_packed: bool) -> None:
         """Says that the tensor is a cache. If it has a whole twin already, it keeps that."""
@@ -304,7 +315,7 @@ class Twins:
         fits = wide.dtype == torch.float64 and wide.stride() == tensor.stride()
         if is_fresh and fits and covers_storage(tensor) and covers_storage(wide):
             memory.dtype, memory.twin = tensor.dtype, wide.as_strided((wide.numel(),), (1,))
-            return
+            return self.parking.use(memory, tensor.device) if wide.device == tensor.device else None
         view = self.view(tensor, memory, create=True)
         assert view is not None
         # An expanded result has one element for many.

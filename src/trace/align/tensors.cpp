@@ -86,8 +86,13 @@ class TensorPairing {
     weights_.pair_the_rest(
         [&](const auto& own, const auto& theirs) { return sharing.contains({own, theirs}); });
     for (const auto& each : weights_.owners()) owners_.emplace(each.reference, each);
-    for (Index number = 0; const TensorSlot& slot : theirs_)
+    for (Index number = 0; const TensorSlot& slot : theirs_) {
+      const StepValue& value = candidate_.values[slot.values.front()];
+      const std::string& name = candidate_.module_of(value);
+      if (weights_.module_for(value.rank, name) == name)
+        by_name_.try_emplace({name, slot.role}, number);
       by_module_.emplace(slot.module, number++);
+    }
     for (std::size_t own = 0; own < own_.size(); ++own)
       chosen_[own] = own_[own].is_result ? result_for(own) : tensor_for(own);
     // One module's result is often the next one's argument, and its parent's result.
@@ -206,7 +211,11 @@ class TensorPairing {
       });
       if (found != end) return found->second;
     }
-    return -1;
+    const auto namesake = by_name_.find({own.module, own.role});
+    return namesake != by_name_.end() && theirs_[namesake->second].width == own.width &&
+                   first == last
+               ? namesake->second
+               : -1;
   }
 
   [[nodiscard]] bool may_make(const TensorSlot& part, const TensorSlot& whole) const {
@@ -294,6 +303,8 @@ class TensorPairing {
   std::vector<Index> chosen_;
   std::multimap<std::string, WeightPairing::Owners> owners_;
   std::multimap<std::string, Index> by_module_;
+  // The first slots of the modules that have the reference's name, and its weights.
+  std::map<std::pair<std::string, StepValue::Role>, Index> by_name_;
 };
 
 }  // namespace

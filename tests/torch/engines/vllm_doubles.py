@@ -48,6 +48,11 @@ def greedy_argmax(logits):
     return logits.argmax(1)
 
 
+@kernel("Tensor logits, Tensor seeds", "Tensor", is_raw=False)
+def fused_gumbel_argmax(logits, _seeds):
+    return (logits - torch.empty_like(logits).exponential_().log()).argmax(1)
+
+
 @kernel("Tensor at, Tensor(a!) q, Tensor(b!)? k, int size, Tensor table, bool halves")
 def rotary_embedding(at, q, k, size, table, _halves):
     turns = torch.complex(*table[at].float().chunk(2, 1))[:, None]
