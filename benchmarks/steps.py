@@ -127,15 +127,16 @@ def whole_model(binary: str) -> None:
     for number, name in enumerate(("1 process", "3 ranks")):
         plain, wide, own = (each[number] for each in costs.values())
         print(
-            f"{name}: plain {plain[0]:.2f} s, fp64 {wide[0]:.2f} s, captured {own[0]:.1f} s. That is "
-            f"{own[0] / (plain[0] + wide[0]):.2f} times both, in {own[1] / plain[1]:.1f} times the memory"
+            f"{name}: plain {plain[0]:.2f} s, fp64 {wide[0]:.2f} s, captured {own[0]:.1f} s: "
+            f"{own[0] / (plain[0] + wide[0]):.2f} times both. "
+            f"{own[1] / plain[1]:.1f} times the plain step's memory"
         )
     size, seconds = sum(each[2] for each in costs["shadow"]), check_seconds(binary, "shadow")
     print(f"both captures: {size:.0f} MB, checked in {seconds:.2f} s", flush=True)
 
 
 def verify(binary: str) -> None:
-    """The README's example without its fault, which takes three steps."""
+    """The README's example, whose steps take far less time than it takes to start."""
     script = [str(PACKAGE.parent / "examples" / "train.py")]
     alone = [
         sys.executable,
