@@ -128,6 +128,7 @@ foreach name, is_quick : {
   'python/test_wide_forms.py': true,
   'python/test_engines.py': false,
   'python/test_gap.py': true,
+  'python/test_large_models.py': false,
   'python/test_captured_gemms.py': true,
   'device': false,
 }

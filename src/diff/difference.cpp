@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <mutex>
 #include <span>
 
 #include "shardiff/numeric/hash.hpp"
@@ -133,7 +134,9 @@ void offer_block(const float* values, const StoredPair& pair, Greatest& greatest
 template <class Codec>
 void count_bit_differences(const float* e, const float* a, const StoredPair& pair,
                            Difference& out) {
-  std::array<std::uint32_t, kDiffBlock> ulps;
+  // Two 16-bit numbers are under 2^16 steps apart, and narrow counts go twice as fast.
+  using Steps = decltype(Codec::encode(0));
+  std::array<Steps, kDiffBlock> ulps;
   std::array<float, kDiffBlock> distances;
   std::int32_t different = 0;
   std::uint32_t most_ulps = 0;
@@ -143,8 +146,9 @@ void count_bit_differences(const float* e, const float* a, const StoredPair& pai
     const std::uint32_t code_e = Codec::encode(std::abs(e[i]));
     const std::uint32_t code_a = Codec::encode(std::abs(a[i]));
     const std::uint32_t apart = std::max(code_e, code_a) - std::min(code_e, code_a);
-    ulps[i] = (bits_e ^ bits_a) < 0 ? code_e + code_a : apart;
-    most_ulps = std::max(most_ulps, ulps[i]);
+    const std::uint32_t steps = (bits_e ^ bits_a) < 0 ? code_e + code_a : apart;
+    ulps[i] = static_cast<Steps>(steps);
+    most_ulps = std::max(most_ulps, steps);
     const float distance = std::abs(a[i] - e[i]);
     distances[i] = bits_e != bits_a ? distance : -1.0F;
     different += bits_e != bits_a ? 1 : 0;
@@ -157,26 +161,42 @@ void count_bit_differences(const float* e, const float* a, const StoredPair& pai
   out.max_ulps = std::max<std::uint64_t>(out.max_ulps, most_ulps);
   offer_block(distances.data(), pair, out.max_abs);
   for (std::size_t bucket = 0; different > 0; ++bucket) {
-    const std::uint32_t top = bucket < 32 ? 1U << bucket : ~0U;
-    std::int32_t beyond = 0;
+    const auto top = static_cast<Steps>(bucket < 8 * sizeof(Steps) ? 1U << bucket : ~0U);
+    Steps beyond = 0;
     for (Index i = 0; i < pair.count; ++i) beyond += ulps[i] > top ? 1 : 0;
-    out.ulp_histogram[bucket] += different - beyond;
-    different = beyond;
+    out.ulp_histogram[bucket] += different - static_cast<std::int32_t>(beyond);
+    different = static_cast<std::int32_t>(beyond);
   }
 }
 
+// assert_close's test, with each step rounded as it is there.
+template <class Codec>
+class CloseTest {
+ public:
+  explicit CloseTest(Tolerance tolerance)
+      : rtol_(static_cast<float>(tolerance.rtol)),
+        atol_(Codec::round(static_cast<float>(tolerance.atol))) {}
+
+  // The distance, or -1 if the two are close.
+  [[nodiscard]] float mismatch(float e, float a) const {
+    const float distance = Codec::round(std::abs(a - e));
+    const float allowed = Codec::round(atol_ + Codec::round(std::abs(rtol_ * e)));
+    return distance <= std::min(allowed, std::numeric_limits<float>::max()) ? -1.0F : distance;
+  }
+
+ private:
+  float rtol_;
+  float atol_;
+};
+
 template <class Codec>
 void count_mismatches(const float* e, const float* a, const StoredPair& pair, Difference& out) {
-  const auto rtol = static_cast<float>(out.tolerance.rtol);
-  const float atol = Codec::round(static_cast<float>(out.tolerance.atol));
+  const CloseTest<Codec> test(out.tolerance);
   std::array<float, kDiffBlock> distances;
   std::int32_t mismatched = 0;
   for (Index i = 0; i < pair.count; ++i) {
-    const float distance = Codec::round(std::abs(a[i] - e[i]));
-    const float allowed = Codec::round(atol + Codec::round(std::abs(rtol * e[i])));
-    const bool close = distance <= std::min(allowed, std::numeric_limits<float>::max());
-    distances[i] = close ? -1.0F : distance;
-    mismatched += close ? 0 : 1;
+    distances[i] = test.mismatch(e[i], a[i]);
+    mismatched += distances[i] < 0 ? 0 : 1;
   }
   if (mismatched == 0) return;
   out.mismatched += mismatched;
@@ -211,9 +231,13 @@ bool holds_nan(const StoredPair& pair) {
   return std::isnan(largest_magnitude(values.data(), pair.count));
 }
 
-SHARDIFF_VECTORISED void compare_run(const StoredPair& run, Difference& out) {
+DType fast_dtype(const StoredPair& run) {
   const bool floats = is_float(run.expected_dtype) && is_float(run.actual_dtype);
-  const DType dtype = floats ? promote(run.expected_dtype, run.actual_dtype) : DType::int64;
+  return floats ? promote(run.expected_dtype, run.actual_dtype) : DType::int64;
+}
+
+SHARDIFF_VECTORISED void compare_run(const StoredPair& run, Difference& out) {
+  const DType dtype = fast_dtype(run);
   for (Index offset = 0; offset < run.count; offset += kDiffBlock) {
     const StoredPair block = run.part(offset, kDiffBlock);
     if (dtype == DType::fp32) {
@@ -277,32 +301,73 @@ Difference compare_in_runs(const Tensor& expected, const Tensor& actual, Toleran
   return total;
 }
 
-// Halves a run down to blocks in one row, and passes over those whose lines are marked already.
-class LineMarker {
- public:
-  LineMarker(const Tensor& like, std::optional<Tolerance> tolerance)
-      : rows_(like.rows()), cols_(like.cols()), tolerance_(tolerance) {}
+// ---- Which elements differ: by the tolerance, or with none by their bits ----
 
-  void mark(const StoredPair& run) {
-    const Index width = std::ssize(cols_);
-    const Index row = run.first / width;
-    const Index col = run.first % width;
-    if (col + run.count > width) {
-      if (run.count > kDiffBlock || count_in(run) > 0) {
-        const Index cut = std::max((col + run.count) / 2 / width * width, width) - col;
-        mark(run.part(0, cut));
-        mark(run.part(cut, run.count));
-      }
-      return;
+void flag_plainly(const StoredPair& pair, std::optional<Tolerance> tolerance, char* flags) {
+  Difference found;
+  found.tolerance = tolerance.value_or(Tolerance{});
+  const Index& counted = tolerance ? found.mismatched : found.different;
+  for (Index i = 0; i < pair.count; ++i) {
+    const Index before = counted;
+    compare_element(pair.part(i, 1), found);
+    flags[i] = counted > before ? 1 : 0;
+  }
+}
+
+template <class Codec>
+void flag_block(const StoredPair& pair, std::optional<Tolerance> tolerance, char* flags) {
+  std::array<float, kDiffBlock> e;
+  std::array<float, kDiffBlock> a;
+  widen(pair.expected_dtype, pair.expected, pair.count, e.data());
+  const bool finite = std::isfinite(largest_magnitude(e.data(), pair.count));
+  if (finite && pair.same_bytes()) return;
+  widen(pair.actual_dtype, pair.actual, pair.count, a.data());
+  const Index count = pair.count;
+  if (!finite || !std::isfinite(largest_magnitude(a.data(), count))) {
+    flag_plainly(pair, tolerance, flags);
+  } else if (tolerance) {
+    const CloseTest<Codec> test(*tolerance);
+    for (Index i = 0; i < count; ++i) flags[i] = test.mismatch(e[i], a[i]) < 0 ? 0 : 1;
+  } else {
+    for (Index i = 0; i < count; ++i)
+      flags[i] = same_bits<std::int32_t>(e[i]) == same_bits<std::int32_t>(a[i]) ? 0 : 1;
+  }
+}
+
+SHARDIFF_VECTORISED void flag_run(const StoredPair& run, std::optional<Tolerance> tolerance,
+                                  char* flags) {
+  const DType dtype = fast_dtype(run);
+  for (Index offset = 0; offset < run.count; offset += kDiffBlock) {
+    const StoredPair block = run.part(offset, kDiffBlock);
+    if (dtype == DType::fp32) {
+      flag_block<Fp32>(block, tolerance, flags + offset);
+    } else if (dtype == DType::bf16) {
+      flag_block<Bf16>(block, tolerance, flags + offset);
+    } else if (dtype == DType::fp16) {
+      flag_block<Fp16>(block, tolerance, flags + offset);
+    } else if (!block.same_bytes() || holds_nan(block)) {
+      flag_plainly(block, tolerance, flags + offset);
     }
-    const auto cols = std::span(cols_).subspan(col, run.count);
-    if (rows_[row] != 0 && std::memchr(cols.data(), 0, cols.size()) == nullptr) return;
-    if (run.count > kDiffBlock) {
-      mark(run.part(0, run.count / 2));
-      mark(run.part(run.count / 2, run.count));
-    } else if (count_in(run) > 0) {
-      rows_[row] = 1;
-      mark_each(run, cols);
+  }
+}
+
+// The rows and columns that have a flagged element. Any thread may add a run's flags.
+class LineMarks {
+ public:
+  explicit LineMarks(const Tensor& like) : rows_(like.rows()), cols_(like.cols()) {}
+
+  void add(Index first, std::span<const char> flags) {
+    const Index width = std::ssize(cols_);
+    const std::scoped_lock lock(mutex_);
+    while (!flags.empty()) {
+      const auto own = flags.first(std::min(std::ssize(flags), width - (first % width)));
+      if (std::memchr(own.data(), 1, own.size()) != nullptr) {
+        rows_[first / width] = 1;
+        char* cols = cols_.data() + (first % width);
+        std::transform(own.begin(), own.end(), cols, cols, std::bit_or<char>{});
+      }
+      first += std::ssize(own);
+      flags = flags.subspan(own.size());
     }
   }
 
@@ -311,34 +376,9 @@ class LineMarker {
   }
 
  private:
-  // Most elements are far from the limit. Only the rest need assert_close's own arithmetic.
-  void mark_each(const StoredPair& run, std::span<char> cols) const {
-    const bool floats = is_float(run.expected_dtype) && is_float(run.actual_dtype);
-    std::array<double, kDiffBlock> e{};
-    std::array<double, kDiffBlock> a{};
-    if (floats) widen(run.expected_dtype, run.expected, run.count, e.data());
-    if (floats) widen(run.actual_dtype, run.actual, run.count, a.data());
-    const Tolerance limit = tolerance_.value_or(Tolerance{});
-    for (Index i = 0; i < run.count; ++i) {
-      if (cols[i] != 0 || (!floats && run.part(i, 1).same_bytes())) continue;
-      const double distance = std::abs(a[i] - e[i]);
-      const double allowed = limit.atol + (limit.rtol * std::abs(e[i]));
-      const bool is_equal = distance == 0 && std::signbit(a[i]) == std::signbit(e[i]);
-      if (floats && (is_equal || distance < 0.9 * allowed)) continue;
-      cols[i] = (floats && distance > 1.1 * allowed) || count_in(run.part(i, 1)) > 0 ? 1 : 0;
-    }
-  }
-
-  [[nodiscard]] Index count_in(const StoredPair& run) const {
-    Difference found;
-    found.tolerance = tolerance_.value_or(Tolerance{});
-    compare_run(run, found);
-    return tolerance_ ? found.mismatched : found.different;
-  }
-
   std::vector<char> rows_;
   std::vector<char> cols_;
-  std::optional<Tolerance> tolerance_;
+  std::mutex mutex_;
 };
 
 Tolerance tolerance_for(DType dtype) {
@@ -381,14 +421,20 @@ Difference plain_difference(const Tensor& expected, const Tensor& actual, Tolera
 
 DifferingLines differing_lines(const Tensor& expected, const Tensor& actual,
                                std::optional<Tolerance> tolerance) {
-  LineMarker marker(expected, tolerance);
-  std::array<std::vector<std::byte>, 2> scratch;
-  for (Index begin = 0; begin < expected.size(); begin += kGrain) {
-    const Index count = std::min(kGrain, expected.size() - begin);
-    marker.mark({expected.dtype(), actual.dtype(), expected.bytes(begin, count, scratch[0]),
-                 actual.bytes(begin, count, scratch[1]), begin, count});
-  }
-  return marker.lines();
+  LineMarks marks(expected);
+  parallel_runs(expected.size(), kGrain, [&](Index begin, Index count) {
+    std::array<std::vector<std::byte>, 2> scratch;
+    const StoredPair run{expected.dtype(),
+                         actual.dtype(),
+                         expected.bytes(begin, count, scratch[0]),
+                         actual.bytes(begin, count, scratch[1]),
+                         begin,
+                         count};
+    std::vector<char> flags(count);
+    flag_run(run, tolerance, flags.data());
+    marks.add(begin, flags);
+  });
+  return marks.lines();
 }
 
 Difference furthest_difference(const Tensor& expected, const Joined& actual, Tolerance tolerance) {

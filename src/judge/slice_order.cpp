@@ -3,9 +3,11 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <mutex>
 
+#include "shardiff/numeric/compiler.hpp"
 #include "shardiff/numeric/parallel.hpp"
 #include "shardiff/numeric/rounding.hpp"
 #include "shardiff/numeric/text.hpp"
@@ -17,6 +19,23 @@ namespace {
 std::uint64_t scrambled(std::uint64_t bits) {
   bits = (bits ^ (bits >> 31U)) * 0x9e3779b97f4a7c15U;
   return (bits ^ (bits >> 29U)) * 0xbf58476d1ce4e5b9U;
+}
+
+// The product of two 32-bit mixes, since few processors multiply 64-bit vectors quickly.
+SHARDIFF_VECTORISED std::uint64_t hash_of_values(const Tensor& tensor, Index begin, Index count) {
+  std::array<float, 2048> values;
+  std::uint64_t total = 0;
+  for (Index done = 0; done < count; done += std::ssize(values)) {
+    const Index length = std::min(std::ssize(values), count - done);
+    tensor.read(begin + done, length, values.data());
+    for (Index i = 0; i < length; ++i) {
+      const auto bits = same_bits<std::uint32_t>(values[i]) + 1;
+      const std::uint32_t first = (bits ^ (bits >> 16U)) * 0x7feb352dU;
+      const std::uint32_t second = (first ^ (first >> 15U)) * 0x846ca68bU;
+      total += std::uint64_t{first ^ (first >> 13U)} * (second ^ (second >> 16U));
+    }
+  }
+  return total;
 }
 
 // Calls `use` with each run's first position and values, on several threads.
@@ -52,11 +71,8 @@ std::optional<std::vector<Index>> origins_of(const std::vector<std::uint64_t>& e
 
 std::uint64_t unordered_hash(const Tensor& tensor) {
   std::atomic<std::uint64_t> total = 0;
-  for_each_run(tensor, [&](Index /*begin*/, const std::vector<float>& values) {
-    std::uint64_t sum = 0;
-    for (const float value : values) sum += scrambled(same_bits<std::uint32_t>(value) + 1ULL);
-    total += sum;
-  });
+  parallel_runs(tensor.size(), kGrain,
+                [&](Index begin, Index count) { total += hash_of_values(tensor, begin, count); });
   return total;
 }
 

@@ -1,5 +1,9 @@
 """What a device's memory can do that the CPU's does not: run out, and be used out of order."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import shardiff
 import torch
@@ -13,6 +17,7 @@ from comparing import (
     on_cpu,
     on_device,
 )
+from shardiff.shadow import parking
 from standin import DEVICE, NAME, probes
 
 
@@ -77,3 +82,20 @@ def test_offloading_without_blocking(into_a_buffer):
         return copy * 3
 
     assert_same_function(lambda x: x * 3, offload, (4, 8), step=forward_only)
+
+
+def test_two_layers_of_llama_8b_with_adamw_fit_in_40_gb():
+    script = Path(__file__).with_name("peak_memory.py")
+    printed = subprocess.check_output([sys.executable, script], text=True)
+    plain, captured = (float(line.split()[1]) for line in printed.splitlines())
+    assert plain < captured <= 40
+
+
+def test_twins_that_wait_on_the_host_give_the_same_step(monkeypatch):
+    monkeypatch.setattr(parking, "RESIDENT_BYTES", 1024)
+
+    def loss(x):
+        targets = torch.arange(len(x), device=x.device) % 7
+        return torch.nn.functional.cross_entropy((x.sin() * x).float(), targets)
+
+    assert_same_function(loss, loss, (64, 40))

@@ -70,4 +70,33 @@ TEST_CASE("the fast diff equals the plain one") {
   }
 }
 
+TEST_CASE("the lines that differ are those in which the plain diff finds something") {
+  Dice dice("lines");
+  for (int round = 0; round < 60; ++round) {
+    const DType dtype = dice.one_of({DType::fp32, DType::fp16, DType::bf16, DType::fp64});
+    const Shape shape{dice.one_of<Index>({1, 3, 90}), dice.one_of<Index>({1, 7, 1100})};
+    const Floats expected = normal(dtype, shape, std::to_string(round), 1).floats();
+    Floats actual = expected;
+    const auto tolerance =
+        round % 2 == 0 ? std::optional(default_tolerance(dtype, dtype)) : std::nullopt;
+    DifferingLines wanted{std::vector<bool>(shape[0]), std::vector<bool>(shape[1])};
+    for (int change = 0; change < 6; ++change) {
+      const Index place = dice.between(0, std::ssize(actual) - 1);
+      if (actual[place] != expected[place]) continue;
+      actual[place] *= dice.one_of({1.000001F, 1.001F, 1.016F, -1.0F, INFINITY, NAN});
+      const Difference found = plain_difference(Tensor::from(dtype, {1}, Floats{expected[place]}),
+                                                Tensor::from(dtype, {1}, Floats{actual[place]}),
+                                                tolerance.value_or(Tolerance{}));
+      if ((tolerance ? found.mismatched : found.different) == 0) continue;
+      wanted.rows[place / shape[1]] = true;
+      wanted.cols[place % shape[1]] = true;
+    }
+    const DifferingLines lines = differing_lines(Tensor::from(dtype, shape, expected),
+                                                 Tensor::from(dtype, shape, actual), tolerance);
+    INFO("round " << round);
+    CHECK(lines.rows == wanted.rows);
+    CHECK(lines.cols == wanted.cols);
+  }
+}
+
 }  // namespace shardiff

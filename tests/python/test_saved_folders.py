@@ -361,3 +361,15 @@ def test_scattered_rows_of_an_embedding_are_only_counted():
     save_file({"w": actual.index_fill(0, torch.arange(7, 9000, 1000), 1)}, "b.safetensors")
     location = report("compare", "a.safetensors", "b.safetensors")["tensors"][0]["location"]
     assert (location["rows"], "9 of 10000 rows" in location["text"]) == ([], True)
+
+
+@pytest.mark.parametrize(
+    ("places", "text"),
+    [([5, 199_999], "columns 5, 199999"), (range(0, 200_000, 1000), "200 scattered elements")],
+)
+def test_one_long_row_is_searched_to_its_end_unless_it_is_scattered(places, text):
+    flat = torch.zeros(200_000)
+    save_file({"w": flat}, "a.safetensors")
+    save_file({"w": flat.index_fill(0, torch.tensor(list(places)), 1)}, "b.safetensors")
+    found = report("compare", "a.safetensors", "b.safetensors")
+    assert text in found["tensors"][0]["location"]["text"]

@@ -74,7 +74,8 @@ struct Program {
 
 StepJudgement judged(const Program& candidate, const Program& reference = {}) {
   StepGraph ranks = build_graph(candidate.tensor_ranks * candidate.data_ranks, candidate);
-  return judge_steps(build_graph(1, reference), ranks);
+  StepGraph whole = build_graph(1, reference);
+  return judge_steps(whole, ranks);
 }
 
 StepFault fault_of(const Program& candidate, const Program& reference = {}) {

@@ -74,12 +74,19 @@ Location locate_difference(const Tensor& expected, const Joined& held, const Dif
   constexpr Index kSmallestVocabulary = 8192;
   constexpr std::size_t kMostRunsNamed = 4;
   const bool is_beyond = found.mismatched > 0;
-  auto [rows, cols] = differing_lines(expected, held.tensor(),
-                                      is_beyond ? std::optional(found.tolerance) : std::nullopt);
+  const auto outliers_in = [&](const Tensor& own, const Tensor& other) {
+    auto [rows, cols] =
+        differing_lines(own, other, is_beyond ? std::optional(found.tolerance) : std::nullopt);
+    return Outliers{is_beyond ? found.mismatched : found.different, std::move(rows),
+                    std::move(cols)};
+  };
   Outliers outliers;
-  outliers.count = is_beyond ? found.mismatched : found.different;
-  outliers.rows = std::move(rows);
-  outliers.cols = std::move(cols);
+  // If the opening of one long row is scattered already, the rest would add nothing.
+  if (expected.rows() == 1 && !held.is(Placement::Kind::shard) && !held.is(Placement::Kind::flat)) {
+    outliers = outliers_in(opening(expected), opening(held.tensor()));
+    if (locate(outliers, held, 0, expected.shape()).cols.size() <= kMostRunsNamed) outliers = {};
+  }
+  if (outliers.cols.empty()) outliers = outliers_in(expected, held.tensor());
   Location location = locate(outliers, held, 0, expected.shape());
   if (expected.rows() == 1 && location.cols.size() > kMostRunsNamed)
     location.text = counted(outliers.count, "scattered element");
