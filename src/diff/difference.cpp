@@ -231,25 +231,29 @@ bool holds_nan(const StoredPair& pair) {
   return std::isnan(largest_magnitude(values.data(), pair.count));
 }
 
-DType fast_dtype(const StoredPair& run) {
+// Gives each block to `fast` with its codec, or to `plain` unless it is equal anyway.
+template <class Fast, class Plain>
+void for_each_block(const StoredPair& run, Fast fast, Plain plain) {
   const bool floats = is_float(run.expected_dtype) && is_float(run.actual_dtype);
-  return floats ? promote(run.expected_dtype, run.actual_dtype) : DType::int64;
-}
-
-SHARDIFF_VECTORISED void compare_run(const StoredPair& run, Difference& out) {
-  const DType dtype = fast_dtype(run);
+  const DType dtype = floats ? promote(run.expected_dtype, run.actual_dtype) : DType::int64;
   for (Index offset = 0; offset < run.count; offset += kDiffBlock) {
     const StoredPair block = run.part(offset, kDiffBlock);
     if (dtype == DType::fp32) {
-      compare_block<Fp32>(block, out);
+      fast(block, Fp32{});
     } else if (dtype == DType::bf16) {
-      compare_block<Bf16>(block, out);
+      fast(block, Bf16{});
     } else if (dtype == DType::fp16) {
-      compare_block<Fp16>(block, out);
+      fast(block, Fp16{});
     } else if (!block.same_bytes() || holds_nan(block)) {
-      compare_plainly(block, out);
+      plain(block);
     }
   }
+}
+
+SHARDIFF_VECTORISED void compare_run(const StoredPair& run, Difference& out) {
+  for_each_block(
+      run, [&]<class Codec>(const StoredPair& block, Codec) { compare_block<Codec>(block, out); },
+      [&](const StoredPair& block) { compare_plainly(block, out); });
 }
 
 void append_difference(Difference& total, const Difference& next) {
@@ -336,19 +340,14 @@ void flag_block(const StoredPair& pair, std::optional<Tolerance> tolerance, char
 
 SHARDIFF_VECTORISED void flag_run(const StoredPair& run, std::optional<Tolerance> tolerance,
                                   char* flags) {
-  const DType dtype = fast_dtype(run);
-  for (Index offset = 0; offset < run.count; offset += kDiffBlock) {
-    const StoredPair block = run.part(offset, kDiffBlock);
-    if (dtype == DType::fp32) {
-      flag_block<Fp32>(block, tolerance, flags + offset);
-    } else if (dtype == DType::bf16) {
-      flag_block<Bf16>(block, tolerance, flags + offset);
-    } else if (dtype == DType::fp16) {
-      flag_block<Fp16>(block, tolerance, flags + offset);
-    } else if (!block.same_bytes() || holds_nan(block)) {
-      flag_plainly(block, tolerance, flags + offset);
-    }
-  }
+  for_each_block(
+      run,
+      [&]<class Codec>(const StoredPair& block, Codec) {
+        flag_block<Codec>(block, tolerance, flags + (block.first - run.first));
+      },
+      [&](const StoredPair& block) {
+        flag_plainly(block, tolerance, flags + (block.first - run.first));
+      });
 }
 
 // The rows and columns that have a flagged element. Any thread may add a run's flags.

@@ -214,8 +214,8 @@ class FewerLayers:
                 return deepcopy(original, *args, **kwargs)
             return marked(nn.Module())
 
-        nn.Module.__new__ = staticmethod(new)  # type: ignore[assignment]
-        nn.Module.add_module, copy.deepcopy = add, copied  # type: ignore[method-assign]
+        nn.Module.__new__ = staticmethod(new)  # type: ignore[method-assign]
+        nn.Module.add_module, copy.deepcopy = add, copied  # type: ignore[method-assign, assignment]
 
     def stack_at(self, frame: FrameType) -> Stack | None:
         loop = loop_around(frame)
