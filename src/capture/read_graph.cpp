@@ -428,11 +428,11 @@ class RankReader {
       value.logits = *tokens;
       value.logits_per_row = tensor->extent(1);
     }
-    for (const auto& [node, is_log, value, row, factor, kept, top] :
-         sums_in<std::array<double, 7>>(tensors_, "/distributions", graph_))
+    for (const auto& [node, is_log, value, row, factor, kept, top, moment] :
+         sums_in<std::array<double, 8>>(tensors_, "/distributions", graph_))
       values[within(whole_number(value), std::ssize(values), "value")].distributions.push_back(
           {whole_number(row), node_at(whole_number(node)), is_log != 0, factor, whole_number(kept),
-           top});
+           top, moment});
     for (StepValue& value : values)
       std::ranges::stable_sort(value.distributions, {}, &Distribution::row);
   }

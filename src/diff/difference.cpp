@@ -362,8 +362,8 @@ class LineMarks {
       const auto own = flags.first(std::min(std::ssize(flags), width - (first % width)));
       if (std::memchr(own.data(), 1, own.size()) != nullptr) {
         rows_[first / width] = 1;
-        char* cols = cols_.data() + (first % width);
-        std::transform(own.begin(), own.end(), cols, cols, std::bit_or<char>{});
+        const auto cols = std::span(cols_).subspan(first % width, own.size());
+        std::ranges::transform(own, cols, cols.begin(), std::bit_or<char>{});
       }
       first += std::ssize(own);
       flags = flags.subspan(own.size());

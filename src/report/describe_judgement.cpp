@@ -258,8 +258,8 @@ void describe(const Report& report, const JudgedBody& body, Document& document) 
   if (!has_place) add_locations(report, body, document);
   if (body.step) describe_implementations(*body.step, document);
   // For an engine, the gap says the same in the figures that its users have.
-  if (account != nullptr && !(body.step->tokens && body.step->log_probabilities))
-    describe_rounding(*account, document);
+  const bool has_gap = body.step && body.step->tokens && body.step->log_probabilities;
+  if (account != nullptr && !has_gap) describe_rounding(*account, document);
   if (tone_of(document.verdict) == Tone::good) add_advice(body, document);
   if (body.coverage) add_coverage(*body.coverage, document);
   if (body.step) describe_plain_runs(*body.step, document);

@@ -309,6 +309,13 @@ Missing missing_for(const gap::OtherPrompts& found) {
           "only one adds."};
 }
 
+Missing missing_for(const gap::UntestedDecoding& found) {
+  return {fmt::format("Only the prompts were compared: the other side has none of the tokens that "
+                      "the {} side went on to decode",
+                      kSideNames[found.side]),
+          "Have one side score the tokens that the other has sampled, or sample greedily on both."};
+}
+
 Missing missing_for(const gap::ResultsInOtherOrder& /*found*/) {
   return {"The sharded side has the right results, but not in the order of its requests",
           "Check the indices that pick each request's last token."};

@@ -137,8 +137,12 @@ class Evidence(Case):
             self.check("zero-gradients", 4)["missing"][0]["what"], "Every gradient is zero"
         )
 
-    def test_layers_without_a_partner_are_missing_unless_they_were_left_out(self):
-        self.assertIn("rename", self.check("renamed", 4)["missing"][0]["remedy"])
+    def test_a_layer_with_another_name_is_paired_by_its_values(self):
+        mapping = self.check("renamed", 0)["step"]["mapping"]
+        pairs = [(*each["unsharded"], *each["sharded"]) for each in mapping]
+        self.assertIn(("layers.3.weight", "head.weight"), pairs)
+
+    def test_layers_that_were_left_out_are_not_missing(self):
         self.assertEqual(self.check("only", 0)["coverage"]["modules"], {"compared": 2, "total": 2})
 
     def test_gradients_of_a_reentrant_checkpoint_are_compared(self):

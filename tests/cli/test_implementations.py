@@ -14,7 +14,7 @@ class Implementations(CapturedJobs):
         return self.check(self.folder_of(case))["step"]
 
     def test_every_case_gets_its_verdict_place_and_cause(self):
-        self.assert_every_answer(35)
+        self.assert_every_answer(47)
 
     def test_the_mapping_says_how_each_weight_is_laid_out(self):
         mapping = self.step_of("engine_with_experts-ok")["mapping"]

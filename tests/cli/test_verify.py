@@ -97,6 +97,10 @@ class Following(Verifying):
                 "noisy_rows.py", adjusted(self.verify(command("noisy_rows", case)))["draws"]
             )
 
+    def test_a_batch_that_is_broadcast_counts_once(self):
+        self.verify(command("shared_batch", "ok"))
+        self.verify(command("shared_batch", "own_targets"), status=1)
+
     def test_draws_hide_no_fault(self):
         self.assert_fault("noisy_rows", "same_noise", "duplicate-data", "randn_like")
 

@@ -87,7 +87,8 @@ class Cached(nn.Module):
     def forward(self, x, slots, whole):
         self.cache[slots] = self.project(x) / 3
         self.cache.index_copy_(0, slots + 5000, self.cache.index_select(0, slots) / 7)
-        return self.cache.sum(0) if whole else self.cache[slots + 5000].sum(0) + self.cache[7]
+        read = torch.index_select(self.cache, 0, slots + 5000, out=self.cache.new_zeros(3, 64))
+        return self.cache.sum(0) if whole else read.sum(0) + self.cache[7]
 
 
 @torch.no_grad()

@@ -24,11 +24,12 @@ def test_layers_builds_only_the_first_blocks_and_one_of_each_kind():
         "appended": ["0", "1", "4"],
         "sequential": ["0", "1"],
         "by_name": ["0", "1"],
+        "wrapped": ["0", "1", "3"],
         "encoder.layers": ["0", "1"],
         "gemma.model.layers": ["0", "1", "3"],
         "experts": 4,
-        "allocated": 9,
-        "places": [0, 1, 4],
+        "allocated": 15,
+        "places": [-1, 0, 1, 4],
     }
     adjusted = {each["what"]: each["detail"] for each in json.loads(done.stdout)["adjusted"]}
     assert "appended has only blocks 0, 1, 4 of its 7" in adjusted["layers"]

@@ -211,6 +211,11 @@ struct Distribution {
   double factor = 0;  // on the logits, or 0 if that is not all that was done to the largest
   Index kept = 0;     // tokens that can be drawn
   double top = 0;     // the log-probability of the likeliest
+  double moment = 0;  // the mean of the cosine of the token's id
+
+  [[nodiscard]] double distance(const Distribution& other) const {
+    return std::max(std::abs(top - other.top), std::abs(moment - other.moment));
+  }
 };
 
 // A row in which a router's real values chose other experts than their twins.

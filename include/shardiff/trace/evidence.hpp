@@ -426,6 +426,9 @@ struct OtherNorm {};
 struct OtherPrompts {
   Index sequences;
 };
+struct UntestedDecoding {
+  std::size_t side;
+};
 struct ResultsInOtherOrder {};
 struct PairedInOrder {
   std::string name;
@@ -438,14 +441,15 @@ struct PartAtAllowed {
   StepCause cause;
 };
 
-using Any = std::variant<OtherStepCount, NonFinite, OtherData, MoreData, RandomNumbers,
-                         ChangedChoice, FusedAttention, OneSidedUpdate, ZeroGradients,
-                         NothingCompared, OneSidedResults, UnmatchedOutputs, UnpairedParameters,
-                         OtherSizes, Unread, OutsideModel, PartAtAllowed, Missing, Unseeded,
-                         WeakTests, WithinNoise, NoUpdate, BlockedGradients, UnknownShardOrder,
-                         NeverReduced, IdleOptimizer, SkippedStep, RanEagerly, OtherNorm,
-                         PartialOutputs, NotFollowed, GuessedLayouts, SkippedSteps, PlainRunDiffers,
-                         OffForm, WeakForms, OtherPrompts, ResultsInOtherOrder, PairedInOrder>;
+using Any =
+    std::variant<OtherStepCount, NonFinite, OtherData, MoreData, RandomNumbers, ChangedChoice,
+                 FusedAttention, OneSidedUpdate, ZeroGradients, NothingCompared, OneSidedResults,
+                 UnmatchedOutputs, UnpairedParameters, OtherSizes, Unread, OutsideModel,
+                 PartAtAllowed, Missing, Unseeded, WeakTests, WithinNoise, NoUpdate,
+                 BlockedGradients, UnknownShardOrder, NeverReduced, IdleOptimizer, SkippedStep,
+                 RanEagerly, OtherNorm, PartialOutputs, NotFollowed, GuessedLayouts, SkippedSteps,
+                 PlainRunDiffers, OffForm, WeakForms, OtherPrompts, UntestedDecoding,
+                 ResultsInOtherOrder, PairedInOrder>;
 
 }  // namespace gap
 

@@ -131,7 +131,8 @@ struct SharedTokens {
   Index shared = 0;
   Index results = 0;  // of those, the ones for which both sides return something
   std::array<Index, 2> own{};
-  Index lacking_sequences = 0;  // of the reference's
+  Index lacking_sequences = 0;          // of the reference's
+  std::array<bool, 2> lacks_decoded{};  // a side decodes, and none of those tokens is shared
 };
 
 enum class OperatorKind : std::uint8_t {

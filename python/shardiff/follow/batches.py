@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pickle
 import threading
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
+import torch.distributed as dist
+from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
 from shardiff.compat import LOADER_COLLATE, LoaderIterator, unobserved
@@ -57,6 +59,8 @@ class Batches:
         self.data_sets: dict[int, tuple[int, Any]] = {}  # by id, numbered as they come
         self.epochs: Counter[int] = Counter()
         self.threads_loading: list[int] = []
+        # A loader may be a few batches ahead. Each has its stream and its number.
+        self.latest: deque[tuple[str, int, Any]] = deque(maxlen=4)
 
     def is_loading(self) -> bool:
         return threading.get_ident() in self.threads_loading
@@ -77,6 +81,7 @@ class Batches:
         wrap(DataLoader, "__len__", self.length)
         wrap(LoaderIterator, "__init__", self.make_iterator)
         wrap(LoaderIterator, "__next__", self.next_batch)
+        wrap(dist, "broadcast", self.broadcast)
 
     def number_of(self, loader: Any) -> int:
         """Frameworks build a loader again around its data set, or around a shard of that."""
@@ -129,7 +134,23 @@ class Batches:
         finally:
             if epoch and is_outermost and self.trail.leads:
                 with suppress(*UNPICKLABLE):
-                    self.trail.leave(epoch.stream, batch)
+                    number = self.trail.next_number(epoch.stream)
+                    self.trail.leave(epoch.stream, batch, number)
+                    self.latest.append((epoch.stream, number, batch and batch.collated))
+
+    def broadcast(self, original: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """A rank whose batch is overwritten, as in a tensor-parallel group, has none of its own."""
+        source = args[0] if args else kwargs.get("src")
+        if source is None and kwargs.get("group_src") is not None:
+            group = kwargs.get("group") or dist.group.WORLD
+            source = dist.get_process_group_ranks(group)[kwargs["group_src"]]
+        if self.trail.leads and source != dist.get_rank() and tensor.numel() > 1:
+            with unobserved():
+                for stream, number, collated in self.latest:
+                    alike = [t for _, t in named_tensors(collated) if t.shape == tensor.shape]
+                    if any(are_equal(each.cpu(), tensor.cpu()) for each in alike):
+                        self.trail.leave(stream, None, number)
+        return original(tensor, *args, **kwargs)
 
     def shares(self, stream: str, number: int) -> Items:
         items = self.trail.items(stream, number)

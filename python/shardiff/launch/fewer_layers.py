@@ -19,12 +19,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
 
 from shardiff.compat import children_of, tree_leaves, tree_map
 
 # Modules that a loop builds side by side, and not one on top of another.
 SIDE_BY_SIDE = re.compile(r"Expert|Head|MLP|Mlp|FFN|FeedForward|MoE|Moe|Mixture")
-LEFT_OUT = "_shardiff_left_out"  # a mark on a block, and the names of those on a container
+SWITCHES = re.compile(r"window|^(use|is|has)_")  # settings that may be numbers
+LEFT_OUT = "_shardiff_left_out"  # the names of those blocks, on their container
+BUILD = "_shardiff_build"  # on a block that was left out: what would build it after all
 CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 Loop = tuple[FrameType, int]
@@ -70,7 +73,7 @@ def kind_of(block: nn.Module) -> tuple[Any, ...]:
 
     def settings(module: nn.Module) -> Iterator[str]:
         for name, value in vars(module).items():
-            if isinstance(value, (bool, str, type(None))) or "window" in name:
+            if isinstance(value, (bool, str, type(None))) or SWITCHES.search(name):
                 yield name + re.sub(r"\d+" if isinstance(value, str) else "$^", "", repr(value))
 
     return tuple(
@@ -140,6 +143,17 @@ class ShortList(nn.ModuleList):
         blocks = self.in_place()[index]
         return list(self.without_end(blocks)) if isinstance(index, slice) else blocks
 
+    def __setitem__(self, index: int, module: nn.Module) -> None:
+        """A loop that wraps each block may have counted only those that it was given."""
+        kept = children_of(self)
+        inside = [name for name, block in kept.items() if any(block is m for m in module.modules())]
+        name = inside[0] if inside else str(range(len(self.in_place()))[index])
+        if name in kept:
+            setattr(self, name, module)
+
+    def __len__(self) -> int:
+        return max(map(int, children_of(self)), default=-1) + 1
+
     def __iter__(self) -> Iterator[Any]:
         return self.without_end(self.in_place())
 
@@ -187,6 +201,7 @@ class FewerLayers:
         self.wanted = wanted
         self.stacks: dict[Loop, Stack] = {}
         self.wrapped: set[type] = set()
+        self.is_on_trial = False  # a block is being built on the meta device
 
     def install(self) -> None:
         if FewerLayers.installed:  # in a rank that was forked
@@ -212,10 +227,16 @@ class FewerLayers:
             stack = self.stack_at(sys._getframe(1)) if is_block(original) and not args else None
             if stack is None or stack.keeps(original):
                 return deepcopy(original, *args, **kwargs)
-            return marked(nn.Module())
+            return marked(nn.Module(), lambda: deepcopy(original))
 
+        register_module_module_registration_hook(self.build_after_all)
         nn.Module.__new__ = staticmethod(new)  # type: ignore[method-assign]
         nn.Module.add_module, copy.deepcopy = add, copied  # type: ignore[method-assign, assignment]
+
+    def build_after_all(self, _owner: nn.Module, _name: str, module: Any) -> Any:
+        """Only a container can do without a block. Any other owner gets a real one."""
+        build = None if module is None or self.is_on_trial else vars(module).get(BUILD)
+        return build and build()
 
     def stack_at(self, frame: FrameType) -> Stack | None:
         loop = loop_around(frame)
@@ -227,15 +248,25 @@ class FewerLayers:
     def constructor_for(self, cls: type, original: Callable[..., None]) -> Callable[..., None]:
         @wraps(original)
         def construct(module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
-            stack = self.stack_at(sys._getframe(1)) if type(module) is cls else None
-            if stack is not None and len(stack.kinds) >= stack.wanted:
-                with torch.device("meta"):
-                    original(module, *args, **kwargs)
-                if is_block(module) and kind_of(module) in stack.kinds:
-                    marked(module.to("meta"))
-                    return
+            def build() -> nn.Module:
                 vars(module).clear()
-            original(module, *args, **kwargs)
+                original(module, *args, **kwargs)
+                return module
+
+            stack = self.stack_at(sys._getframe(1)) if type(module) is cls else None
+            if stack is None or len(stack.kinds) < stack.wanted:
+                original(module, *args, **kwargs)
+            else:
+                was_on_trial, self.is_on_trial = self.is_on_trial, True
+                try:
+                    with torch.device("meta"):
+                        build()
+                finally:
+                    self.is_on_trial = was_on_trial
+                if is_block(module) and kind_of(module) in stack.kinds:
+                    marked(module.to("meta"), build)
+                    return
+                build()
             if stack is not None and is_block(module):
                 stack.keeps(module)
 
@@ -250,15 +281,15 @@ class FewerLayers:
             name = str(
                 max(int(name), len(children_of(container)) + len(vars(container).get(LEFT_OUT, ())))
             )
-        if module is not None and vars(module).get(LEFT_OUT) is True:
+        if module is not None and BUILD in vars(module):
             return leave_out(container, name)
         if isinstance(container, ShortList):
             watch_results(container, module)
         return original(container, name, module)  # type: ignore[no-any-return]
 
 
-def marked(block: nn.Module) -> nn.Module:
-    vars(block)[LEFT_OUT] = True
+def marked(block: nn.Module, build: Callable[[], nn.Module]) -> nn.Module:
+    vars(block)[BUILD] = build
     return block
 
 

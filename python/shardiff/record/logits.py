@@ -86,7 +86,9 @@ class LogitsRecorder:
             largest = run.topk(3).values
             # Some samplers hide a token with a huge number, and not with minus infinity.
             kept = (run > largest[:, :1] - 5e3).sum(1, keepdim=True)
-            parts.append(torch.cat([largest, kept, largest[:, :1] - run.logsumexp(1, True)], 1))
+            top = largest[:, :1] - run.logsumexp(1, True)
+            ids = torch.arange(run.shape[1], dtype=run.dtype, device=run.device)
+            parts.append(torch.cat([largest, kept, top, run.softmax(1) @ ids.cos()[:, None]], 1))
         self.distributions.append((node, is_log, len(self.logits), torch.cat(parts)))
 
     def distribution_rows(self) -> list[list[float]]:
@@ -98,7 +100,7 @@ class LogitsRecorder:
             for number in range(indexed, before):
                 known |= {spacing_of(row): (number, i) for i, row in enumerate(largest[number])}
             indexed = before
-            for i, (*own, kept, top) in enumerate(rows.tolist()):
+            for i, (*own, kept, top, moment) in enumerate(rows.tolist()):
                 in_place = (before - 1, i) if len(rows) == len(largest[before - 1]) else None
                 place = known.get(spacing_of(own), in_place)
                 if place is None or not math.isfinite(top):
@@ -107,7 +109,8 @@ class LogitsRecorder:
                 span = logits[0] - logits[last]
                 is_scaled = last < 2 or spacing_of(own) == spacing_of(logits)
                 factor = (own[0] - own[last]) / span if span > 0 and is_scaled else 0
-                found.append([node, is_log, self.logits[place[0]][0], place[1], factor, kept, top])
+                value = self.logits[place[0]][0]
+                found.append([node, is_log, value, place[1], factor, kept, top, moment])
         return found
 
     def contents(self) -> tuple[dict[str, Any], dict[str, Tensor]]:

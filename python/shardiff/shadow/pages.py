@@ -93,6 +93,7 @@ def run_indexed(name: str, self: PagedView, **named: Any) -> Any:
     else:
         index = (*[slice(None)] * (named["dim"] % len(self.shape)), named["index"].reshape(-1))
     if name in INDEXED_READS:
-        return self[index]
+        found = self[index]
+        return named["out"].resize_(found.shape).copy_(found) if "out" in named else found
     self[index] = named["values" if "values" in named else "source"]
     return self

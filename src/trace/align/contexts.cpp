@@ -109,7 +109,7 @@ class Contexts::RankReader {
         pass.runs.back().rows.push_back(last = row);
       }
     }
-    if (pass.shape.size() == 1 && positions.empty()) cut_by_tokens(pass);
+    if (pass.shape.size() == 1 && positions.empty() && !pass.runs.empty()) cut_by_tokens(pass);
   }
 
   // Padding on the left may come with no mask. It is one token, however often.
@@ -210,6 +210,7 @@ class Contexts::RankReader {
   void feed(Pass& pass, std::size_t run, Index context) {
     if (pass.runs[run].rows.size() > 1 && fed_ends_.contains(context))
       all_.contexts_[context].ends_chunk[side_] = true;
+    const bool goes_on = fed_ends_.contains(context);
     for (const Index row : pass.runs[run].rows) {
       const auto [child, is_new] =
           all_.children_.try_emplace({context, pass.tokens[row]}, all_.contexts_.size());
@@ -217,6 +218,7 @@ class Contexts::RankReader {
       if (is_new && is_first_) all_.by_token_.emplace(pass.tokens[row], child->second);
       pass.contexts[row] = context = child->second;
       all_.contexts_[context].is_fed[side_] = true;
+      all_.contexts_[context].reads_cache[side_] |= goes_on;
     }
     // With no cache, each pass has the tokens of an earlier one and one more.
     all_.is_generating_ |= all_.contexts_[context].parent > kEmpty &&
@@ -248,7 +250,7 @@ Contexts::Contexts(const StepGraph& reference, const StepGraph& candidate)
   const auto decodes = [](const StepGraph* graph) {
     return std::ranges::any_of(graph->calls, [](const ModuleCall& call) {
       return has_tokens(call) &&
-             (call.positions ? call.positions->at(0) > 0
+             (call.positions ? call.positions->size() > 0 && call.positions->at(0) > 0
                              : call.tokens->shape().back() == 1 || call.tokens->dimensions() == 1);
     });
   };
@@ -293,6 +295,16 @@ bool Contexts::is_shared(Index context) const {
   return context >= 0 && contexts_[context].is_fed[0] && contexts_[context].is_fed[1];
 }
 
+bool Contexts::lacks_decoded(std::size_t side) const {
+  bool goes_on = false;
+  for (Index number = 0; number < std::ssize(contexts_); ++number) {
+    if (!contexts_[number].reads_cache[side]) continue;
+    if (is_shared(number)) return false;
+    goes_on = goes_on || is_shared(contexts_[number].parent);
+  }
+  return goes_on;
+}
+
 std::vector<Index> Contexts::contexts_of(const StepValue& value, const Pass& pass,
                                          std::size_t side) const {
   const Index rows = std::ssize(value.rows);
@@ -304,7 +316,7 @@ std::vector<Index> Contexts::contexts_of(const StepValue& value, const Pass& pas
   const bool is_batch_first = extent(0) == count || (extent(0) == batch && extent(1) == length);
   const bool is_batch_second = extent(0) == length && extent(1) == batch;
   const bool has_last_tokens = shape.size() == 3 && pass.shape.size() == 2 && shape[0] == batch &&
-                               batch > 1 && shape[1] < length;
+                               std::ssize(pass.runs) == batch && shape[1] < length;
   const bool are_all_shared =
       std::ranges::all_of(pass.contexts, [&](Index each) { return is_shared(each); });
   std::vector<Index> contexts(rows);
@@ -412,6 +424,8 @@ SharedTokens Contexts::keep_shared_rows(StepGraph& reference, StepGraph& candida
       tokens.own[side] += each.is_fed[side] && !each.is_fed[1 - side] ? 1 : 0;
     tokens.shared += each.is_fed[0] && each.is_fed[1] ? 1 : 0;
   }
+  for (const std::size_t side : {kReference, kCandidate})
+    tokens.lacks_decoded[side] = lacks_decoded(side);
   // Sequences may part where either side sampled or stopped, and not inside a prompt.
   for (Index last = 0; last < std::ssize(contexts_); ++last) {
     if (has_child[last] || !contexts_[last].is_fed[kReference]) continue;

@@ -25,6 +25,7 @@ class Contexts {
     Index parent;
     Index length;
     std::array<bool, 2> is_fed{};
+    std::array<bool, 2> reads_cache{};  // an earlier pass had the tokens before its run
     std::array<bool, 2> ends_run{};
     std::array<bool, 2> ends_chunk{};  // and a run of several tokens goes on from it
   };
@@ -46,6 +47,8 @@ class Contexts {
   class RankReader;
 
   [[nodiscard]] bool is_shared(Index context) const;
+  // Whether that side went on from a shared prompt, and only with tokens of its own.
+  [[nodiscard]] bool lacks_decoded(std::size_t side) const;
   [[nodiscard]] std::vector<Index> contexts_of(const StepValue& value, const Pass& pass,
                                                std::size_t side) const;
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <ranges>
 
 #include "../context.hpp"
@@ -228,36 +229,69 @@ class TensorPairing {
     const TensorSlot& own = own_[number];
     const auto is_result = [](const TensorSlot& each) { return each.is_result; };
     if (const Index best = best_found(number, is_result); best >= 0) return best;
-    // The candidate may return fewer things.
-    const auto last = std::ranges::find_if(theirs_ | std::views::reverse, is_result);
     std::set<Index> claimed;
     for (std::size_t other = 0; other < own_.size(); ++other)
       claimed.insert(own_[other].is_result ? best_found(other, is_result) : -1);
-    if (last != theirs_.rend() && claimed.contains(theirs_.rend() - last - 1))
-      return tensor_for(number);
     const auto is_as_wide = [&](const TensorSlot& each) {
       return each.is_result && each.width == own.width;
     };
-    if (own.width == 1 || &*std::ranges::find_if(own_, is_as_wide) != &own) return -1;
     const auto is_wider = [&](const TensorSlot& each) {
       return each.is_result && each.width > own.width;
     };
+    const bool is_main = own.width > 1 && &*std::ranges::find_if(own_, is_as_wide) == &own &&
+                         std::ranges::none_of(own_, is_wider);
     Index best = -1;
-    for (Index other = 0; other < std::ssize(theirs_) && std::ranges::none_of(own_, is_wider);
-         ++other) {
+    for (Index other = 0; is_main && other < std::ssize(theirs_); ++other) {
       const TensorSlot& theirs = theirs_[other];
-      if (theirs.is_result && may_make(theirs, own) &&
+      if (theirs.is_result && !claimed.contains(other) && may_make(theirs, own) &&
           (best < 0 || theirs.width == own.width || theirs_[best].width != own.width))
         best = other;
     }
-    return best >= 0 && is_softmax(theirs_[best]) ? tensor_for(number) : best;
+    if (best >= 0) return softmax_node(best) < 0 ? best : logits_under(best, tensor_for(number));
+    // The candidate may return fewer things.
+    const auto last = std::ranges::find_if(theirs_ | std::views::reverse, is_result);
+    const bool has_no_more = last != theirs_.rend() && claimed.contains(theirs_.rend() - last - 1);
+    return has_no_more ? tensor_for(number) : -1;
   }
 
-  [[nodiscard]] bool is_softmax(const TensorSlot& slot) const {
-    const auto makers = operators_before(candidate_, candidate_.values[slot.values.front()].node);
-    return std::ranges::any_of(makers, [&](Index node) {
-      return candidate_.operators[candidate_.nodes[node].name].ends_with("softmax");
-    });
+  [[nodiscard]] const StepValue& first_of(Index slot) const {
+    return candidate_.values[theirs_[slot].values.front()];
+  }
+  [[nodiscard]] const std::string& operator_at(Index node) const {
+    return candidate_.operators[candidate_.nodes[node].name];
+  }
+  // The operator that made a node's values, before any cast.
+  [[nodiscard]] Index maker_of(Index node) const {
+    for (auto makers = operators_before(candidate_, node); makers.size() == 1;
+         makers = operators_before(candidate_, makers.front())) {
+      if (operator_at(makers.front()) != "aten::_to_copy") return makers.front();
+    }
+    return -1;
+  }
+  [[nodiscard]] Index softmax_node(Index slot) const {
+    const Index maker = maker_of(first_of(slot).node);
+    return maker >= 0 && operator_at(maker).ends_with("softmax") ? maker : -1;
+  }
+
+  // That slot, if the result is its softmax over each row and nothing more. Otherwise -1.
+  [[nodiscard]] Index logits_under(Index result, Index logits) const {
+    const Index softmax = softmax_node(result);
+    if (logits < 0 || maker_of(softmax) != maker_of(first_of(logits).node)) return -1;
+    const auto width = static_cast<double>(theirs_[result].width);
+    const auto is_of_row = [&](const RowSums& made, const RowSums& given) {
+      const auto sum_of = [](const RowSums& row) {
+        return std::accumulate(row.by_column.begin(), row.by_column.end(), 0.0);
+      };
+      if (!operator_at(softmax).ends_with("log_softmax"))
+        return std::abs(sum_of(made) - 1) <= kCoarseNoise;
+      // It takes one number from every element, which leaves their variance.
+      const auto variance_of = [&](const RowSums& row) {
+        return row.totals.squares - (sum_of(row) * sum_of(row) / width);
+      };
+      return std::abs(variance_of(made) - variance_of(given)) <= kSameSetting * made.totals.squares;
+    };
+    return std::ranges::equal(first_of(result).rows, first_of(logits).rows, is_of_row) ? logits
+                                                                                       : -1;
   }
 
   void rewrite() {

@@ -88,6 +88,8 @@ void add_coverage(const Matcher& matcher, const Starts& starts, const StepOption
   if (judgement.tokens && judgement.tokens->lacking_sequences > 0 && !judgement.fault)
     judgement.gaps.emplace_back(gap::OtherPrompts{judgement.tokens->lacking_sequences});
   for (const std::size_t side : {kReference, kCandidate}) {
+    if (judgement.tokens && judgement.tokens->lacks_decoded[side] && !judgement.fault)
+      judgement.gaps.emplace_back(gap::UntestedDecoding{side});
     if (matcher.side(side).has_cached_prefix)
       judgement.remarks.emplace_back(remark::CachedPrefix{side});
   }

@@ -110,8 +110,8 @@ std::optional<StepFault> judge_distributions(const Matcher& matcher,
     double least = HUGE_VAL;
     for (const Distribution* own : logs[kReference]) {
       for (const Distribution* theirs : logs[kCandidate]) {
-        if (!(std::abs(own->top - theirs->top) < least)) continue;
-        least = std::abs(own->top - theirs->top);
+        if (!(own->distance(*theirs) < least)) continue;
+        least = own->distance(*theirs);
         nearest = {own, theirs};
       }
     }

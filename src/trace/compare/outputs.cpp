@@ -221,7 +221,11 @@ class OutputTest {
       if (outer.role == grad_input) test_input_gradient(number);
       if (outer.role == output) test_output(number);
     }
-    if (ends_.empty() && !has_trained_) lacking_.insert(lacking_.end(), own_.begin(), own_.end());
+    if (ends_.empty() && !has_trained_) {
+      lacking_.insert(lacking_.end(), own_.begin(), own_.end());
+    } else if (lacking_.empty() && unshared_logits_.first > widest_compared_) {
+      lacking_.push_back(unshared_logits_.second);
+    }
     if (!lacking_.empty()) judgement_.gaps.emplace_back(gap::UnmatchedOutputs{lacking_});
     if (is_in_other_order_) judgement_.gaps.emplace_back(gap::ResultsInOtherOrder{});
     if (!partial_.empty()) judgement_.gaps.emplace_back(gap::PartialOutputs{partial_});
@@ -369,12 +373,38 @@ class OutputTest {
     return false;
   }
 
+  // The candidate's logits that are nowhere among the reference's. A token that it has twice may be
+  // right only once.
+  enum class StrayRows : std::uint8_t { none, of_no_known_token, of_its_tokens };
+  [[nodiscard]] StrayRows stray_rows(Index value) const {
+    const StepValue& own = graph_.values[value];
+    StrayRows found = StrayRows::none;
+    if (!graph_.has_contexts || own.logits.empty() || !matcher_.match_of(value).comparable)
+      return found;
+    const std::set<Index> contexts(own.contexts.begin(), own.contexts.end());
+    for (const auto& [other, rows] : matcher_.unmatched_rows_of(value)) {
+      const StepValue& theirs = matcher_.candidate.values[other];
+      for (const Index row : theirs.slot == own.slot ? std::span(rows) : std::span<const Index>{}) {
+        const Index context = theirs.contexts[row];
+        if (context >= 0 && contexts.contains(context)) return StrayRows::of_its_tokens;
+        if (context == StepValue::kSomeContext) found = StrayRows::of_no_known_token;
+      }
+    }
+    return found;
+  }
+
   void test_output(Index number) {
     const Index value = comparable_copy_of(matcher_, number);
     const Match& match = matcher_.match_of(value);
     const std::string name = tensor_name(graph_, graph_.values[number]);
     // An engine returns its logits, and for some of the tokens only.
     const bool is_extra = graph_.has_contexts && match.found == 0 && match.missing.empty();
+    const Index width = graph_.values[number].width();
+    if (!graph_.values[number].logits.empty() && (is_extra || !match.comparable))
+      unshared_logits_ = std::max(unshared_logits_, {has_trained_ ? 0 : width, name});
+    const StrayRows strays = stray_rows(value);
+    if (strays == StrayRows::of_no_known_token && std::ranges::count(lacking_, name) == 0)
+      lacking_.push_back(name);
     if (is_extra) return own_.push_back(name);
     if (graph_.has_contexts && match.missing.empty() && has_other_order(matcher_, value))
       is_in_other_order_ = true;
@@ -382,7 +412,8 @@ class OutputTest {
     const bool is_own = is_of_own_share(value) || has_own_statistics(value);
     const bool is_wrong =
         match.comparable &&
-        (statuses_.has_wrong_copy(value) || (match.found > 0 && !match.has_factor(1)) ||
+        (statuses_.has_wrong_copy(value) || strays == StrayRows::of_its_tokens ||
+         (match.found > 0 && !match.has_factor(1)) ||
          (lacks_rows ? has_own_unmatched_rows(value) || returns_other_token(matcher_, value)
                      : match.missing.empty() && has_moved_rows(matcher_, value)));
     if ((!match.comparable || lacks_rows) && !is_own && test_in_any_shape(value)) return;
@@ -393,10 +424,11 @@ class OutputTest {
       return;
     }
     EndComparison& comparison = ends_.emplace_back(describe_output(matcher_, value));
+    widest_compared_ = std::max(widest_compared_, width);
+    const bool has_wrong_copy =
+        statuses_.has_wrong_copy(value) || strays == StrayRows::of_its_tokens;
     if (is_wrong)
-      return add_fault(value,
-                       !lacks_rows && match.has_factor(1) && !statuses_.has_wrong_copy(value),
-                       comparison);
+      return add_fault(value, !lacks_rows && match.has_factor(1) && !has_wrong_copy, comparison);
     if (!is_own) test_partial_sum(value, comparison);
   }
 
@@ -417,6 +449,9 @@ class OutputTest {
   NodeLists users_;  // of the candidate's nodes
   Ends ends_;
   bool is_in_other_order_ = false;
+  Index widest_compared_ = 0;
+  std::pair<Index, std::string>
+      unshared_logits_;  // the widest, which no narrower result stands for
   Strings lacking_;
   Strings partial_;
   Strings own_;  // that the ranks have in a form of their own, or not at all

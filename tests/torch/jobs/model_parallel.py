@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.nn.functional as differentiable
 import torch.nn.functional as F
-from ranks import CORRECT, SumBackward, SumForward, defect, inconclusive, job, sum_gradients
+from ranks import CORRECT, SumBackward, SumForward, defect, job, sum_gradients
 from torch import nn
 
 
@@ -59,7 +59,7 @@ class Gated(nn.Module):
     compact_tiny_scale=defect("2"),
     other_weight=defect("2.down", "inputs-differ"),
     reversed_bias_gradient=defect("2.up", "shard-order"),
-    renamed=inconclusive("capture only"),
+    renamed=CORRECT,
 )
 def gated_mlp(run):
     """A fused gate and value, with 50 features each on 3 ranks."""
