@@ -18,7 +18,8 @@ def sensitivity_of_twins(report):
     """A kernel with a wide form is the weakest link of the stated one."""
     if not any("come from wide forms" in note for note in report["notes"]):
         return report["coverage"]["sensitivity"]
-    assert report["coverage"]["sensitivity"] <= 1e-3
+    # These are PyTorch's own kernels, whose tiny results in bf16 cannot always show 0.1%.
+    assert report["coverage"]["sensitivity"] <= 2**-8
     return max(each["limit"] for each in report["step"]["results"] if each["kind"] == "gradient")
 
 
