@@ -403,7 +403,10 @@ CauseWords words_for(const why::WrongTerms& found, Cause cause) {
           {{"factor", first}}};
 }
 
-CauseWords words_for(const why::ClipsByOwnNorm& /*found*/, Cause /*cause*/) {
+CauseWords words_for(const why::ClipsByOwnNorm& found, Cause /*cause*/) {
+  if (found.is_before_reduction)
+    return {"each rank clips its own gradients, before they are reduced",
+            "Reduce the gradients first, and then clip them."};
   return {"each rank clips by the norm of its own gradients",
           "All-reduce the squared norm over the ranks that hold other shards, and clip by the root "
           "of that."};

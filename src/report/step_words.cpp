@@ -494,6 +494,11 @@ std::string note_for(const remark::Any& remark) {
             "{}.",
             finding_for(found.cause).evidence);
       },
+      [](const remark::OnlyPrompts& /*found*/) {
+        return std::string(
+            "The two samplers part at their first token, so only the prompts were compared. To "
+            "test decoding too, sample greedily, or have one side score the other's tokens.");
+      },
       [](const remark::CachedPrefix& found) {
         return fmt::format(
             "The {} side used a prefix that it had cached before the capture, and that has no "

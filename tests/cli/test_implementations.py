@@ -14,7 +14,7 @@ class Implementations(CapturedJobs):
         return self.check(self.folder_of(case))["step"]
 
     def test_every_case_gets_its_verdict_place_and_cause(self):
-        self.assert_every_answer(47)
+        self.assert_every_answer(48)
 
     def test_the_mapping_says_how_each_weight_is_laid_out(self):
         mapping = self.step_of("engine_with_experts-ok")["mapping"]
@@ -30,6 +30,10 @@ class Implementations(CapturedJobs):
         self.assertEqual(self.step_of("engine-ok")["tokens"]["results"], 9)
         tokens = self.step_of("engine-ok_samples_part")["tokens"]
         self.assertEqual((tokens["results"], tokens["only_sharded"]), (8, 1))
+
+    def test_samplers_that_part_at_once_are_said_to_have_only_their_prompts_compared(self):
+        notes = self.check(self.folder_of("engine_results-ok_both_sample_other_tokens"))["notes"]
+        self.assertIn("only the prompts", " ".join(notes))
 
     def test_a_fault_has_a_line_on_each_side(self):
         source = self.check(self.folder_of("engine-halves_rotated"))["source"]

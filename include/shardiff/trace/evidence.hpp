@@ -198,7 +198,9 @@ struct WrongTerms {
   std::vector<std::pair<Origin, double>> weights;
   bool are_alike;
 };
-struct ClipsByOwnNorm {};
+struct ClipsByOwnNorm {
+  bool is_before_reduction = false;
+};
 struct NormCountsCopies {};
 struct OptimizerSettings {
   std::vector<OtherSetting> settings;
@@ -485,6 +487,7 @@ struct ReferenceLosesUpdates {
 struct OtherSampling {
   StepCause cause;
 };
+struct OnlyPrompts {};
 struct CachedPrefix {
   std::size_t side;
 };
@@ -497,7 +500,7 @@ struct OtherFormulas {
 
 using Any = std::variant<ExcusedError, OtherBuffers, OtherOutputs, RanEagerly, SameMasks,
                          BothRoundIntegers, ReferenceLosesUpdates, OtherFormulas, OwnChoices,
-                         HeldToForms, OtherSampling, CachedPrefix, OnlyForward>;
+                         HeldToForms, OtherSampling, OnlyPrompts, CachedPrefix, OnlyForward>;
 
 }  // namespace remark
 

@@ -133,6 +133,7 @@ struct SharedTokens {
   std::array<Index, 2> own{};
   Index lacking_sequences = 0;          // of the reference's
   std::array<bool, 2> lacks_decoded{};  // a side decodes, and none of those tokens is shared
+  bool both_sample = false;
 };
 
 enum class OperatorKind : std::uint8_t {

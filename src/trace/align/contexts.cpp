@@ -63,8 +63,8 @@ class Contexts::RankReader {
       // Beside a request that has parted, an equal token may be that one's by chance.
       const bool is_unsure = starts[run] && !kept_place_[run] && pass.runs[run].rows.size() == 1 &&
                              parted.contains(pass.runs[run].position);
+      if (is_unsure) starts[run] = unknown_prefix(length_of(starts[run].value_or(kEmpty)));
       if (!starts[run]) starts[run] = new_start(pass, run);
-      if (is_unsure) starts[run] = unknown_prefix(all_.contexts_[*starts[run]].length);
     }
     for (std::size_t run = 0; run < starts.size(); ++run)
       feed(pass, run, starts[run].value_or(kEmpty));
@@ -426,6 +426,15 @@ SharedTokens Contexts::keep_shared_rows(StepGraph& reference, StepGraph& candida
   }
   for (const std::size_t side : {kReference, kCandidate})
     tokens.lacks_decoded[side] = lacks_decoded(side);
+  std::array<std::set<Index>, 2> sampled_from;
+  for (const Context& each : contexts_) {
+    for (const std::size_t side : {kReference, kCandidate}) {
+      if (each.is_fed[side] && is_shared(each.parent) && contexts_[each.parent].ends_run[side])
+        sampled_from[side].insert(each.parent);
+    }
+  }
+  tokens.both_sample = std::ranges::any_of(
+      sampled_from[0], [&](Index each) { return sampled_from[1].contains(each); });
   // Sequences may part where either side sampled or stopped, and not inside a prompt.
   for (Index last = 0; last < std::ssize(contexts_); ++last) {
     if (has_child[last] || !contexts_[last].is_fed[kReference]) continue;

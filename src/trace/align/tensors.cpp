@@ -160,8 +160,8 @@ class TensorPairing {
       const auto hit = rows.index.find(key_of(*voters[i], ColumnOrder::same_columns, slot.width),
                                        (is_wide ? kSameTensor : kCoarseNoise) * size,
                                        slot.is_backward() ? std::nullopt : std::optional(1.0));
-      for (const Index own : hit ? rows.slots[hit->row] : std::vector<Index>{})
-        distances[own].push_back(hit->distance / size);
+      if (!hit) continue;
+      for (const Index own : rows.slots[hit->row]) distances[own].push_back(hit->distance / size);
     }
     for (auto& [own, each] : distances) {
       std::ranges::sort(each);

@@ -54,6 +54,18 @@ std::optional<StepFault> local_clip_fault(const DiagnosisContext& context, doubl
   return fault;
 }
 
+// The ranks clipped by other factors, and yet end with equal gradients. So a reduction came later.
+bool clips_before_reducing(const DiagnosisContext& context, const Culprit& culprit) {
+  if (culprit.mismatch() == nullptr || !culprit.mismatch()->replicas_differ) return false;
+  const EndResult& gradient = culprit.end->result;
+  const auto pair = context.wholes(context.parameter(gradient.name), ShardSummary::Kind::gradient,
+                                   context.step, false);
+  std::set<double> factors;
+  for (const auto& each : pair[1].held) factors.insert(each.piece->clip);
+  return factors.size() > 1 &&
+         equal_classes(pair[1], 2 * gradient.limit * pair[0].size()).size() == 1;
+}
+
 }  // namespace
 
 StepFault clip_fault(const DiagnosisContext& context) {
@@ -104,6 +116,10 @@ std::optional<StepCause> clip_norm_cause(const DiagnosisContext& context, Culpri
 }
 
 std::optional<StepCause> unseen_clip_cause(const DiagnosisContext& context, Culprit& culprit) {
+  if (clips_before_reducing(context, culprit)) {
+    culprit.fault = clip_fault(context);
+    return StepCause{Cause::missing_reduction, Basis::recomputed, why::ClipsByOwnNorm{true}};
+  }
   const bool all_are_wrong = std::ranges::all_of(
       context.ends, [](const EndComparison& end) { return end.is_zero || end.is_wrong(); });
   if (auto own =

@@ -28,8 +28,10 @@ std::optional<StepFault> settings_fault(const DiagnosisContext& context,
   for (const auto& [name, own] : settings_of(context.matcher.reference, module)) {
     const double wanted = own.begin()->first;
     // Another implementation has its own word for it.
-    const auto same = std::ranges::find_if(
-        theirs, [&](const auto& each) { return is_epsilon(name) && is_epsilon(each.first); });
+    const auto same =
+        is_epsilon(name)
+            ? std::ranges::find_if(theirs, [](const auto& each) { return is_epsilon(each.first); })
+            : theirs.end();
     for (const auto& [number, ranks] :
          theirs.contains(name) || same == theirs.end() ? theirs[name] : same->second) {
       if (own.size() > 1 || std::abs(number - wanted) <= kSameSetting * std::abs(wanted)) continue;

@@ -78,6 +78,19 @@ void add_events(const Matcher& matcher, StepJudgement& judgement) {
   }
 }
 
+// Two samplers may part at once. A side that only scores was meant to have the other's tokens.
+void add_tokens(const SharedTokens& tokens, StepJudgement& judgement) {
+  if (tokens.lacking_sequences > 0)
+    judgement.gaps.emplace_back(gap::OtherPrompts{tokens.lacking_sequences});
+  if (!tokens.lacks_decoded[kReference] && !tokens.lacks_decoded[kCandidate]) return;
+  if (tokens.both_sample) {
+    judgement.remarks.emplace_back(remark::OnlyPrompts{});
+  } else {
+    const std::size_t side = tokens.lacks_decoded[kCandidate] ? kCandidate : kReference;
+    judgement.gaps.emplace_back(gap::UntestedDecoding{side});
+  }
+}
+
 }  // namespace
 
 void add_coverage(const Matcher& matcher, const Starts& starts, const StepOptions& options,
@@ -85,11 +98,8 @@ void add_coverage(const Matcher& matcher, const Starts& starts, const StepOption
   add_unpaired(starts, judgement);
   add_unread(matcher, judgement);
   add_events(matcher, judgement);
-  if (judgement.tokens && judgement.tokens->lacking_sequences > 0 && !judgement.fault)
-    judgement.gaps.emplace_back(gap::OtherPrompts{judgement.tokens->lacking_sequences});
+  if (judgement.tokens && !judgement.fault) add_tokens(*judgement.tokens, judgement);
   for (const std::size_t side : {kReference, kCandidate}) {
-    if (judgement.tokens && judgement.tokens->lacks_decoded[side] && !judgement.fault)
-      judgement.gaps.emplace_back(gap::UntestedDecoding{side});
     if (matcher.side(side).has_cached_prefix)
       judgement.remarks.emplace_back(remark::CachedPrefix{side});
   }

@@ -56,10 +56,10 @@ def serve(run, engine, tokens):
         engine(tokens[:, :4], 0, 1)
         for first in (4, 7):
             engine(tokens[:, first : first + 3], first, 2)
-    elif "twice" in run.case or run.has("stale_tokens"):
+    elif "twice" in run.case or "other_tokens" in run.case:
         engine(tokens[:, :4], 0, 1)
         for place in range(4, LENGTH):
-            engine(tokens[:, [3 if run.has("stale_tokens") else place]], place, 1)
+            engine(tokens[:, [3 if "other_tokens" in run.case else place]], place, 1)
     elif run.has("unlikely_tokens_exchanged"):
         logits = engine(tokens)
         least = logits.argsort()[..., :2]
@@ -76,6 +76,7 @@ def serve(run, engine, tokens):
     ok_twice=CORRECT,
     ok_softmax=CORRECT,
     ok_hidden=CORRECT,
+    ok_both_sample_other_tokens=CORRECT,
     drafts_without_cache=defect("*"),
     twice_and_one_wrong=defect("*"),
     hidden_and_wrong_logits=defect("model"),
@@ -83,7 +84,7 @@ def serve(run, engine, tokens):
     hidden_and_logits_outside=inconclusive("model/output"),
     softmax_over_tokens=inconclusive("returned nothing"),
     softmax_of_more=inconclusive("returned nothing"),
-    stale_tokens=inconclusive("Only the prompts were compared"),
+    decodes_other_tokens=inconclusive("Only the prompts were compared"),
 )
 @torch.no_grad()
 def engine_results(run):
@@ -94,6 +95,9 @@ def engine_results(run):
     with run.capture(engine if run.sharded else model):
         if run.sharded:
             serve(run, engine, tokens)
+        elif run.case == "ok_both_sample_other_tokens":
+            for end in range(4, LENGTH):
+                model(tokens[:, :end])
         elif "hidden" in run.case:
             model(tokens)
         else:

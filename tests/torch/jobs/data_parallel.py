@@ -131,6 +131,26 @@ def wrappers(run):
             optimizer.zero_grad()
 
 
+@job(2, ok=CORRECT, clipped_first=defect("clip", "missing-reduction", says="before they are"))
+def flat_reduction(run):
+    model, x, y = perceptron(run), run.randn(8, 12), torch.randint(5, (8,))
+    parameters = list(model.parameters())
+    optimizer = torch.optim.SGD(parameters, 0.1)
+    with run.capture(model):
+        F.cross_entropy(model(run.share(x)).float(), run.share(y)).backward()
+        if run.has("clipped_first"):
+            nn.utils.clip_grad_norm_(parameters, 0.1)
+        if run.sharded:
+            flat = torch.cat([each.grad.flatten() for each in parameters]) / run.world
+            dist.all_reduce(flat)
+            parts = flat.split([each.numel() for each in parameters])
+            for each, part in zip(parameters, parts, strict=True):
+                each.grad.copy_(part.view_as(each))
+        if not run.has("clipped_first"):
+            nn.utils.clip_grad_norm_(parameters, 0.1)
+        optimizer.step()
+
+
 class Towers(nn.Module):
     def __init__(self):
         super().__init__()
