@@ -18,8 +18,9 @@ def sensitivity_of_twins(report):
     """A kernel with a wide form is the weakest link of the stated one."""
     if not any("come from wide forms" in note for note in report["notes"]):
         return report["coverage"]["sensitivity"]
-    # These are PyTorch's own kernels, whose tiny results in bf16 cannot always show 0.1%.
-    assert report["coverage"]["sensitivity"] <= 2**-8
+    # A tiny recurrent layer has too few results in bf16 to show a factor of 0.1%.
+    is_recurrent = any("rnn" in note for note in report["notes"])
+    assert report["coverage"]["sensitivity"] <= (2**-7 if is_recurrent else 1e-3)
     return max(each["limit"] for each in report["step"]["results"] if each["kind"] == "gradient")
 
 

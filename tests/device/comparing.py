@@ -97,7 +97,9 @@ def assert_correct(is_random=False):
     lost, sensitivity = report["step"]["lost_twins"], report["coverage"]["sensitivity"]
     assert not lost, f"twins were lost: {lost}"
     has_forms = any("come from wide forms" in note for note in report["notes"])
-    assert sensitivity <= (1e-3 if has_forms else 1e-7)
+    # A tiny recurrent layer has too few results in bf16 to show a factor of 0.1%.
+    of_forms = 2**-7 if any("rnn" in note for note in report["notes"]) else 1e-3
+    assert sensitivity <= (of_forms if has_forms else 1e-7)
     drawn = events("random")
     assert bool(drawn) == is_random, f"random numbers were drawn by {drawn}"
 

@@ -96,6 +96,6 @@ def test_twins_that_wait_on_the_host_give_the_same_step(monkeypatch):
 
     def loss(x):
         targets = torch.arange(len(x), device=x.device) % 7
-        return torch.nn.functional.cross_entropy((x.sin() * x).float(), targets)
+        return torch.nn.functional.cross_entropy((x.sin() * x).float(), targets)[None]
 
     assert_same_function(loss, loss, (64, 40))
