@@ -62,7 +62,8 @@ class CapturedJobs(Case):
                 if name.endswith("-ok-float32"):
                     MANIFEST.validate(manifest_of(self.sides(name)[1] / "rank0.safetensors"))
                 self.assertLessEqual(len(text.splitlines()), SCREEN_LINES, text)
-                if "says" in want and "difference" in report["step"]["fault"]:
+                is_one_tensor = want.get("place") != "clip"  # which scales every gradient
+                if "says" in want and is_one_tensor and "difference" in report["step"]["fault"]:
                     tensor = re.escape(report["step"]["fault"]["tensor"].removesuffix(".grad"))
                     self.assertRegex(text, rf"(?m)^(> )?{tensor} ", "its table lacks that tensor")
 
