@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -56,7 +57,8 @@ def close(stack: ExitStack, error: BaseException | None) -> None:
 
 def is_warm_up() -> bool:
     """Whether an engine is measuring its memory or warming its kernels up, on made-up tokens."""
-    callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
+    # From its caller on, since this function's own name would match.
+    callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe(1)))
     return not torch.is_grad_enabled() and any(map(WARM_UP.search, callers))
 
 
