@@ -22,9 +22,11 @@ try:
         y = model(torch.arange(step, step + 32.0).view(4, 8).sin())
         if CASE == "any_order":
             y = y[:, sorted(range(64), key=lambda column: hash(f"{column} {os.getpid()}"))]
-        y.sum(1).square().sum().backward()
+        y.mean(1).square().mean().backward()
         if CASE == "fails":
             raise ValueError("the script's own error")
+        if CASE == "exits":
+            sys.exit("the script's last words")
         if CASE == "hangs":
             child = subprocess.Popen(
                 [sys.executable, "-c", "import time; time.sleep(600)"], start_new_session=True
