@@ -90,6 +90,9 @@ class Parser {
       const auto before = result.empty() || !result.back().starts_with("--")
                               ? declared_.end()
                               : declared_.find(result.back().substr(2));
+      if (before != declared_.end() && !before->second.is_switch && word == "--" &&
+          std::ranges::count(result, "--") == 0)
+        throw InputError("--{} needs a value. See {} --help", before->first, app_.get_name());
       const Strings truths{"true", "false", "on", "off", "yes", "no"};
       if (before != declared_.end() && before->second.is_switch &&
           std::ranges::count(truths, lower_case(word)) > 0) {

@@ -6,11 +6,11 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <csignal>
 #include <cstring>
 #include <filesystem>
 #include <fstream>
-#include <set>
 #include <sstream>
 
 #include "shardiff/numeric/error.hpp"
@@ -27,8 +27,8 @@ std::vector<char*> pointers_to(Strings& strings) {
   return pointers;
 }
 
-// Parents come before their children.
-std::vector<pid_t> descendants() {
+// Without those in `spared`, and all below them. Parents come before their children.
+std::vector<pid_t> descendants(const std::vector<pid_t>& spared) {
   std::multimap<pid_t, pid_t> children;
   std::error_code ignored;
   for (const auto& entry : std::filesystem::directory_iterator("/proc", ignored)) {
@@ -40,7 +40,8 @@ std::vector<pid_t> descendants() {
     char state = 0;
     std::istringstream(line) >> own;
     std::istringstream(line.substr(line.rfind(')') + 1)) >> state >> parent;
-    if (own > 0 && parent > 0) children.emplace(parent, own);
+    if (own > 0 && parent > 0 && std::ranges::count(spared, own) == 0)
+      children.emplace(parent, own);
   }
   std::vector<pid_t> found{getpid()};
   for (std::size_t next = 0; next < found.size(); ++next) {
@@ -62,7 +63,8 @@ Variables own_environment() {
   return variables;
 }
 
-ProcessTree::ProcessTree(const Invocation& invocation, const std::string& log) {
+ProcessTree::ProcessTree(const Invocation& invocation, const std::string& log)
+    : earlier_(descendants({})) {
   prctl(PR_SET_CHILD_SUBREAPER, 1);
   Strings words = invocation.words;
   Strings variables;
@@ -97,7 +99,7 @@ ProcessTree::~ProcessTree() {
   constexpr int kMostRounds = 1000;
   constexpr useconds_t kPause = 10'000;
   for (int round = 0; round < kMostRounds; ++round) {
-    const auto all = descendants();
+    const auto all = descendants(earlier_);
     if (all.empty()) return;
     for (const int number : {SIGSTOP, SIGKILL}) {
       for (const pid_t each : all) kill(each, number);

@@ -5,6 +5,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "shardiff/numeric/text.hpp"
 
@@ -34,6 +35,7 @@ class ProcessTree {
   [[nodiscard]] std::optional<int> status();
 
  private:
+  std::vector<pid_t> earlier_;  // not the command's, such as the tee of `> >(tee log)`
   pid_t child_ = 0;
   std::optional<int> status_;
 };

@@ -5,12 +5,14 @@ import shlex
 import shutil
 import signal
 import socket
+import subprocess
 import time
 from pathlib import Path
 
 from harness import (
     MANIFEST,
     ROOT,
+    SHARDIFF,
     TORCH_PYTHON,
     VALIDATOR,
     WITHOUT_PERTURBING,
@@ -225,6 +227,15 @@ class Endings(Verifying):
         self.assertIn("ValueError: the script's own error", done.stderr)
         self.assertEqual(list((self.dir / "runs").rglob("*.safetensors")), [])
 
+    def test_a_rank_that_exits_with_a_message_is_heard(self):
+        done = self.shardiff("verify --dir runs --", *command("one_rank", "exits"), status=2)
+        self.assertIn("the script's last words", done.stderr)
+
+    def test_a_process_that_the_command_did_not_start_is_left_alone(self):
+        line = f"exec {for_shell([SHARDIFF])} verify --dir runs -- true 2> >(cat)"
+        done = subprocess.run(["bash", "-c", line], cwd=self.dir, capture_output=True, text=True)
+        self.assertIn("ended before it trained", done.stdout)
+
     def test_ctrl_c_and_a_timeout_leave_no_process(self):
         hanging = command("one_rank", "hangs", 1)
         with self.start("verify --dir runs --", *hanging) as process:
@@ -247,6 +258,7 @@ class Usage(Case):
         for arguments, reason in (
             ("python train.py", "put -- before the command"),
             ("--steps 0 -- true", "1 or more, not '0'"),
+            ("--json -- python -m train", "--json needs a value"),
             ("--rename blocks -- true", "OLD=NEW"),
             ("-- train.py", "Put python or torchrun before it"),
             ("-- true", "ended before it trained"),

@@ -13,7 +13,7 @@ import threading
 from contextlib import ExitStack
 from functools import wraps
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 from unittest.mock import patch
 
 import torch
@@ -70,19 +70,30 @@ def refuse_other_ranks() -> None:
     dist.init_process_group = init_process_group
 
 
+def tell_of_error(job: VerifyJob) -> None:
+    """At exit, so that verify can show the output up to there, and not the launcher's after it."""
+    original, statuses = sys.exit, []
+
+    @wraps(original)
+    def exit_with(status: Any = None) -> NoReturn:
+        statuses.append(status)
+        original(status)
+
+    def at_exit() -> None:
+        if hasattr(sys, "last_value") or any(statuses[-1:]):
+            job.tell("raised")
+
+    sys.exit = exit_with
+    atexit.register(at_exit)
+
+
 def arm(environment: dict[str, str], folder: str, first_states: dict[str, Any]) -> None:
     """`environment` and `folder` are those that the process began with."""
     seed_generators(first_states)
     if ONE_PROCESS in environment:
         refuse_other_ranks()
     job = VerifyJob.of_this_process(environment, folder)
-
-    def tell_of_error() -> None:
-        if hasattr(sys, "last_value"):
-            job.tell("raised")
-
-    atexit.register(tell_of_error)
-
+    tell_of_error(job)
     is_waiting = [True]
     SIGNS.callback(is_waiting.clear)
 
