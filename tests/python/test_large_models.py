@@ -8,6 +8,7 @@ import pytest
 import shardiff
 import torch
 from shardiff.record import layers, room
+from shardiff.record.flat_buffers import Run, find_runs
 from shardiff.shadow import flex
 from support import PASSES, ROOT, call, report
 from torch import nn
@@ -61,6 +62,20 @@ def test_past_the_budget_a_layer_is_sampled_and_still_judged(monkeypatch, last):
     assert Path("full/rank0.safetensors").stat().st_size < 2 << 20
     assert "only a sample of each kind" in " ".join(found["notes"])
     assert report("check", "full")["verdict"] == "inconclusive"
+
+
+def test_a_narrow_head_takes_little_of_the_budget(monkeypatch):
+    monkeypatch.setattr(layers, "WHOLE_BYTES", 1 << 20)
+    model = nn.Sequential(nn.Linear(128, 1))
+    with shardiff.capture(model, "full"):
+        model(torch.randn(100, 128)).square().sum().backward()
+    assert report("check", "full")["verdict"] in PASSES
+
+
+def test_parameters_are_found_past_long_padding_in_a_flat_buffer():
+    first, second, gap = torch.arange(1.0, 6), torch.tensor([0.0, 0, 7, 8]), 1_000_000
+    flat = torch.cat([first, torch.zeros(gap), second, torch.zeros(gap)])
+    assert find_runs(flat, [first, second]) == [Run(0, 0, 0, 5), Run(1, 0, 5 + gap, 4)]
 
 
 class Flexible(nn.Module):

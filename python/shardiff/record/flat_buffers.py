@@ -26,6 +26,11 @@ def same_values(flat: Tensor, parameter: Tensor) -> bool:
     return torch.equal(flat.to(parameter), parameter)
 
 
+def leading_zeros(flat: Tensor) -> int:
+    is_set, first = (flat != 0).max(0)
+    return int(first) if is_set else len(flat)
+
+
 def runs_at(flat: Tensor, position: int, parameters: list[Tensor], inside: bool) -> list[Run]:
     """The runs that begin at `position`: with a parameter's first element, or with any."""
     runs = []
@@ -47,6 +52,7 @@ def find_runs(flat: Tensor, parameters: list[Tensor]) -> list[Run] | None:
     """None unless the flat tensor is, apart from zeros, made of runs that are beyond doubt."""
     found: list[Run] = []
     position = 0
+    most_zeros = max((leading_zeros(each) for each in parameters if each.any()), default=0)
     while position < len(flat):
         runs = runs_at(flat, position, parameters, inside=False)
         if not runs and not found:  # a partition may begin in the middle of a parameter
@@ -57,8 +63,9 @@ def find_runs(flat: Tensor, parameters: list[Tensor]) -> list[Run] | None:
             found += longest
             position += longest[0].count
         elif flat[position] == 0:
-            position += 1
-            position += 0 if flat[position:].any() else len(flat)
+            # No run begins further before the next value than a parameter has zeros at its start.
+            zeros = leading_zeros(flat[position:])
+            position += zeros if position + zeros == len(flat) else max(1, zeros - most_zeros)
         else:
             return None
     return found

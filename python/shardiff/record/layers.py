@@ -161,8 +161,10 @@ class LayerRecorder(TorchFunctionMode):
         # Its input, its output and its weight, and their gradients.
         weight = getattr(module, "weight", None) if weight is None else weight
         own = local_part(weight) if isinstance(weight, Tensor) else x[..., :0]
-        widths = own.shape if own.dim() == 2 else (1, 1)
-        size = 2 * (own.nbytes + local_part(x).nbytes * sum(widths) // max(min(widths), 1))
+        rows = local_part(x)
+        width = max(rows.shape[-1:].numel(), 1)
+        outputs = own.numel() // width if own.dim() == 2 else width
+        size = 2 * (own.nbytes + rows.nbytes * (width + outputs) // width)
         if size <= self.room:
             self.room -= size
         else:

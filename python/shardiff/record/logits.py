@@ -86,9 +86,10 @@ class LogitsRecorder:
             largest = run.topk(3).values
             # Some samplers hide a token with a huge number, and not with minus infinity.
             kept = (run > largest[:, :1] - 5e3).sum(1, keepdim=True)
-            top = largest[:, :1] - run.logsumexp(1, True)
+            shares = run.softmax(1)
+            top = shares.amax(1, True).log()
             ids = torch.arange(run.shape[1], dtype=run.dtype, device=run.device)
-            parts.append(torch.cat([largest, kept, top, run.softmax(1) @ ids.cos()[:, None]], 1))
+            parts.append(torch.cat([largest, kept, top, shares @ ids.cos()[:, None]], 1))
         self.distributions.append((node, is_log, len(self.logits), torch.cat(parts)))
 
     def distribution_rows(self) -> list[list[float]]:
