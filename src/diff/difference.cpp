@@ -208,20 +208,28 @@ void count_mismatches(const float* e, const float* a, const StoredPair& pair, Di
   offer_block(distances.data(), pair, out.mismatch_rel);
 }
 
-template <class Codec>
-void compare_block(const StoredPair& pair, Difference& out) {
+// Gives both sides to `fast`, or calls `plain` if one has NaN or infinity. Equal ones need neither.
+template <class Fast, class Plain>
+void with_finite_floats(const StoredPair& pair, Fast fast, Plain plain) {
   std::array<float, kDiffBlock> e;
   std::array<float, kDiffBlock> a;
   widen(pair.expected_dtype, pair.expected, pair.count, e.data());
   const bool finite = std::isfinite(largest_magnitude(e.data(), pair.count));
   if (finite && pair.same_bytes()) return;
   widen(pair.actual_dtype, pair.actual, pair.count, a.data());
-  if (!finite || !std::isfinite(largest_magnitude(a.data(), pair.count))) {
-    compare_plainly(pair, out);
-    return;
-  }
-  count_bit_differences<Codec>(e.data(), a.data(), pair, out);
-  count_mismatches<Codec>(e.data(), a.data(), pair, out);
+  if (!finite || !std::isfinite(largest_magnitude(a.data(), pair.count))) return plain();
+  fast(e.data(), a.data());
+}
+
+template <class Codec>
+void compare_block(const StoredPair& pair, Difference& out) {
+  with_finite_floats(
+      pair,
+      [&](const float* e, const float* a) {
+        count_bit_differences<Codec>(e, a, pair, out);
+        count_mismatches<Codec>(e, a, pair, out);
+      },
+      [&] { compare_plainly(pair, out); });
 }
 
 bool holds_nan(const StoredPair& pair) {
@@ -269,6 +277,18 @@ void append_difference(Difference& total, const Difference& next) {
   }
 }
 
+using Scratch = std::array<std::vector<std::byte>, 2>;
+
+// It may point into `scratch`.
+StoredPair run_of(const Tensor& expected, const Tensor& actual, Range run, Scratch& scratch) {
+  return {expected.dtype(),
+          actual.dtype(),
+          expected.bytes(run.begin, run.size, scratch[0]),
+          actual.bytes(run.begin, run.size, scratch[1]),
+          run.begin,
+          run.size};
+}
+
 Difference compare_in_runs(const Tensor& expected, const Tensor& actual, Tolerance tolerance,
                            void (*compare)(const StoredPair&, Difference&)) {
   Difference none;
@@ -284,14 +304,8 @@ Difference compare_in_runs(const Tensor& expected, const Tensor& actual, Toleran
     parallel_for(std::ssize(parts), [&](Index i) {
       const Index begin = (first + i) * kHashRun;
       const Index count = std::min(kHashRun, expected.size() - begin);
-      std::vector<std::byte> scratch_e;
-      std::vector<std::byte> scratch_a;
-      const StoredPair run{expected.dtype(),
-                           actual.dtype(),
-                           expected.bytes(begin, count, scratch_e),
-                           actual.bytes(begin, count, scratch_a),
-                           begin,
-                           count};
+      Scratch scratch;
+      const StoredPair run = run_of(expected, actual, {begin, count}, scratch);
       compare(run, parts[i]);
       expected_hashes[first + i] = hash_bytes(run.expected, count * bytes_of(expected.dtype()));
       const bool same = parts[i].different == 0 && expected.dtype() == actual.dtype();
@@ -320,22 +334,16 @@ void flag_plainly(const StoredPair& pair, std::optional<Tolerance> tolerance, ch
 
 template <class Codec>
 void flag_block(const StoredPair& pair, std::optional<Tolerance> tolerance, char* flags) {
-  std::array<float, kDiffBlock> e;
-  std::array<float, kDiffBlock> a;
-  widen(pair.expected_dtype, pair.expected, pair.count, e.data());
-  const bool finite = std::isfinite(largest_magnitude(e.data(), pair.count));
-  if (finite && pair.same_bytes()) return;
-  widen(pair.actual_dtype, pair.actual, pair.count, a.data());
-  const Index count = pair.count;
-  if (!finite || !std::isfinite(largest_magnitude(a.data(), count))) {
-    flag_plainly(pair, tolerance, flags);
-  } else if (tolerance) {
-    const CloseTest<Codec> test(*tolerance);
-    for (Index i = 0; i < count; ++i) flags[i] = test.mismatch(e[i], a[i]) < 0 ? 0 : 1;
-  } else {
-    for (Index i = 0; i < count; ++i)
-      flags[i] = same_bits<std::int32_t>(e[i]) == same_bits<std::int32_t>(a[i]) ? 0 : 1;
-  }
+  const auto fast = [flags, tolerance, count = pair.count](const float* e, const float* a) {
+    if (tolerance) {
+      const CloseTest<Codec> test(*tolerance);
+      for (Index i = 0; i < count; ++i) flags[i] = test.mismatch(e[i], a[i]) < 0 ? 0 : 1;
+    } else {
+      for (Index i = 0; i < count; ++i)
+        flags[i] = same_bits<std::int32_t>(e[i]) == same_bits<std::int32_t>(a[i]) ? 0 : 1;
+    }
+  };
+  with_finite_floats(pair, fast, [&] { flag_plainly(pair, tolerance, flags); });
 }
 
 SHARDIFF_VECTORISED void flag_run(const StoredPair& run, std::optional<Tolerance> tolerance,
@@ -422,13 +430,8 @@ DifferingLines differing_lines(const Tensor& expected, const Tensor& actual,
                                std::optional<Tolerance> tolerance) {
   LineMarks marks(expected);
   parallel_runs(expected.size(), kGrain, [&](Index begin, Index count) {
-    std::array<std::vector<std::byte>, 2> scratch;
-    const StoredPair run{expected.dtype(),
-                         actual.dtype(),
-                         expected.bytes(begin, count, scratch[0]),
-                         actual.bytes(begin, count, scratch[1]),
-                         begin,
-                         count};
+    Scratch scratch;
+    const StoredPair run = run_of(expected, actual, {begin, count}, scratch);
     std::vector<char> flags(count);
     flag_run(run, tolerance, flags.data());
     marks.add(begin, flags);

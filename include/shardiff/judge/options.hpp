@@ -18,8 +18,8 @@ inline Strings spellings<FailOn>() {
 struct Allowance {
   Cause cause;
   int fewest_bits = 0;
-  bool is_eager =
-      false;  // in place of a cause: compiled code that was captured without its kernels
+  // In place of a cause: compiled code that was captured without its kernels.
+  bool is_eager = false;
 };
 inline constexpr Allowance kAllowEager{Cause::inherited, 0, true};
 inline constexpr Allowance kAllowTf32{Cause::low_precision_operands, 10};
