@@ -30,19 +30,23 @@ def capture_for(mode: str, model: Any, folder: str) -> AbstractContextManager[ob
     return manager
 
 
-def small_step(layers: int, tokens: int, rank: int, world: int) -> tuple[Any, Any]:
+def small_step(rank: int, layers: int, tokens: int, world: int, batches: int) -> tuple[Any, Any]:
     """Data-parallel blocks with no attention, whose square would hide the rest."""
     import torch
     from torch import nn
 
     torch.manual_seed(0)
     blocks = [(nn.LayerNorm(128), nn.Linear(128, 128), nn.GELU()) for _ in range(layers)]
-    model, x = nn.Sequential(*(m for b in blocks for m in b)), torch.randn(world, tokens, 128)
-    own = x[rank] if torch.distributed.is_initialized() else x
+    model, x = (
+        nn.Sequential(*(m for b in blocks for m in b)),
+        torch.randn(batches, world, tokens, 128),
+    )
+    own = x[:, rank] if torch.distributed.is_initialized() else x
 
     def step() -> None:
         model.zero_grad()
-        model(own).square().sum().backward()
+        for batch in own:
+            model(batch).square().sum().backward()
         for parameter in model.parameters() if torch.distributed.is_initialized() else ():
             torch.distributed.all_reduce(parameter.grad)
 
@@ -73,9 +77,7 @@ def rank_main(mode: str, folder: str, *sizes: str) -> None:
     if world > 1:
         torch.distributed.init_process_group("gloo", f"file://{folder}.store", None, world, rank)
     model, step = (
-        small_step(int(sizes[0]), int(sizes[1]), rank, int(sizes[2]))
-        if sizes
-        else pretrained_step(world, mode == "fp64")
+        small_step(rank, *map(int, sizes)) if sizes else pretrained_step(world, mode == "fp64")
     )
     step()
     import_module("torch._dynamo")  # which the first capture would otherwise pay for
@@ -138,15 +140,8 @@ def whole_model(binary: str) -> None:
 def verify(binary: str) -> None:
     """The README's example, whose steps take far less time than it takes to start."""
     script = [str(PACKAGE.parent / "examples" / "train.py")]
-    alone = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr",
-        "127.0.0.1",
-    ]
-    commands = [[*alone, "--nproc-per-node", "2", *script], [sys.executable, *script]]
+    torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+    commands = [[sys.executable, *torchrun.split(), *script], [sys.executable, *script]]
     env = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
     def seconds(command: list[str]) -> float:
@@ -159,19 +154,20 @@ def verify(binary: str) -> None:
 
 
 def growth(binary: str) -> None:
-    def costs(layers: int, tokens: int, ranks: int) -> list[float]:
-        name = f"{layers}-{tokens}-{ranks}"
-        full = run("shadow", 1, f"{name}-full", layers, tokens, ranks)
-        sharded = run("shadow", ranks, f"{name}-sharded", layers, tokens, ranks)
+    def costs(layers: int, tokens: int, ranks: int, batches: int) -> list[float]:
+        name = f"{layers}-{tokens}-{ranks}-{batches}"
+        full = run("shadow", 1, f"{name}-full", layers, tokens, ranks, batches)
+        sharded = run("shadow", ranks, f"{name}-sharded", layers, tokens, ranks, batches)
         return [full[0] + sharded[0], full[2] + sharded[2], check_seconds(binary, name)]
 
-    base = costs(8, 256, 2)
-    for name, sizes in (
-        ("layers", (80, 256, 2)),
-        ("tokens", (8, 2560, 2)),
-        ("ranks", (8, 256, 20)),
+    usual = (8, 256, 2, 1)
+    for name, start, sizes in (
+        ("layers", usual, (80, 256, 2, 1)),
+        ("tokens", usual, (8, 2560, 2, 1)),
+        ("ranks", usual, (8, 256, 20, 1)),
+        ("micro-batches", (8, 16, 2, 8), (8, 16, 2, 80)),
     ):
-        ratios = [large / small for large, small in zip(costs(*sizes), base, strict=True)]
+        ratios = [large / small for large, small in zip(costs(*sizes), costs(*start), strict=True)]
         print(
             "ten times the {}: capture {:.1f}, files {:.1f}, check {:.1f}".format(name, *ratios),
             flush=True,

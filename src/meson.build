@@ -237,6 +237,7 @@ steps = files(
   'trace/align/rows.cpp',
   'trace/align/shards.cpp',
   'trace/align/tensors.cpp',
+  'trace/align/unmatched_rows.cpp',
   'trace/align/weights.cpp',
   'trace/causes/attended_keys.cpp',
   'trace/causes/attention.cpp',

@@ -75,6 +75,20 @@ const StepEvent* StepGraph::event_in(const Ancestry& from, StepEvent::Kind kind)
   return number == 0 ? nullptr : &events[number - 1];
 }
 
+void StepGraph::add_events(const Ancestry& from, Ancestry& to) const {
+  constexpr auto kCast = static_cast<std::size_t>(StepEvent::Kind::cast);
+  const auto coarseness = [&](Index number) {
+    return std::pair(number == 0 ? 0 : unit_of(events[number - 1].dtype), number);
+  };
+  for (std::size_t kind = 0; kind < to.events.size(); ++kind) {
+    Index& own = to.events[kind];
+    const Index other = from.events[kind];
+    const bool has_two_casts = kind == kCast && own > 0 && other > 0 && own != other;
+    own = has_two_casts ? std::ranges::max(own, other, {}, coarseness) : std::max(own, other);
+  }
+  to.has_collective = to.has_collective || from.has_collective;
+}
+
 std::complex<double> wave_turn(std::size_t dimensions_after, Index offset) {
   constexpr Index kPeriod = 65521;
   constexpr std::array<Index, 6> kFrequencies{25027, 27139, 17557, 9277, 14653, 21911};
@@ -85,8 +99,14 @@ std::complex<double> wave_turn(std::size_t dimensions_after, Index offset) {
 double unit_of(const std::string& dtype) {
   if (dtype.starts_with("float8"))
     return unit_roundoff(dtype.starts_with("float8_e4") ? DType::e4m3 : DType::e5m2);
-  const std::array kKnown{"float64", "float32", "float16", "bfloat16"};
-  return std::ranges::count(kKnown, dtype) > 0 ? unit_roundoff(parse_dtype(dtype)) : 0;
+  constexpr std::array<std::pair<std::string_view, DType>, 4> kKnown{{{"float64", DType::fp64},
+                                                                      {"float32", DType::fp32},
+                                                                      {"float16", DType::fp16},
+                                                                      {"bfloat16", DType::bf16}}};
+  for (const auto& [name, known] : kKnown) {
+    if (name == dtype) return unit_roundoff(known);
+  }
+  return 0;
 }
 
 std::string owner_of(const std::string& name) {

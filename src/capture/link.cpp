@@ -7,6 +7,8 @@
 namespace shardiff {
 namespace {
 
+constexpr auto kCast = static_cast<std::size_t>(StepEvent::Kind::cast);
+
 Index add_exchange(StepGraph& graph) {
   graph.nodes.push_back({.rank = -1, .kind = StepNode::Kind::exchange});
   return std::ssize(graph.nodes) - 1;
@@ -45,25 +47,20 @@ void join_unknown_collectives(StepGraph& graph) {
 class AncestryFinder {
  public:
   explicit AncestryFinder(const StepGraph& graph)
-      : nodes_(graph.nodes), events_(nodes_.size()), visits_(nodes_.size()) {
+      : graph_(graph), nodes_(graph.nodes), events_(nodes_.size()), visits_(nodes_.size()) {
+    follow_events();
+    // What a rank rounds before it sends it arrives rounded.
     for (std::size_t number = 0; number < nodes_.size(); ++number) {
-      const StepNode& node = nodes_[number];
-      if (node.kind == StepNode::Kind::exchange || is_value(node)) continue;
-      Ancestry& own = events_[number];
-      add_events(node.inputs, own);
-      own.has_collective = own.has_collective || node.kind == StepNode::Kind::collective;
-      if (node.kind == StepNode::Kind::event && node.record >= 0)
-        own.events[static_cast<std::size_t>(graph.events[node.record].kind)] = node.record + 1;
+      if (nodes_[number].kind != StepNode::Kind::exchange) continue;
+      Ancestry sent;
+      add_events(nodes_[number].inputs, sent);
+      events_[number].events[kCast] = sent.events[kCast];
     }
+    if (graph.rank_count() > 1) follow_events();
   }
 
   void add_events(const std::vector<Index>& inputs, Ancestry& to) const {
-    for (const Index input : inputs) {
-      const Ancestry& each = events_[input];
-      for (std::size_t kind = 0; kind < to.events.size(); ++kind)
-        to.events[kind] = std::max(to.events[kind], each.events[kind]);
-      to.has_collective = to.has_collective || each.has_collective;
-    }
+    for (const Index input : inputs) graph_.add_events(events_[input], to);
   }
 
   [[nodiscard]] Ancestry before(std::vector<Index> pending) {
@@ -86,11 +83,24 @@ class AncestryFinder {
   }
 
  private:
+  void follow_events() {
+    for (std::size_t number = 0; number < nodes_.size(); ++number) {
+      const StepNode& node = nodes_[number];
+      if (node.kind == StepNode::Kind::exchange || is_value(node)) continue;
+      Ancestry& own = events_[number];
+      add_events(node.inputs, own);
+      own.has_collective = own.has_collective || node.kind == StepNode::Kind::collective;
+      if (node.kind == StepNode::Kind::event && node.record >= 0)
+        own.events[static_cast<std::size_t>(graph_.events[node.record].kind)] = node.record + 1;
+    }
+  }
+
   // One without a record belongs to a trial pass that was dropped.
   static bool is_value(const StepNode& node) {
     return node.kind == StepNode::Kind::value && node.record >= 0;
   }
 
+  const StepGraph& graph_;
   const std::vector<StepNode>& nodes_;
   std::vector<Ancestry> events_;  // up to each node, and without values
   std::vector<Index> visits_;     // the last walk that reached each node
@@ -106,8 +116,19 @@ void link_graph(StepGraph& graph) {
 }
 
 void find_ancestries(StepGraph& graph) {
+  for (ModuleCall& call : graph.calls) call.first_value = -1;
+  for (Index number = std::ssize(graph.values) - 1; number >= 0; --number)
+    graph.calls[graph.values[number].call].first_value = number;
   AncestryFinder finder(graph);
-  for (StepValue& value : graph.values) value.from = finder.before(graph.nodes[value.node].inputs);
+  for (StepValue& value : graph.values) {
+    const auto& inputs = graph.nodes[value.node].inputs;
+    value.from = finder.before(inputs);
+    // A tensor that is only handed on keeps its cast. What a pipeline's stage receives has its
+    // equal in the reference only once it reaches a module within.
+    if (value.from.values.size() != 1) continue;
+    const StepValue& earlier = graph.values[value.from.values.front()];
+    if (inputs == std::vector{earlier.node}) value.from.events[kCast] = earlier.from.events[kCast];
+  }
   for (ShardSummary& end : graph.ends) {
     if (end.kind == ShardSummary::Kind::state) end.from = finder.before(end.inputs);
     if (end.kind != ShardSummary::Kind::gradient) continue;

@@ -54,6 +54,25 @@ std::set<Index> ancestors_of(const StepGraph& graph, std::vector<Index> sources,
   return found;
 }
 
+std::set<Index> local_sources(const StepGraph& graph, const std::vector<Index>& nodes) {
+  std::set<Index> values;
+  std::set<Index> seen;
+  for (std::vector<Index> pending = nodes; !pending.empty();) {
+    const StepNode& node = graph.nodes[pending.back()];
+    pending.pop_back();
+    for (const Index input : node.inputs) {
+      const StepNode& each = graph.nodes[input];
+      if (each.kind == StepNode::Kind::collective || !seen.insert(input).second) continue;
+      if (each.kind == StepNode::Kind::value && each.record >= 0) {
+        values.insert(each.record);
+      } else {
+        pending.push_back(input);
+      }
+    }
+  }
+  return values;
+}
+
 std::vector<Index> operators_before(const StepGraph& graph, Index node) {
   std::vector<Index> found;
   std::set<Index> seen;

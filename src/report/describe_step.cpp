@@ -55,7 +55,8 @@ std::string line_text(const LineEntry& line, const std::vector<SourceEntry>& sou
   if (other != source.end() && frame_text(*other) != frame_text(first))
     text += fmt::format(" The {} side's is at {}.", other->side, frame_text(*other));
   // A helper's line says little without the one that used it.
-  if (source.size() > 1 && source[1].side == first.side && !first.function.ends_with("forward"))
+  if (source.size() > 1 && source[1].side == first.side && !first.function.ends_with("forward") &&
+      first.function != "main")
     text += fmt::format(" From {}.", frame_text(source[1]));
   return text;
 }

@@ -97,9 +97,15 @@ CauseWords words_for(const why::Unreduced& found, Cause /*cause*/) {
                         found.is_mean ? "mean" : "sum")
           : "the ranks' values add up to the reference's, but each rank's is used as it is, for " +
                 found.used_for;
-  if (std::set(found.ranks.begin(), found.ranks.end()).size() < 2) return {text};
-  text += ". The reduction is missing over " + ranks_text(found.ranks);
-  return {found.axes.empty() ? text : text + ", the mesh axis " + joined(found.axes, " or ")};
+  if (std::set(found.ranks.begin(), found.ranks.end()).size() > 1) {
+    text += ". The reduction is missing over " + ranks_text(found.ranks);
+    if (!found.axes.empty()) text += ", the mesh axis " + joined(found.axes, " or ");
+  }
+  if (!found.is_mean || !found.used_for.empty()) return {text};
+  return {
+      text,
+      "Average it over the ranks before the optimizer's step. With DDP, the step's last forward "
+      "and backward passes must be outside no_sync(), and go through the wrapper."};
 }
 
 CauseWords words_for(const why::NeverSent& /*found*/, Cause /*cause*/) {
@@ -403,17 +409,22 @@ CauseWords words_for(const why::WrongTerms& found, Cause cause) {
           {{"factor", first}}};
 }
 
+std::string if_under_limit(bool is_under_limit) {
+  return is_under_limit ? ". The norm is still under the limit, so no value shows that yet" : "";
+}
+
 CauseWords words_for(const why::ClipsByOwnNorm& found, Cause /*cause*/) {
   if (found.is_before_reduction)
     return {"each rank clips its own gradients, before they are reduced",
             "Reduce the gradients first, and then clip them."};
-  return {"each rank clips by the norm of its own gradients",
+  return {"each rank clips by the norm of its own gradients" + if_under_limit(found.is_under_limit),
           "All-reduce the squared norm over the ranks that hold other shards, and clip by the root "
           "of that."};
 }
 
-CauseWords words_for(const why::NormCountsCopies& /*found*/, Cause /*cause*/) {
-  return {"the norm counts every rank's copy of a shared gradient"};
+CauseWords words_for(const why::NormCountsCopies& found, Cause /*cause*/) {
+  return {"the norm counts every rank's copy of a shared gradient" +
+          if_under_limit(found.is_under_limit)};
 }
 
 CauseWords words_for(const why::OptimizerSettings& found, Cause /*cause*/) {

@@ -423,8 +423,7 @@ std::string observation_text(const StepFault& fault) {
       [](const seen::MayBeFused& found) {
         return fmt::format(
             "No known cause fits. But {} is twice as wide as {}, and each rank holds one run of "
-            "it. "
-            "If it is a gate and an up projection in one, split each half on its own.",
+            "it. If it is a gate and an up projection in one, split each half on its own.",
             found.wide, found.narrow);
       },
       [&](const seen::WrongKernel& found) {
@@ -467,6 +466,11 @@ std::string note_for(const remark::Any& remark) {
       [](const remark::RanEagerly&) {
         return std::string(
             "Compiled code ran eagerly while it was captured, so its own kernels were not tested.");
+      },
+      [](const remark::OnlyOwnNorms&) {
+        return std::string(
+            "The unsharded side computes the norm of all gradients, and each rank only that of its "
+            "own. No gradient was clipped, so if that norm is for clipping, try a lower limit.");
       },
       [](const remark::ReferenceLosesUpdates& found) {
         return fmt::format(

@@ -328,6 +328,7 @@ class StepJudge {
       if (!fault && !has_ended_ && !tested_.has_run_changed(parameter.name))
         fault = repeated_zero_bias(context, parameter);
     }
+    if (!fault && !has_ended_) fault = fault_in_idle_clip(context, judgement_.remarks);
     if (has_ended_) {
       add_obstacles(matcher_, judgement_.steps - 1, judgement_.gaps);
       if (auto own = fault_in_replicas(matcher_.candidate, pieces_[kCandidate], replicas))

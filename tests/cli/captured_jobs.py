@@ -92,6 +92,8 @@ class CapturedJobs(Case):
             self.assertLess(sensitivity_of_twins(report), want["sensitivity"], report["notes"])
             for kind in ("parameters", "gradients", "updates"):
                 self.assertEqual(coverage[kind]["compared"], coverage[kind]["total"])
+        if "note" in want:
+            self.assertIn(want["note"], " ".join(report["notes"]))
         if "lost" in want:
             self.assertEqual(report["step"]["lost_twins"][0]["modules"], ["1"])
             self.assertIn("rounding entered the twins", " ".join(report["notes"]))

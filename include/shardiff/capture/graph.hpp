@@ -129,6 +129,7 @@ struct ModuleCall {
   std::string class_name{};
   Index stack = 0;
   std::optional<Tensor> positions{};  // of its tokens
+  Index first_value = -1;
 };
 
 // One use of an attention kernel. The tensors are [sequences, heads, tokens, features].
@@ -190,7 +191,8 @@ struct StepEvent {
 // The nearest recorded values that a tensor came from, and what happened on the way.
 struct Ancestry {
   std::vector<Index> values{};
-  // Of each kind, one more than the number of the latest event, or 0.
+  // Of each kind, one more than the number of the latest event, or 0. The cast is the one to the
+  // fewest bits, and may be on a rank that sent the tensor.
   std::array<Index, StepEvent::kKinds> events{};
   bool has_collective = false;
 };
@@ -452,11 +454,13 @@ struct StepGraph {
   [[nodiscard]] bool has_event(StepEvent::Kind kind, Index step) const;
   // Null if there is none.
   [[nodiscard]] const StepEvent* event_in(const Ancestry& from, StepEvent::Kind kind) const;
+  // For a tensor that is computed from another. It leaves the values as they are.
+  void add_events(const Ancestry& from, Ancestry& to) const;
 };
 
 // Call once all ranks are there: joins their collectives, and works out each Ancestry.
 void link_graph(StepGraph& graph);
-// Again, after values were left out.
+// Again, after values were left out or given to other calls.
 void find_ancestries(StepGraph& graph);
 
 // The largest relative error of one rounding to a dtype, by PyTorch's name. 0 for integers.

@@ -12,6 +12,10 @@ namespace shardiff {
 [[nodiscard]] std::set<Index> ancestors_of(const StepGraph& graph, std::vector<Index> sources,
                                            const std::function<bool(Index)>& passes);
 
+// The nearest values that feed any of these nodes on their own ranks, through no collective.
+[[nodiscard]] std::set<Index> local_sources(const StepGraph& graph,
+                                            const std::vector<Index>& nodes);
+
 // The operators that feed a node, directly or as a module's input or output.
 [[nodiscard]] std::vector<Index> operators_before(const StepGraph& graph, Index node);
 

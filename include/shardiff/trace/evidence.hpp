@@ -200,8 +200,11 @@ struct WrongTerms {
 };
 struct ClipsByOwnNorm {
   bool is_before_reduction = false;
+  bool is_under_limit = false;
 };
-struct NormCountsCopies {};
+struct NormCountsCopies {
+  bool is_under_limit = false;
+};
 struct OptimizerSettings {
   std::vector<OtherSetting> settings;
 };
@@ -480,6 +483,7 @@ struct HeldToForms {
 };
 struct BothRoundIntegers {};
 struct SameMasks {};
+struct OnlyOwnNorms {};
 struct ReferenceLosesUpdates {
   std::string name;
   std::string dtype;
@@ -498,9 +502,10 @@ struct OtherFormulas {
   Strings layers;
 };
 
-using Any = std::variant<ExcusedError, OtherBuffers, OtherOutputs, RanEagerly, SameMasks,
-                         BothRoundIntegers, ReferenceLosesUpdates, OtherFormulas, OwnChoices,
-                         HeldToForms, OtherSampling, OnlyPrompts, CachedPrefix, OnlyForward>;
+using Any =
+    std::variant<ExcusedError, OtherBuffers, OtherOutputs, RanEagerly, SameMasks, BothRoundIntegers,
+                 ReferenceLosesUpdates, OtherFormulas, OwnChoices, HeldToForms, OtherSampling,
+                 OnlyPrompts, CachedPrefix, OnlyForward, OnlyOwnNorms>;
 
 }  // namespace remark
 

@@ -128,6 +128,9 @@ inline constexpr double kLeastTellingSum = 1e-4;
 // side's. Two correct implementations are within about 5, and fp32 and bf16 are 65,536 apart.
 inline constexpr double kLostPrecision = 30;
 
+// A cast leaves an error of about 0.4 of its dtype's unit. It accounts for one that is over this.
+inline constexpr double kShareOfCast = 0.125;
+
 // A layer's error in sigmas is real if its values are at least this share of it from their twins.
 // Otherwise the layer computes another formula than its class's name says.
 inline constexpr double kConfirmedShare = 0.25;

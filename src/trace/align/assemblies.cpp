@@ -78,6 +78,10 @@ const Assembly::Block& Assembly::block_of(Index row) const {
   return *(std::ranges::upper_bound(blocks, row, {}, &Block::first_row) - 1);
 }
 
+bool Assembly::is_usable(double limit) const {
+  return order != ColumnOrder::any_order || limit <= kLargestTwinNoise;
+}
+
 Assemblies::Assemblies(const StepGraph& graph, const RankGroups& groups, std::vector<Index> values,
                        Index width)
     : graph_(graph), groups_(groups), values_(std::move(values)), width_(width) {}

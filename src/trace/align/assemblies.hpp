@@ -37,6 +37,8 @@ struct Assembly {
   RowIndex index{};
 
   [[nodiscard]] const Block& block_of(Index row) const;
+  // Matching with no regard to the columns' order has only three sums, so it needs exact twins.
+  [[nodiscard]] bool is_usable(double limit) const;
 };
 
 // Makes assemblies one at a time, the likeliest first, since most values need only the first.

@@ -91,10 +91,9 @@ std::set<std::pair<Index, float>> input_rows(const StepGraph& graph, const std::
 
 // A call's inputs are recorded as it begins.
 const StepValue* first_input(const StepGraph& graph, Index call) {
-  const auto rank =
-      std::ranges::equal_range(graph.values, graph.calls[call].rank, {}, &StepValue::rank);
-  const auto found = std::ranges::find(rank, call, &StepValue::call);
-  return found != rank.end() && found->role == StepValue::Role::input ? &*found : nullptr;
+  const Index first = graph.calls[call].first_value;
+  const bool is_input = first >= 0 && graph.values[first].role == StepValue::Role::input;
+  return is_input ? &graph.values[first] : nullptr;
 }
 
 std::optional<std::string> other_data(const Matcher& matcher, Index step, Index last_call) {

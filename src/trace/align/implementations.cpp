@@ -108,6 +108,7 @@ Alignment align_implementations(StepGraph& reference, StepGraph& candidate) {
     graphs[side]->is_other_implementation = alignment.has_other_modules;
   }
   if (alignment.has_other_modules) {
+    // The pairing above points into records that keep_first_forward() has since moved.
     WeightPairing weights(reference, candidate);
     pair_tensors(reference, candidate, weights);
     rename_buffers(reference, candidate, weights);

@@ -26,11 +26,6 @@ void add_real_error(const RowSums& whole, const Totals& own, double factor, doub
   if (size > 0) error.worst_row = std::max(error.worst_row, std::sqrt(errors) / size);
 }
 
-bool is_usable(const Assembly& assembly, double limit) {
-  // Matching with no regard to the columns' order has only three sums, so it needs exact twins.
-  return assembly.order != ColumnOrder::any_order || limit <= kLargestTwinNoise;
-}
-
 // As a count of ranks or a loss scale is.
 bool is_round(double factor) {
   const double large = std::max(factor, 1 / factor);
@@ -249,19 +244,31 @@ Assemblies& Matcher::assemblies_for(Index value) const {
       .first->second;
 }
 
-const StepEvent* Matcher::event_before(Index value, StepEvent::Kind kind) const {
-  const StepEvent* event = reference.event_in(reference.values[value].from, kind);
+const Matcher::CandidateFacts& Matcher::facts_of(Index value) const {
+  const auto [entry, is_new] = facts_.try_emplace(slot_of(reference, reference.values[value]));
+  CandidateFacts& facts = entry->second;
+  if (!is_new) return facts;
   for (const Index other : counterparts(value)) {
-    if (event == nullptr) event = candidate.event_in(candidate.values[other].from, kind);
+    const StepValue& theirs = candidate.values[other];
+    if (unit_of(theirs.dtype) >= unit_of(facts.dtype)) facts.dtype = theirs.dtype;
+    facts.noise.include(noise_[kCandidate].in(theirs));
+    candidate.add_events(theirs.from, facts.from);
   }
-  return event;
+  return facts;
+}
+
+const StepEvent* Matcher::event_before(Index value, StepEvent::Kind kind, std::size_t which) const {
+  return side(which).event_in(
+      which == kReference ? reference.values[value].from : facts_of(value).from, kind);
+}
+
+const StepEvent* Matcher::event_before(Index value, StepEvent::Kind kind) const {
+  const StepEvent* event = event_before(value, kind, kReference);
+  return event != nullptr ? event : event_before(value, kind, kCandidate);
 }
 
 bool Matcher::follows_collective(Index value, std::size_t which) const {
-  if (which == kReference) return reference.values[value].from.has_collective;
-  return std::ranges::any_of(counterparts(value), [&](Index other) {
-    return candidate.values[other].from.has_collective;
-  });
+  return (which == kReference ? reference.values[value].from : facts_of(value).from).has_collective;
 }
 
 Noise Matcher::noise_before(Index value, const Noise& parameters) const {
@@ -269,8 +276,7 @@ Noise Matcher::noise_before(Index value, const Noise& parameters) const {
   Noise noise = noise_[kReference].in(own);
   noise.include(parameters);
   for (const Index source : own.from.values) noise.include(matches_[source].noise);
-  for (const Index other : counterparts(value))
-    noise.include(noise_[kCandidate].in(candidate.values[other]));
+  noise.include(facts_of(value).noise);
   return noise;
 }
 
@@ -312,15 +318,11 @@ void Matcher::match_value(Index number, const Noise& parameters) {
   match.comparable = assemblies.at(0) != nullptr;
   if (!match.comparable) return;
   match.errors[0].dtype = value.dtype;
-  for (const Index other : counterparts(number)) {
-    const std::string& dtype = candidate.values[other].dtype;
-    if (unit_of(dtype) >= unit_of(match.errors[1].dtype)) match.errors[1].dtype = dtype;
-  }
-
+  match.errors[1].dtype = facts_of(number).dtype;
   RowSearch search(value, match);
   const auto in_each_assembly = [&](const auto& look) {
     for (std::size_t i = 0; !match.missing.empty() && assemblies.at(i) != nullptr; ++i) {
-      if (is_usable(*assemblies.at(i), match.limit)) look(*assemblies.at(i));
+      if (assemblies.at(i)->is_usable(match.limit)) look(*assemblies.at(i));
     }
   };
   const double usual = value.is_backward() ? usual_factor(value) : 1;
@@ -352,68 +354,6 @@ void Matcher::match_step(Index step, const Noise& parameters) {
     progress.update("matching tensor", done++, std::ssize(numbers));
     match_value(number, parameters);
   }
-}
-
-std::vector<UnmatchedRows> Matcher::unmatched_rows_of(Index value) const {
-  const StepValue& own = reference.values[value];
-  const Match& match = matches_[value];
-  const double typical = typical_row(own.rows);
-  const bool any_factor = own.is_backward() && has_direction(own);
-  const double factor = own.is_backward() ? match.greatest_factor : 1;
-  std::map<Index, std::vector<bool>> explained;
-  Assemblies& assemblies = assemblies_for(value);
-  for (std::size_t i = 0; const Assembly* assembly = assemblies.at(i); ++i) {
-    if (!is_usable(*assembly, match.limit)) continue;
-    std::vector<RowKey> keys;
-    for (const Index other : in_reference_.at(slot_of(reference, own))) {
-      if (reference.values[other].width() != own.width()) continue;
-      for (const auto& row : reference.values[other].rows)
-        keys.push_back(key_of(row, assembly->order, own.width()));
-    }
-    const RowIndex index(std::move(keys));
-    for (Index number = 0; number < std::ssize(assembly->rows); ++number) {
-      const RowSums& row = assembly->rows[number];
-      const double tolerance = match.limit * std::max(size_of(row), typical * std::abs(factor));
-      const RowKey key = key_of(row, assembly->order, own.width());
-      const auto has_factor = [&](double each) { return index.contains(key, tolerance, 1 / each); };
-      const bool is_known =
-          (own.is_backward() && size_of(row) <= tolerance && row.totals.non_finite == 0) ||
-          (any_factor ? index.contains(key, tolerance, std::nullopt) : has_factor(factor)) ||
-          (own.is_backward() && std::ranges::any_of(match.shared_factors, has_factor));
-      const auto& block = assembly->block_of(number);
-      for (const Index member : block.values) {
-        auto& rows = explained[member];
-        rows.resize(candidate.values[member].rows.size());
-        if (is_known) rows[number - block.first_row] = true;
-      }
-    }
-  }
-  // Where the reference has several values here, each answers for its own slot.
-  const bool has_own_slot = std::ranges::any_of(
-      explained, [&](const auto& entry) { return candidate.values[entry.first].slot == own.slot; });
-  std::vector<UnmatchedRows> unmatched;
-  for (const auto& [member, rows] : explained) {
-    if (has_own_slot && candidate.values[member].slot != own.slot) continue;
-    UnmatchedRows found{member, {}};
-    for (Index row = 0; row < std::ssize(rows); ++row) {
-      if (!rows[row] && candidate.values[member].is_shared(row)) found.rows.push_back(row);
-    }
-    unmatched.push_back(std::move(found));
-  }
-  // A pipeline first runs on uninitialised memory, to learn its shapes. Such a call comes on top of
-  // others on its rank, which are right and already have as many rows as the reference.
-  std::set<Index> right_ranks;
-  std::size_t right_rows = 0;
-  for (const auto& each : unmatched) {
-    if (!each.rows.empty()) continue;
-    right_ranks.insert(candidate.values[each.value].rank);
-    right_rows += candidate.values[each.value].rows.size();
-  }
-  std::erase_if(unmatched, [&](const UnmatchedRows& each) {
-    return match.missing.empty() && !each.rows.empty() && right_rows >= own.rows.size() &&
-           right_ranks.contains(candidate.values[each.value].rank);
-  });
-  return unmatched;
 }
 
 }  // namespace shardiff

@@ -69,12 +69,15 @@ class Matcher {
   // The candidate's values of the same module, role and step.
   [[nodiscard]] const std::vector<Index>& counterparts(Index value) const;
   [[nodiscard]] Assemblies& assemblies_for(Index value) const;
-  [[nodiscard]] std::vector<UnmatchedRows> unmatched_rows_of(Index value) const;
-  [[nodiscard]] bool has_unmatched_rows(Index value) const {
-    return !std::ranges::all_of(unmatched_rows_of(value), std::ranges::empty, &UnmatchedRows::rows);
+  [[nodiscard]] const std::vector<UnmatchedRows>& unmatched_rows_of(Index value) const {
+    return unmatched(value).values;
   }
+  [[nodiscard]] bool has_unmatched_rows(Index value) const { return unmatched(value).has_rows; }
   // The first event of a kind just before a value, on either side, or null.
   [[nodiscard]] const StepEvent* event_before(Index value, StepEvent::Kind kind) const;
+  // Likewise on one side. Of several casts, it is the one to the fewest bits.
+  [[nodiscard]] const StepEvent* event_before(Index value, StepEvent::Kind kind,
+                                              std::size_t which) const;
   [[nodiscard]] bool follows_collective(Index value, std::size_t which) const;
   [[nodiscard]] bool candidate_ran(const StepValue& value, StepValue::Role role) const;
   [[nodiscard]] const StepGraph& side(std::size_t which) const {
@@ -92,6 +95,28 @@ class Matcher {
  private:
   using Slot = std::tuple<Index, std::string, StepValue::Role>;
   using Slots = std::map<Slot, std::vector<Index>>;
+  // A slot has a value for each micro-batch or decoded token, on each side. Working these two out
+  // for every one of them would take quadratic time.
+  struct CandidateFacts {
+    std::string dtype;  // the coarsest
+    Noise noise;
+    Ancestry from;
+  };
+  struct Unmatched {
+    std::vector<UnmatchedRows> values{};
+    bool has_rows = false;
+  };
+  struct UnmatchedSearch {
+    double limit;
+    std::vector<double> factors;  // the usual one first
+    Unmatched all{};
+    Unmatched without_trials{};
+    std::size_t right_rows = 0;
+  };
+
+  [[nodiscard]] const CandidateFacts& facts_of(Index value) const;
+  [[nodiscard]] const Unmatched& unmatched(Index value) const;
+  void search_unmatched(Index value, UnmatchedSearch& search) const;
   [[nodiscard]] static Slot slot_of(const StepGraph& graph, const StepValue& value);
   [[nodiscard]] static Slots slots_of(const StepGraph& graph);
   [[nodiscard]] Noise noise_before(Index value, const Noise& parameters) const;
@@ -106,6 +131,9 @@ class Matcher {
   Slots in_candidate_;
   std::array<NoiseSources, 2> noise_;
   mutable std::map<std::pair<Slot, Index>, Assemblies> assemblies_;
+  mutable std::map<Slot, CandidateFacts> facts_;
+  // By a slot, a width and an argument's name.
+  mutable std::map<std::tuple<Slot, Index, std::string>, std::deque<UnmatchedSearch>> searches_;
   std::vector<Match> matches_;
 };
 

@@ -326,6 +326,7 @@ class TensorPairing {
             {.rank = value.rank, .module = slot.module, .parent = value.call, .stack = stack});
       value.call = entry->second;
     }
+    find_ancestries(candidate_);
   }
 
   const StepGraph& reference_;

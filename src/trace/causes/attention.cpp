@@ -30,7 +30,7 @@ bool has_offset(const StepCause& cause) {
   return rotation != nullptr && rotation->offset;
 }
 
-// Says what is wrong with one query's attended.
+// Says what is wrong with the keys that one query attends to.
 class AttendedKeysTest {
  public:
   AttendedKeysTest(const KeyFinder& finder, const AttendedKeys& attended, double noise)

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "../compare/compare.hpp"
+#include "../compare/proofs.hpp"
 #include "hypotheses.hpp"
 
 namespace shardiff {
@@ -54,19 +55,118 @@ std::optional<StepFault> local_clip_fault(const DiagnosisContext& context, doubl
   return fault;
 }
 
-// The ranks clipped by other factors, and yet end with equal gradients. So a reduction came later.
-bool clips_before_reducing(const DiagnosisContext& context, const Culprit& culprit) {
-  if (culprit.mismatch() == nullptr || !culprit.mismatch()->replicas_differ) return false;
-  const EndResult& gradient = culprit.end->result;
-  const auto pair = context.wholes(context.parameter(gradient.name), ShardSummary::Kind::gradient,
-                                   context.step, false);
-  std::set<double> factors;
-  for (const auto& each : pair[1].held) factors.insert(each.piece->clip);
-  return factors.size() > 1 &&
-         equal_classes(pair[1], 2 * gradient.limit * pair[0].size()).size() == 1;
+bool is_near(double number, double wanted, double limit) {
+  return std::abs(number - wanted) <= limit * std::abs(wanted);
+}
+
+// How the ranks came by the factor that they multiplied their gradients by.
+class ClipSteps {
+ public:
+  ClipSteps(const StepGraph& graph, Index step) : graph_(graph) {
+    std::vector<Index> pending;
+    std::set<Index> seen;
+    for (const ShardSummary& piece : graph.ends) {
+      if (piece.kind != ShardSummary::Kind::gradient || piece.step != step) continue;
+      pending.insert(pending.end(), piece.inputs.begin(), piece.inputs.end());
+      seen.insert(piece.unclipped.begin(), piece.unclipped.end());
+    }
+    while (!pending.empty()) {
+      const Index number = pending.back();
+      pending.pop_back();
+      const StepNode& node = graph.nodes[number];
+      if (node.phase < StepNode::Phase::after_backward || !seen.insert(number).second) continue;
+      has_collective_ = has_collective_ || node.kind == StepNode::Kind::collective;
+      if (node.sums && element_count(node.sums->shape) == 1) numbers_.insert(number);
+      if (node.is_operator()) pending.insert(pending.end(), node.inputs.begin(), node.inputs.end());
+    }
+  }
+
+  [[nodiscard]] bool has_collective() const { return has_collective_; }
+
+  // The rank's first operator that gives these squares, or their root.
+  [[nodiscard]] std::optional<Index> norm_on(Index rank, double squares) const {
+    const auto found = std::ranges::find_if(numbers_, [&](Index node) {
+      return graph_.nodes[node].rank == rank &&
+             (is_near(value(node), squares, kLargestTwinNoise) ||
+              is_near(value(node), std::sqrt(squares), kLargestTwinNoise));
+    });
+    return found == numbers_.end() ? std::nullopt : std::optional(*found);
+  }
+
+  // What its rank made of that operator's result, with the result and without the factor of 1.
+  [[nodiscard]] std::vector<double> numbers_from(Index first) const {
+    std::vector<double> found;
+    for (const Index node : numbers_) {
+      if (node >= first && graph_.nodes[node].rank == graph_.nodes[first].rank && value(node) != 1)
+        found.push_back(value(node));
+    }
+    return found;
+  }
+
+ private:
+  [[nodiscard]] double value(Index node) const {
+    return graph_.nodes[node].sums.value_or(OperatorSums{}).sum;
+  }
+
+  const StepGraph& graph_;
+  std::set<Index> numbers_;  // the operators with one element
+  bool has_collective_ = false;
+};
+
+// A norm that goes through Python may be for a log alone.
+bool has_only_own_norms(const DiagnosisContext& context, const ClippedNorms& norms) {
+  const ClipNumbers reference(context.matcher.reference, context.step);
+  const ClipNumbers candidate(context.matcher.candidate, context.step);
+  const auto has_norm = [](const ClipNumbers& numbers, double squares, double limit) {
+    return numbers.has_any({squares, std::sqrt(squares)}, limit);
+  };
+  return has_norm(reference, norms.whole, kLargestTwinNoise) &&
+         !has_norm(candidate, norms.whole, kClipEpsilon) &&
+         std::ranges::all_of(norms.local, [&](const auto& entry) {
+           return has_norm(candidate, entry.second, kLargestTwinNoise);
+         });
 }
 
 }  // namespace
+
+std::optional<StepFault> fault_in_idle_clip(const DiagnosisContext& context,
+                                            std::vector<remark::Any>& remarks) {
+  const StepGraph& graph = context.matcher.candidate;
+  const ClippedNorms norms = norms_of(context);
+  if (norms.factor < 1 || norms.local.size() < 2 || !(norms.whole > 0)) return std::nullopt;
+  const ClipSteps reference(context.matcher.reference, context.step);
+  const ClipSteps candidate(graph, context.step);
+  const auto whole = reference.norm_on(0, norms.whole);
+  double all = 0;
+  for (const auto& [rank, squares] : norms.local) all += squares;
+  const bool is_reduced = candidate.has_collective();
+  std::vector<Index> nodes;
+  for (const auto& [rank, squares] : norms.local) {
+    if (const auto node = candidate.norm_on(rank, is_reduced ? all : squares))
+      nodes.push_back(*node);
+  }
+  if (!whole || nodes.size() < norms.local.size()) {
+    if (!is_reduced && has_only_own_norms(context, norms))
+      remarks.emplace_back(remark::OnlyOwnNorms{});
+    return std::nullopt;
+  }
+  // The ranks may make up for another norm afterwards, or in their limit.
+  const auto wanted = reference.numbers_from(*whole);
+  const auto is_same = [](double a, double b) { return is_near(a, b, kClipEpsilon); };
+  for (const Index node : nodes) {
+    if (std::ranges::find_first_of(wanted, candidate.numbers_from(node), is_same) != wanted.end())
+      return std::nullopt;
+  }
+  StepFault fault = fault_at_node(
+      graph, nodes.front(), kCandidate, "every gradient",
+      is_reduced ? StepCause{Cause::double_count, Basis::recomputed, why::NormCountsCopies{true}}
+                 : StepCause{Cause::missing_reduction, Basis::recomputed,
+                             why::ClipsByOwnNorm{.is_under_limit = true}});
+  fault.place = {Place::Kind::clip};
+  fault.ranks.clear();
+  for (const auto& entry : norms.local) fault.ranks.push_back(entry.first);
+  return fault;
+}
 
 StepFault clip_fault(const DiagnosisContext& context) {
   const ClippedNorms norms = norms_of(context);
@@ -115,11 +215,21 @@ std::optional<StepCause> clip_norm_cause(const DiagnosisContext& context, Culpri
                    why::Scaled{why::Scaled::What::clipped, factor / norms.factor}};
 }
 
+// The ranks clipped by other factors, and yet end with equal gradients. So a reduction came later.
+std::optional<StepCause> early_clip_cause(const DiagnosisContext& context, Culprit& culprit) {
+  if (culprit.mismatch() == nullptr || !culprit.mismatch()->replicas_differ) return std::nullopt;
+  const EndResult& gradient = culprit.end->result;
+  const auto pair = context.wholes(context.parameter(gradient.name), ShardSummary::Kind::gradient,
+                                   context.step, false);
+  std::set<double> factors;
+  for (const auto& each : pair[1].held) factors.insert(each.piece->clip);
+  if (factors.size() < 2 || equal_classes(pair[1], 2 * gradient.limit * pair[0].size()).size() > 1)
+    return std::nullopt;
+  culprit.fault = clip_fault(context);
+  return StepCause{Cause::missing_reduction, Basis::recomputed, why::ClipsByOwnNorm{true}};
+}
+
 std::optional<StepCause> unseen_clip_cause(const DiagnosisContext& context, Culprit& culprit) {
-  if (clips_before_reducing(context, culprit)) {
-    culprit.fault = clip_fault(context);
-    return StepCause{Cause::missing_reduction, Basis::recomputed, why::ClipsByOwnNorm{true}};
-  }
   const bool all_are_wrong = std::ranges::all_of(
       context.ends, [](const EndComparison& end) { return end.is_zero || end.is_wrong(); });
   if (auto own =

@@ -35,8 +35,8 @@ StepHypothesis batch_norm_cause, local_pairs_cause, local_sum_cause, loss_term_c
 StepHypothesis order_cause, fused_order_cause;
 // terms.cpp: a gradient is the sum of the right terms, with the wrong weights.
 StepHypothesis terms_cause;
-// clipping.cpp: for a clip that the capture recognised, and for one that it did not.
-StepHypothesis clip_norm_cause, unseen_clip_cause;
+// clipping.cpp: a clip by another norm, one before the reduction, and one that was not recognised.
+StepHypothesis clip_norm_cause, early_clip_cause, unseen_clip_cause;
 // optimizer.cpp: a setting or a state of the optimizer, or else how the update differs.
 StepHypothesis optimizer_cause, update_cause;
 
@@ -46,6 +46,10 @@ StepHypothesis optimizer_cause, update_cause;
 
 // For gradients that were all right until they were clipped.
 [[nodiscard]] StepFault clip_fault(const DiagnosisContext& context);
+// For gradients that are all right, since their norm is under the limit, though it is the wrong
+// one.
+[[nodiscard]] std::optional<StepFault> fault_in_idle_clip(const DiagnosisContext& context,
+                                                          std::vector<remark::Any>& remarks);
 
 // A setting that makes the two sides compute different functions, however small its effect is.
 [[nodiscard]] std::optional<StepFault> fault_in_epsilons(const DiagnosisContext& context);

@@ -78,7 +78,10 @@ std::optional<StepCause> local_statistic(const DiagnosisContext& context, Culpri
   const auto users = graph.users();
   const OperatorMatcher operators(reference, graph, context.step, kTwinLimit, {});
   for (const auto& [node, is_used] : unshared_ancestors(graph, culprit.nodes)) {
-    for (const Index other : is_used ? operators.on_same_line(node) : std::vector<Index>{}) {
+    // A loop over experts has products of many shapes on one line, and some are in proportion.
+    if (!is_used || (wanted == What::pairs && operators.agreement_of(node) != Agreement::none))
+      continue;
+    for (const Index other : operators.on_same_line(node)) {
       if (statistic_in(graph, node, reference, other) != wanted ||
           (wanted == What::sum && next_collective(graph, users, node, 1, 2)))
         continue;

@@ -39,6 +39,7 @@ const std::vector<TableRow>& hypothesis_table() {
       {{forward}, set_epsilon_cause},
       {{forward, backward, gradient, clip, accuracy}, finer_formula_cause},
       {{accuracy}, inaccuracy_cause},
+      {{gradient}, early_clip_cause},
       {{gradient}, unseen_clip_cause},
       {{backward, gradient}, absent_cause},
       {{forward}, batch_norm_cause},

@@ -19,10 +19,25 @@ StepFault place_of_end(const EndComparison& end) {
 }
 
 // Goes through one side's values in order, and holds each to the errors before it.
+// The coarsest that the other side ever rounds to, or that a side has chosen for its modules'
+// results. So a model in bf16 may be compared with one in fp32.
+double working_unit(const StepGraph& own, const StepGraph& other) {
+  double unit =
+      std::max(std::min(coarsest_unit(own), unit_roundoff(DType::bf16)), coarsest_unit(other));
+  for (const StepEvent& event : other.events) {
+    if (event.kind == StepEvent::Kind::cast) unit = std::max(unit, unit_of(event.dtype));
+  }
+  return unit;
+}
+
 class AccuracyTest {
  public:
   AccuracyTest(const MatchStatuses& statuses, const Ends& ends, std::size_t side)
-      : matcher_(statuses.matcher()), statuses_(statuses), ends_(ends), side_(side) {
+      : matcher_(statuses.matcher()),
+        statuses_(statuses),
+        ends_(ends),
+        side_(side),
+        working_unit_(working_unit(matcher_.side(side), matcher_.side(1 - side))) {
     std::vector<Index> sources;
     for (const auto& end : ends)
       sources.insert(sources.end(), end.sources.begin(), end.sources.end());
@@ -42,6 +57,7 @@ class AccuracyTest {
 
   [[nodiscard]] std::optional<Culprit> inaccuracy(std::vector<remark::Any>& remarks) {
     std::optional<Index> first_jump;
+    std::optional<Index> first_narrowed;
     for (const Index value : values_) {
       const Errors before = errors_before(value);
       const Match& match = matcher_.match_of(value);
@@ -52,14 +68,20 @@ class AccuracyTest {
       if (auto fault = faulty_kernel(value, before)) return fault;
       const double usual = std::max({before.whole, match.errors[1 - side_].relative(), kFp32Unit});
       if (!first_jump && own.relative() > kLostPrecision * usual) first_jump = value;
+      if (!first_narrowed && is_narrowed(event_before(value, StepEvent::Kind::cast), own.relative(),
+                                         match.errors[1 - side_].relative()))
+        first_narrowed = value;
     }
     const auto end = std::ranges::find_if(ends_, [&](const EndComparison& each) {
-      const double usual = std::max(each.errors[1 - side_], unit_of(each.dtypes[side_]));
+      const double other = each.errors[1 - side_];
+      const double usual = std::max({other, unit_of(each.dtypes[side_]), kFp32Unit});
       return each.result.kind != ResultKind::update && !each.is_zero &&
-             each.errors[side_] > kLostPrecision * std::max(usual, kFp32Unit);
+             (each.errors[side_] > kLostPrecision * usual ||
+              is_narrowed(each.casts[side_], each.errors[side_], other));
     });
-    if (end == ends_.end()) return std::nullopt;
-    return lost_precision(*end, first_jump, remarks);
+    if (end != ends_.end())
+      return lost_precision(*end, first_jump ? first_jump : first_narrowed, remarks);
+    return first_narrowed ? std::optional(narrowed_value(*first_narrowed)) : std::nullopt;
   }
 
   // A plain reference often has no master weights. That is no fault of the sharded side.
@@ -104,15 +126,15 @@ class AccuracyTest {
   }
 
   [[nodiscard]] const StepEvent* event_before(Index value, StepEvent::Kind kind) const {
-    if (side_ == 0) return matcher_.reference.event_in(matcher_.reference.values[value].from, kind);
-    const StepEvent* coarsest = nullptr;
-    for (const Index other : matcher_.counterparts(value)) {
-      const StepGraph& graph = matcher_.candidate;
-      const StepEvent* event = graph.event_in(graph.values[other].from, kind);
-      if (event && (!coarsest || unit_of(event->dtype) > unit_of(coarsest->dtype)))
-        coarsest = event;
-    }
-    return coarsest;
+    return matcher_.event_before(value, kind, side_);
+  }
+
+  // Whether a cast to fewer bits than the runs work in accounts for the error. Between bf16 and
+  // fp8, or fp16 and bf16, too few bits are lost for the error's size alone to show it.
+  [[nodiscard]] bool is_narrowed(const StepEvent* cast, double error, double other_error) const {
+    const double unit = cast == nullptr ? 0 : unit_of(cast->dtype);
+    return unit > working_unit_ && error > kShareOfCast * unit &&
+           error > kMoreAccurate * other_error;
   }
 
   // After these, correct code can be far from its twin.
@@ -154,6 +176,26 @@ class AccuracyTest {
     return culprit;
   }
 
+  // `error` is that of the value itself, or of an end result that comes from it.
+  [[nodiscard]] Inaccuracy loss_at(Index value, why::LostPrecision error) const {
+    const auto& errors = matcher_.match_of(value).errors;
+    const StepEvent* cast = event_before(value, StepEvent::Kind::cast);
+    const bool is_stored_narrow = unit_of(errors[side_].dtype) > unit_of(errors[1 - side_].dtype);
+    if (cast != nullptr) error.dtype = cast->dtype;
+    if (is_stored_narrow) error.dtype = errors[side_].dtype;
+    return {Inaccuracy::Kind::precision, std::move(error), cast,
+            !is_stored_narrow && matcher_.follows_collective(value, side_)};
+  }
+
+  [[nodiscard]] Culprit narrowed_value(Index value) const {
+    const auto& errors = matcher_.match_of(value).errors;
+    Culprit culprit = culprit_at(value, nullptr, Inaccuracy::Kind::precision);
+    culprit.fault.difference = errors[side_].relative();
+    culprit.inaccuracy = loss_at(
+        value, {culprit.fault.tensor, {errors[side_].relative(), errors[1 - side_].relative()}});
+    return culprit;
+  }
+
   [[nodiscard]] std::optional<Culprit> lost_precision(const EndComparison& end,
                                                       std::optional<Index> jump,
                                                       std::vector<remark::Any>& remarks) const {
@@ -164,19 +206,16 @@ class AccuracyTest {
       return std::nullopt;
     }
     Culprit culprit = culprit_at(jump, &end, Inaccuracy::Kind::precision);
-    culprit.fault.difference = end.errors[side_];
-    Inaccuracy found{Inaccuracy::Kind::precision, std::move(error), end.casts[side_],
-                     end.had_collective && side_ == kCandidate};
     if (jump) {
-      const auto& errors = matcher_.match_of(*jump).errors;
-      culprit.fault.difference = errors[side_].relative();
-      found.cast = event_before(*jump, StepEvent::Kind::cast);
-      const bool is_stored_narrow = unit_of(errors[side_].dtype) > unit_of(errors[1 - side_].dtype);
-      found.is_sent = !is_stored_narrow && matcher_.follows_collective(*jump, side_);
-      if (is_stored_narrow) found.error.dtype = errors[side_].dtype;
+      culprit.fault.difference = matcher_.match_of(*jump).errors[side_].relative();
+      culprit.inaccuracy = loss_at(*jump, std::move(error));
+      return culprit;
     }
-    if (found.error.dtype.empty() && found.cast != nullptr) found.error.dtype = found.cast->dtype;
-    culprit.inaccuracy = std::move(found);
+    const StepEvent* cast = end.casts[side_];
+    if (cast != nullptr) error.dtype = cast->dtype;
+    culprit.fault.difference = end.errors[side_];
+    culprit.inaccuracy = {Inaccuracy::Kind::precision, std::move(error), cast,
+                          end.had_collective && side_ == kCandidate};
     return culprit;
   }
 
@@ -184,6 +223,7 @@ class AccuracyTest {
   const MatchStatuses& statuses_;
   const Ends& ends_;
   std::size_t side_;
+  double working_unit_;
   std::set<Index> values_;
   std::map<Index, Errors> errors_;  // the largest up to each value
 };

@@ -290,11 +290,11 @@ class OutputTest {
     comparison.mismatch->is_partial_sum = true;
     comparison.result.verdict = Verdict::defect;
     comparison.result.difference =
-        size_of_fault(matcher_, value, spread_over_rows(value), kSampledRows).value_or(1);
+        size_of_fault(matcher_, value, all_rows(value), kSampledRows).value_or(1);
     comparison.mismatch->fault.difference = comparison.result.difference;
   }
 
-  [[nodiscard]] std::vector<Index> spread_over_rows(Index value) const {
+  [[nodiscard]] std::vector<Index> all_rows(Index value) const {
     std::vector<Index> rows(graph_.values[value].rows.size());
     for (Index row = 0; Index& each : rows) each = row++;
     return rows;
@@ -410,10 +410,11 @@ class OutputTest {
       is_in_other_order_ = true;
     const bool lacks_rows = !statuses_.missing_rows(value).empty();
     const bool is_own = is_of_own_share(value) || has_own_statistics(value);
+    const bool has_wrong_copy =
+        match.comparable && (statuses_.has_wrong_copy(value) || strays == StrayRows::of_its_tokens);
     const bool is_wrong =
         match.comparable &&
-        (statuses_.has_wrong_copy(value) || strays == StrayRows::of_its_tokens ||
-         (match.found > 0 && !match.has_factor(1)) ||
+        (has_wrong_copy || (match.found > 0 && !match.has_factor(1)) ||
          (lacks_rows ? has_own_unmatched_rows(value) || returns_other_token(matcher_, value)
                      : match.missing.empty() && has_moved_rows(matcher_, value)));
     if ((!match.comparable || lacks_rows) && !is_own && test_in_any_shape(value)) return;
@@ -425,8 +426,6 @@ class OutputTest {
     }
     EndComparison& comparison = ends_.emplace_back(describe_output(matcher_, value));
     widest_compared_ = std::max(widest_compared_, width);
-    const bool has_wrong_copy =
-        statuses_.has_wrong_copy(value) || strays == StrayRows::of_its_tokens;
     if (is_wrong)
       return add_fault(value, !lacks_rows && match.has_factor(1) && !has_wrong_copy, comparison);
     if (!is_own) test_partial_sum(value, comparison);
@@ -450,8 +449,8 @@ class OutputTest {
   Ends ends_;
   bool is_in_other_order_ = false;
   Index widest_compared_ = 0;
-  std::pair<Index, std::string>
-      unshared_logits_;  // the widest, which no narrower result stands for
+  // The widest, which no narrower result stands for.
+  std::pair<Index, std::string> unshared_logits_;
   Strings lacking_;
   Strings partial_;
   Strings own_;  // that the ranks have in a form of their own, or not at all

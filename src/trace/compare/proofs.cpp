@@ -9,29 +9,6 @@ namespace {
 
 using enum StepEvent::Kind;
 
-// At a node's own line.
-StepFault fault_at_node(const StepGraph& graph, Index number, std::size_t side, std::string tensor,
-                        StepCause cause) {
-  const StepNode& node = graph.nodes[number];
-  constexpr std::array kOutside{Place::Kind::loss, Place::Kind::loss, Place::Kind::gradients,
-                                Place::Kind::optimizer};
-  constexpr std::array kPasses{StepPass::forward, StepPass::backward, StepPass::backward,
-                               StepPass::update};
-  const auto phase = static_cast<std::size_t>(node.phase);
-  StepFault fault{node.call < 0 ? Place{kOutside[phase]} : in_module(graph.module_of(node)),
-                  std::move(tensor),
-                  kPasses[phase],
-                  node.step + 1,
-                  {node.rank}};
-  fault.side = side;
-  fault.cause = std::move(cause);
-  if (node.call >= 0) fault.class_name = graph.calls[node.call].class_name;
-  FaultSource source{FaultSource::Kind::use};
-  source.frames[side] = graph.frames_of(node.stack);
-  if (!source.frames[side].empty()) fault.source = std::move(source);
-  return fault;
-}
-
 const StepEvent* first_of(const StepGraph& graph, std::initializer_list<StepEvent::Kind> kinds) {
   const StepEvent* first = nullptr;
   for (const StepEvent& event : graph.events) {
@@ -115,6 +92,28 @@ StepFault replica_fault(const StepGraph& graph, const std::string& name,
 }
 
 }  // namespace
+
+StepFault fault_at_node(const StepGraph& graph, Index number, std::size_t side, std::string tensor,
+                        StepCause cause) {
+  const StepNode& node = graph.nodes[number];
+  constexpr std::array kOutside{Place::Kind::loss, Place::Kind::loss, Place::Kind::gradients,
+                                Place::Kind::optimizer};
+  constexpr std::array kPasses{StepPass::forward, StepPass::backward, StepPass::backward,
+                               StepPass::update};
+  const auto phase = static_cast<std::size_t>(node.phase);
+  StepFault fault{node.call < 0 ? Place{kOutside[phase]} : in_module(graph.module_of(node)),
+                  std::move(tensor),
+                  kPasses[phase],
+                  node.step + 1,
+                  {node.rank}};
+  fault.side = side;
+  fault.cause = std::move(cause);
+  if (node.call >= 0) fault.class_name = graph.calls[node.call].class_name;
+  FaultSource source{FaultSource::Kind::use};
+  source.frames[side] = graph.frames_of(node.stack);
+  if (!source.frames[side].empty()) fault.source = std::move(source);
+  return fault;
+}
 
 std::optional<StepFault> first_race(const StepGraph& graph, std::size_t side) {
   const StepEvent* event = first_of(graph, {early_read, early_write});

@@ -5,6 +5,10 @@
 // Faults that the graph shows by itself, and no value does.
 namespace shardiff {
 
+// At a node's own line.
+[[nodiscard]] StepFault fault_at_node(const StepGraph& graph, Index number, std::size_t side,
+                                      std::string tensor, StepCause cause);
+
 // The first tensor that was used while a collective, or another stream, still had it.
 [[nodiscard]] std::optional<StepFault> first_race(const StepGraph& graph, std::size_t side);
 

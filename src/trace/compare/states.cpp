@@ -223,15 +223,12 @@ class StateTest {
         all.count += piece.count;
         all.sums.totals.add(piece.sums.totals);
         all.sums.by_position[0] += total_of(piece.sums);
+        // The norm is compared too. With its negative, the sums still add up to the total.
         all.sums.by_position[1] = std::sqrt(all.sums.totals.squares);
+        all.sums.by_position[2] = -all.sums.by_position[1];
         all.inputs = piece.inputs;
       }
       for (const auto& [rank, all] : joined[side]) pair[side].push_back(&all);
-    }
-    for (auto& side : joined) {
-      for (auto& [rank, all] : side)
-        all.sums.by_position[2] =
-            -all.sums.by_position[1];  // so that the sums still add up to the total
     }
     const auto comparison = pair[1].empty() ? std::nullopt : compare({Role::average, ""}, 0, pair);
     if (comparison) comparisons_.push_back(*comparison);

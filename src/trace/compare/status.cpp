@@ -57,9 +57,10 @@ std::vector<Index> MatchStatuses::missing_rows(Index value) const {
 
 bool MatchStatuses::has_wrong_copy(Index value) const {
   const StepGraph& graph = matcher_.candidate;
+  if (!matcher_.has_unmatched_rows(value)) return false;
   // Padding has no gradient, so in the backward pass every unmatched row counts.
-  if (matcher_.reference.values[value].is_backward()) return matcher_.has_unmatched_rows(value);
-  const auto unmatched = matcher_.unmatched_rows_of(value);
+  if (matcher_.reference.values[value].is_backward()) return true;
+  const auto& unmatched = matcher_.unmatched_rows_of(value);
   const auto fewest = std::ranges::min_element(
       unmatched, {}, [](const UnmatchedRows& each) { return each.rows.size(); });
   return std::ranges::any_of(unmatched, [&](const UnmatchedRows& each) {

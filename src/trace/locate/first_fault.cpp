@@ -71,9 +71,8 @@ class FaultSearch {
                     .value = first,
                     .doubt = doubt_about(first)};
     if (!own.is_backward()) culprit.call = own.call;
-    if (!matcher_.follows_collective(first, kCandidate) &&
-        statuses_.of(first) == MatchStatus::differs)
-      blame_partial_sums(own.from.values, own.is_backward(), culprit);
+    if (statuses_.of(first) == MatchStatus::differs)
+      blame_partial_sums(unreduced_sources(first), own.is_backward(), culprit);
     if (!culprit.doubt) culprit.doubt = attention_doubt(culprit);
     culprit.has_pattern = has_pattern(culprit);
     return culprit;
@@ -146,6 +145,22 @@ class FaultSearch {
       balance -= statuses_.of(next) == MatchStatus::differs ? 1 : 0;
     }
     return balance > 0;
+  }
+
+  // The values just before it that the ranks use with no collective in between.
+  [[nodiscard]] std::vector<Index> unreduced_sources(Index value) const {
+    std::vector<Index> sources = values_[value].from.values;
+    if (!matcher_.follows_collective(value, kCandidate)) return sources;
+    const StepGraph& graph = matcher_.candidate;
+    std::vector<Index> nodes;
+    for (const Index other : matcher_.counterparts(value))
+      nodes.push_back(graph.values[other].node);
+    const auto local = graph.has_operators() ? local_sources(graph, nodes) : std::set<Index>{};
+    std::erase_if(sources, [&](Index source) {
+      return std::ranges::none_of(matcher_.match_of(source).summands,
+                                  [&](Index each) { return local.contains(each); });
+    });
+    return sources;
   }
 
   // A partial sum passes for right, until something uses it as if it were the whole.

@@ -258,7 +258,7 @@ StepFault fault_at(const MatchStatuses& statuses, Index value) {
   const auto rows = statuses.missing_rows(value);
   std::set<Index> ranks;
   double non_finite = 0;
-  const auto all_unmatched = matcher.unmatched_rows_of(value);
+  const auto& all_unmatched = matcher.unmatched_rows_of(value);
   for (const auto& unmatched : all_unmatched) {
     const StepValue& theirs = matcher.candidate.values[unmatched.value];
     if (!unmatched.rows.empty()) ranks.insert(theirs.rank);

@@ -107,6 +107,28 @@ std::optional<Index> first_in_phase(const StepGraph& graph, Index step, StepNode
   return found == graph.nodes.end() ? std::nullopt : std::optional(found - graph.nodes.begin());
 }
 
+// The backward pass begins with factors that every rank and micro-batch has, such as one over the
+// number of micro-batches. The division by a count of tokens is the first operator that has none.
+std::optional<Index> first_own_weight(const StepGraph& graph, Index step) {
+  const auto first = first_in_phase(graph, step, StepNode::Phase::backward);
+  const auto is_weight = [&](const StepNode& node) {
+    return node.is_operator() && node.step == step && node.phase == StepNode::Phase::backward &&
+           node.sums;
+  };
+  for (Index number = first.value_or(0); first && number < std::ssize(graph.nodes); ++number) {
+    const StepNode& node = graph.nodes[number];
+    if (!is_weight(node)) continue;
+    const OperatorSums own = node.sums.value_or(OperatorSums{});
+    const auto has_other_value = [&](const StepNode& other) {
+      return is_weight(other) && other.name == node.name && other.sums->sum != own.sum &&
+             graph.stacks[other.stack] == graph.stacks[node.stack];
+    };
+    if (element_count(own.shape) > 1 || std::ranges::any_of(graph.nodes, has_other_value))
+      return number;
+  }
+  return first;
+}
+
 std::optional<Index> last_writer(const StepGraph& graph, const std::vector<Index>& nodes) {
   for (const Index node : nodes) {
     if (graph.nodes[node].is_operator()) return node;
@@ -185,10 +207,11 @@ std::optional<WrongOperator> operator_for(const DiagnosisContext& context, const
   }
   const auto found = search_operators(context, culprit);
   // A collective that leaves a partial sum has the wrong group, or takes a mean.
-  for (const Index input :
-       found&& culprit.partial_sum ? operators_before(graph, found->node) : std::vector<Index>{}) {
-    if (graph.nodes[input].kind == StepNode::Kind::collective)
-      return as(input, FaultSource::Kind::last);
+  if (found && culprit.partial_sum) {
+    for (const Index input : operators_before(graph, found->node)) {
+      if (graph.nodes[input].kind == StepNode::Kind::collective)
+        return as(input, FaultSource::Kind::last);
+    }
   }
   // The loss has a factor that no averaging over the ranks or micro-batches would give it.
   const auto is_whole = [](double factor) {
@@ -237,9 +260,9 @@ std::optional<WrongOperator> operator_for_cause(const DiagnosisContext& context,
       (!culprit.wrong_operator ||
        (cause && !std::holds_alternative<why::OtherUpdate>(cause->evidence)));
   if (!weighs_tokens && !is_optimizers) return std::nullopt;
-  const auto node =
-      first_in_phase(context.matcher.candidate, context.step,
-                     weighs_tokens ? StepNode::Phase::backward : StepNode::Phase::update);
+  const StepGraph& graph = context.matcher.candidate;
+  const auto node = weighs_tokens ? first_own_weight(graph, context.step)
+                                  : first_in_phase(graph, context.step, StepNode::Phase::update);
   if (!node) return std::nullopt;
   return WrongOperator{*node, weighs_tokens ? FaultSource::Kind::loss : FaultSource::Kind::update};
 }
@@ -260,8 +283,7 @@ std::optional<Index> maker_of_tensor(const StepGraph& graph, const std::vector<I
   return maker;
 }
 
-// Two implementations share no line, and their operators' sums differ with the tokens that they
-// had.
+// Two implementations share no line, and their operators' sums differ with their tokens.
 void add_both_makers(const DiagnosisContext& context, const Culprit& culprit, FaultSource& source) {
   for (const std::size_t side : {kReference, kCandidate}) {
     const StepGraph& graph = context.matcher.side(side);

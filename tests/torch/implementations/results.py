@@ -17,12 +17,8 @@ class Whole(nn.Module):
 
     def forward(self, tokens):
         x = self.embedding(tokens)
-        x = (
-            x
-            + F.scaled_dot_product_attention(*self.qkv(x[:, None]).chunk(3, -1), is_causal=True)[
-                :, 0
-            ]
-        )
+        q, k, v = self.qkv(x[:, None]).chunk(3, -1)
+        x = x + F.scaled_dot_product_attention(q, k, v, is_causal=True)[:, 0]
         return (self.head(x), x) if self.returns_hidden else self.head(x)
 
 
@@ -32,7 +28,7 @@ class Stepwise(nn.Module):
         self.has, self.lookup, self.cache = run.has, source.embedding, []
         self.inward, self.out = Product(source.qkv.weight), Product(source.head.weight)
 
-    def forward(self, tokens, start_pos=0, kept=LENGTH):
+    def forward(self, tokens, start_pos=0, kept=LENGTH, attention_mask=None):
         x = self.lookup(tokens)
         q, *own = self.inward(x[:, None]).chunk(3, -1)
         self.cache = [*self.cache * (not self.has("drafts_without_cache")), torch.stack(own)]
@@ -64,6 +60,8 @@ def serve(run, engine, tokens):
         logits = engine(tokens)
         least = logits.argsort()[..., :2]
         logits.scatter(-1, least, logits.gather(-1, least.flip(-1))).log_softmax(-1)
+    elif run.has("mask_of_zeros"):
+        engine(tokens, attention_mask=torch.zeros_like(tokens))
     elif run.has("hidden_and_logits_outside"):
         engine(tokens) @ engine.out.weight * 3
     else:
@@ -84,6 +82,7 @@ def serve(run, engine, tokens):
     hidden_and_logits_outside=inconclusive("model/output"),
     softmax_over_tokens=inconclusive("returned nothing"),
     softmax_of_more=inconclusive("returned nothing"),
+    mask_of_zeros=inconclusive("lacks all or a part of model/output"),
     decodes_other_tokens=inconclusive("Only the prompts were compared"),
 )
 @torch.no_grad()

@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from ranks import CORRECT, SumForward, defect, gather, job, mlp, sum_gradients
+from ranks import CORRECT, SumBackward, SumForward, defect, gather, job, mlp, sum_gradients
 from torch import nn
 
 
@@ -56,7 +56,7 @@ def balance_loss(run):
         sum_gradients(run, model.parameters())
 
 
-@job(2, ok=CORRECT, mean_of_means=defect("loss", "token-weights"))
+@job(2, ok=CORRECT, mean_of_means=defect("loss", "token-weights", line="/ count"))
 def own_padding(run):
     """Each rank pads to its own longest sequence."""
     model = nn.Sequential(nn.Embedding(20, 8), mlp(run)).to(run.dtype)
@@ -67,5 +67,31 @@ def own_padding(run):
     count = 2 * sum(map(len, own)) if run.has("mean_of_means") else 21
     with run.capture(model):
         logits = model(tokens).float().flatten(0, 1)
-        (F.cross_entropy(logits, targets, reduction="sum") / count).backward()
+        loss = F.cross_entropy(logits, targets, reduction="sum") / count
+        (loss / 4).backward()
         sum_gradients(run, model.parameters())
+
+
+class SplitExperts(nn.Module):
+    """Every rank has all tokens and the router, and its own experts."""
+
+    def __init__(self, run):
+        super().__init__()
+        self.run, self.router = run, nn.Linear(8, 4, bias=False)
+        self.experts = nn.Parameter(run.share(torch.randn(4, 8, 8)).clone())
+
+    def forward(self, x):
+        run, gates = self.run, self.router(x).softmax(1)
+        if run.sharded:
+            x = SumBackward.apply(x)
+            gates = gates if run.has("gates_unreduced") else SumBackward.apply(gates)
+        y = ((x @ self.experts).tanh() * run.share(gates.T)[..., None]).sum(0)
+        return SumForward.apply(y) if run.sharded else y
+
+
+@job(2, ok=CORRECT, gates_unreduced=defect("1*", "missing-reduction"))
+def split_experts(run):
+    """The input's gradient has one term that is reduced, and one that is not."""
+    model = nn.Sequential(nn.Linear(8, 8), SplitExperts(run)).to(run.dtype)
+    with run.capture(model):
+        model(run.randn(12, 8)).float().square().sum().backward()

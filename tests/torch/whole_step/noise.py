@@ -86,3 +86,54 @@ def small_updates(run):
         optimizer.step()
         for master, parameter in zip(masters, parameters, strict=True):
             parameter.data.copy_(master.data)
+
+
+NARROWED = {"verdicts": ["precision-loss"], "dtype": "bfloat16"}
+
+
+@job(
+    2,
+    ok=CORRECT | {"dtype": "bfloat16"},
+    ok_signs=CORRECT | {"dtype": "bfloat16"},
+    activations=NARROWED | {"line": "float8_e4m3fn"},
+    gradients=NARROWED | {"line": "float8_e4m3fn", "cause": "low-precision-reduction"},
+)
+def sent_as_fp8(run):
+    """fp8 is only 16 times as coarse as bf16. It holds signs exactly."""
+    model, x = mlp(run), run.randn(16, 8)
+
+    def as_sent(tensor, case):
+        return tensor.to(torch.float8_e4m3fn).to(run.dtype) if run.has(case) else tensor
+
+    with run.capture(model):
+        hidden = as_sent(
+            model[1](model[0](as_sent(run.share(x).sign(), "ok_signs"))), "activations"
+        )
+        model[2](hidden).float().square().sum().backward()
+        for parameter in model.parameters():
+            parameter.grad = as_sent(parameter.grad, "gradients")
+        sum_gradients(run, model.parameters())
+
+
+class Stage(nn.Module):
+    def __init__(self, layers, kept):
+        super().__init__()
+        self.layers = nn.ModuleDict({str(number): layers[number] for number in kept})
+
+    def forward(self, x):
+        for layer in self.layers.values():
+            x = layer(x)
+        return x
+
+
+@job(2, ok=CORRECT | {"dtype": "bfloat16"}, in_fp8=NARROWED | {"line": "float8_e4m3fn"})
+@torch.no_grad()
+def between_stages(run):
+    stage = Stage(mlp(run), ((0, 1), (2,))[run.rank] if run.sharded else (0, 1, 2))
+    x = run.randn(16, 12 if run.rank == 1 else 8)
+    with run.capture(stage):
+        if run.rank == 1:
+            dist.recv(x, 0)
+        y = stage(x)
+        if run.sharded and run.rank == 0:
+            dist.send(y.to(torch.float8_e4m3fn if run.has("in_fp8") else y.dtype).to(y.dtype), 1)

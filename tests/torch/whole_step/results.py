@@ -7,6 +7,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from ranks import CORRECT, SumBackward, SumForward, defect, inconclusive, job, mlp, sum_gradients
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 
 
 class Split(nn.Module):
@@ -152,6 +153,43 @@ def clipped(run):
             optimizer.register_step_pre_hook(reduce_and_clip)
         else:
             reduce_and_clip()
+        optimizer.step()
+
+
+UNDER = "under the limit"
+
+
+@job(
+    2,
+    ok=CORRECT,
+    ok_limit_for_all_copies=CORRECT,
+    ok_own_norm_is_logged=CORRECT,
+    ok_in_python=CORRECT | {"note": "each rank only that of its own"},
+    own_norm=defect("clip", "missing-reduction", says=UNDER, line="squares = sum("),
+    copies_counted=defect("clip", "double-count", says=UNDER, line="all_reduce(squares)"),
+)
+def idle_clip(run):
+    """The norm is far under the limit, so every gradient is multiplied by 1."""
+    model, x, limit = mlp(run), run.randn(8, 8), 1e4
+    has_copies = run.sharded and "copies" in run.case
+    if run.sharded and not has_copies:
+        fully_shard(model)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with run.capture(model):
+        model(run.share(x)).float().square().mean().backward()
+        gradients = [getattr(p.grad, "_local_tensor", p.grad) for p in model.parameters()]
+        for gradient in gradients if has_copies else ():
+            dist.all_reduce(gradient.div_(2))
+        squares = sum(gradient.float().square().sum() for gradient in gradients)
+        if run.has("ok_own_norm_is_logged"):
+            squares.sqrt().item()
+        if run.sharded and run.case not in ("own_norm", "ok_in_python"):
+            dist.all_reduce(squares)
+        if run.has("ok_limit_for_all_copies"):
+            limit *= 2**0.5
+        factor = (limit / (squares.sqrt() + 1e-6)).clamp(max=1)
+        for gradient in gradients if run.case != "ok_in_python" else ():
+            gradient.mul_(factor)
         optimizer.step()
 
 
