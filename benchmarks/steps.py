@@ -6,9 +6,11 @@
 needs transformers.
 """
 
+import itertools
 import json
 import os
 import resource
+import runpy
 import subprocess
 import sys
 import tempfile
@@ -20,6 +22,7 @@ from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PACKAGE = Path(__file__).resolve().parents[1] / "python"
+EXAMPLE = str(PACKAGE.parent / "examples" / "train.py")
 
 
 def capture_for(mode: str, model: Any, folder: str) -> AbstractContextManager[object]:
@@ -137,19 +140,28 @@ def whole_model(binary: str) -> None:
     print(f"both captures: {size:.0f} MB, checked in {seconds:.2f} s", flush=True)
 
 
+def example_for(steps: int) -> None:
+    """Runs the README's example, and ends it after that many steps."""
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    done = itertools.count(1)
+    register_optimizer_step_post_hook(lambda *_: os._exit(0) if next(done) == steps else None)
+    runpy.run_path(EXAMPLE, run_name="__main__")
+
+
 def verify(binary: str) -> None:
-    """The README's example, whose steps take far less time than it takes to start."""
-    script = [str(PACKAGE.parent / "examples" / "train.py")]
     torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
-    commands = [[sys.executable, *torchrun.split(), *script], [sys.executable, *script]]
+    launchers = [[sys.executable, *torchrun.split()], [sys.executable]]
     env = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
-    def seconds(command: list[str]) -> float:
+    def seconds(*command: str) -> float:
         began = time.perf_counter()
         subprocess.run(command, env=env, capture_output=True, check=False)
         return time.perf_counter() - began
 
-    plain, own = sum(map(seconds, commands)), seconds([binary, "verify", "--", *commands[0]])
+    steps = "2"
+    own = seconds(binary, "verify", "--steps", steps, "--", *launchers[0], EXAMPLE)
+    plain = sum(seconds(*launcher, SCRIPT, "example", steps) for launcher in launchers)
     print(f"verify: {own:.1f} s, against {plain:.1f} s: {own / plain:.2f} times")
 
 
@@ -178,6 +190,9 @@ if __name__ == "__main__":
     SCRIPT = os.path.abspath(__file__)
     if sys.argv[1] == "rank":
         rank_main(*sys.argv[2:])
+        sys.exit()
+    if sys.argv[1] == "example":
+        example_for(int(sys.argv[2]))
         sys.exit()
     shardiff = os.path.abspath(sys.argv[1])
     with tempfile.TemporaryDirectory() as scratch:

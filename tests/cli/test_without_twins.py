@@ -3,7 +3,14 @@
 from captured_jobs import CapturedJobs
 from harness import faults, main, make_captures, needs_torch
 
-CORRECT = ("gated_mlp/ok", "grouped_heads/ok", "key_biases/ok", "two_by_two/ok", "updates/ok")
+CORRECT = (
+    "gated_mlp/ok",
+    "grouped_heads/ok",
+    "key_biases/ok",
+    "reduced_in_a_hook/ok",
+    "two_by_two/ok",
+    "updates/ok",
+)
 # Faults that are still named, because they are large or because a setting shows them.
 FAULTY = (
     "grouped_heads/short_window",

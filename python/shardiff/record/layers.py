@@ -140,6 +140,8 @@ class LayerRecorder(TorchFunctionMode):
                 module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True),
                 module.register_forward_hook(self.leave, always_call=True),
             ]
+            if kind:
+                hooks.append(module.register_forward_pre_hook(self.after_hooks))
             for hook in hooks:
                 self.cleanup.callback(hook.remove)
         self.cleanup.enter_context(mode_until_any_thread_leaves(self))
@@ -183,6 +185,20 @@ class LayerRecorder(TorchFunctionMode):
             kind = None
             self.skipped |= {name} if self.names.wants(name) else set()
         self.running.append((name, self.begin(name, kind, module, x) if kind else None))
+
+    def after_hooks(self, _module: nn.Module, args: Any) -> None:
+        """If a hook has given the layer other values, as by a reduction, those are its input."""
+        call, x = self.running[-1][1] if self.running else None, first_tensor(args)
+        if call is None or x is None or x is (given := call.operands["input"]):
+            return
+        with unobserved():
+            are_alike = type(x) is type(given) is Tensor and has_values(x)
+            are_alike &= (x.shape, x.dtype, x.device) == (given.shape, given.dtype, given.device)
+            has_changed = are_alike and not torch.equal(x, given)
+        if has_changed:
+            call.edges.pop("input", None)
+            call.first_node = next_autograd_number()
+            self.take(call, "input", x)
 
     def leave(self, module: nn.Module, _args: Any, result: Any) -> None:
         call, output = self.running.pop()[1] if self.running else None, first_tensor(result)

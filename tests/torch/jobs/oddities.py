@@ -5,7 +5,7 @@ import math
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from ranks import CORRECT, defect, inconclusive, job, sum_gradients
+from ranks import CORRECT, SumForward, defect, inconclusive, job, sum_gradients
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
@@ -155,3 +155,16 @@ def rebinding(run):
         model(run.randn(6, 8)).square().sum().backward()
         for parameter in model.parameters():
             parameter.data = parameter.data - (1 + run.has("other_rate")) * 1e-7 * parameter.grad
+
+
+@job(2, ok=CORRECT, ok_rescaled=CORRECT, unreduced=defect("*", "missing-reduction"))
+def reduced_in_a_hook(run):
+    """A row-parallel layer leaves its sum to a hook on the next one."""
+    model = nn.Sequential(nn.Linear(8, 12, bias=False), nn.Linear(12, 8)).to(run.dtype)
+    model[0].weight = nn.Parameter(run.share(model[0].weight.detach(), 1).clone())
+    if run.sharded and not run.has("unreduced"):
+        model[1].register_forward_pre_hook(lambda _module, args: SumForward.apply(*args))
+    if run.case == "ok_rescaled":
+        model[1].register_forward_pre_hook(lambda _module, args: args[0] * 3)
+    with run.capture(model):
+        model(run.share(run.randn(6, 8), 1)).float().square().sum().backward()
