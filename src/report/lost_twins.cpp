@@ -39,6 +39,8 @@ std::string remedy_for(const TwinLoss& loss) {
   if (loss.kind == StepEvent::Kind::table) return "Keep it in fp32.";
   if (loss.kind == StepEvent::Kind::imported)
     return "Keep those values in tensors: use clone() in place of NumPy or pickle.";
+  if (loss.what.ends_with("viewed as integers"))
+    return "Keep them as floats while you test. To send fp8, cast it to bf16 first.";
   if (loss.what.starts_with("c10d::"))
     return "Enter the capture on every rank, and send floats as floats.";
   return fmt::format("{} Or give it a shardiff.wide_form{}.", switch_for(loss),

@@ -69,6 +69,7 @@ class ClipSteps {
       if (piece.kind != ShardSummary::Kind::gradient || piece.step != step) continue;
       pending.insert(pending.end(), piece.inputs.begin(), piece.inputs.end());
       seen.insert(piece.unclipped.begin(), piece.unclipped.end());
+      if (piece.inputs != piece.unclipped) add_factors(piece);
     }
     while (!pending.empty()) {
       const Index number = pending.back();
@@ -93,6 +94,19 @@ class ClipSteps {
     return found == numbers_.end() ? std::nullopt : std::optional(*found);
   }
 
+  // The last number but 1 on the way to the rank's factor, such as the limit over the norm. Nothing
+  // unless all of its gradients have the same factor.
+  [[nodiscard]] std::optional<Index> quotient_on(Index rank) const {
+    const auto factors = factors_.find(rank);
+    if (factors == factors_.end() || factors->second.size() != 1) return std::nullopt;
+    std::optional<Index> last;
+    for (const Index node : numbers_) {
+      if (graph_.nodes[node].rank == rank && node <= *factors->second.begin() && value(node) != 1)
+        last = node;
+    }
+    return last;
+  }
+
   // What its rank made of that operator's result, with the result and without the factor of 1.
   [[nodiscard]] std::vector<double> numbers_from(Index first) const {
     std::vector<double> found;
@@ -103,15 +117,60 @@ class ClipSteps {
     return found;
   }
 
- private:
   [[nodiscard]] double value(Index node) const {
     return graph_.nodes[node].sums.value_or(OperatorSums{}).sum;
   }
 
+ private:
+  void add_factors(const ShardSummary& gradient) {
+    for (const Index product : gradient.inputs) {
+      for (const Index input : graph_.nodes[product].inputs) {
+        const auto& sums = graph_.nodes[input].sums;
+        if (sums && element_count(sums->shape) == 1 && sums->sum == 1)
+          factors_[gradient.rank].insert(input);
+      }
+    }
+  }
+
   const StepGraph& graph_;
-  std::set<Index> numbers_;  // the operators with one element
+  std::set<Index> numbers_;                   // the operators with one element
+  std::map<Index, std::set<Index>> factors_;  // by rank
   bool has_collective_ = false;
 };
+
+// The operator that gives a rank the norm of its own gradients or, after a collective, of all
+// copies.
+std::optional<Index> wrong_norm(const ClipSteps& reference, const ClipSteps& candidate,
+                                const ClippedNorms& norms) {
+  const auto whole = reference.norm_on(0, norms.whole);
+  if (!whole) return std::nullopt;
+  const auto wanted = reference.numbers_from(*whole);
+  const auto is_same = [](double a, double b) { return is_near(a, b, kClipEpsilon); };
+  double all = 0;
+  for (const auto& [rank, squares] : norms.local) all += squares;
+  std::optional<Index> first;
+  for (const auto& [rank, squares] : norms.local) {
+    const auto node = candidate.norm_on(rank, candidate.has_collective() ? all : squares);
+    // The ranks may make up for another norm afterwards, or in their limit.
+    if (!node ||
+        std::ranges::find_first_of(wanted, candidate.numbers_from(*node), is_same) != wanted.end())
+      return std::nullopt;
+    if (!first) first = node;
+  }
+  return first;
+}
+
+// Whatever kind of norm it is: the reference has one for all gradients, and each rank its own.
+std::optional<Index> own_quotient(const ClipSteps& reference, const ClipSteps& candidate,
+                                  const ClippedNorms& norms) {
+  const auto first = candidate.quotient_on(norms.local.begin()->first);
+  if (!first || !reference.quotient_on(0)) return std::nullopt;
+  const auto has_other = [&](const auto& entry) {
+    const auto own = candidate.quotient_on(entry.first);
+    return own && !is_near(candidate.value(*own), candidate.value(*first), kClipEpsilon);
+  };
+  return std::ranges::any_of(norms.local, has_other) ? first : std::nullopt;
+}
 
 // A norm that goes through Python may be for a log alone.
 bool has_only_own_norms(const DiagnosisContext& context, const ClippedNorms& norms) {
@@ -136,29 +195,16 @@ std::optional<StepFault> fault_in_idle_clip(const DiagnosisContext& context,
   if (norms.factor < 1 || norms.local.size() < 2 || !(norms.whole > 0)) return std::nullopt;
   const ClipSteps reference(context.matcher.reference, context.step);
   const ClipSteps candidate(graph, context.step);
-  const auto whole = reference.norm_on(0, norms.whole);
-  double all = 0;
-  for (const auto& [rank, squares] : norms.local) all += squares;
   const bool is_reduced = candidate.has_collective();
-  std::vector<Index> nodes;
-  for (const auto& [rank, squares] : norms.local) {
-    if (const auto node = candidate.norm_on(rank, is_reduced ? all : squares))
-      nodes.push_back(*node);
-  }
-  if (!whole || nodes.size() < norms.local.size()) {
+  auto node = wrong_norm(reference, candidate, norms);
+  if (!node && !is_reduced) node = own_quotient(reference, candidate, norms);
+  if (!node) {
     if (!is_reduced && has_only_own_norms(context, norms))
       remarks.emplace_back(remark::OnlyOwnNorms{});
     return std::nullopt;
   }
-  // The ranks may make up for another norm afterwards, or in their limit.
-  const auto wanted = reference.numbers_from(*whole);
-  const auto is_same = [](double a, double b) { return is_near(a, b, kClipEpsilon); };
-  for (const Index node : nodes) {
-    if (std::ranges::find_first_of(wanted, candidate.numbers_from(node), is_same) != wanted.end())
-      return std::nullopt;
-  }
   StepFault fault = fault_at_node(
-      graph, nodes.front(), kCandidate, "every gradient",
+      graph, *node, kCandidate, "every gradient",
       is_reduced ? StepCause{Cause::double_count, Basis::recomputed, why::NormCountsCopies{true}}
                  : StepCause{Cause::missing_reduction, Basis::recomputed,
                              why::ClipsByOwnNorm{.is_under_limit = true}});

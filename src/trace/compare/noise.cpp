@@ -95,6 +95,24 @@ void add_own_tables(const StepGraph& graph, const StepGraph& other_side,
   }
 }
 
+// What a rank has just received, until it reaches an innermost module. A pipeline's stage has the
+// name of the whole model, so its input only seems to have an equal in the reference.
+std::set<Index> received_nodes(const StepGraph& graph) {
+  using enum StepValue::Role;
+  std::set<Index> parents;
+  for (const ModuleCall& call : graph.calls) parents.insert(call.parent);
+  std::set<Index> found;
+  for (const StepValue& value : graph.values) {
+    if (!parents.contains(value.call) || (value.role != input && value.role != grad_output))
+      continue;
+    const auto& inputs = graph.nodes[value.node].inputs;
+    if ((value.from.has_collective && value.from.values.empty()) ||
+        (inputs.size() == 1 && found.contains(inputs.front())))
+      found.insert(value.node);
+  }
+  return found;
+}
+
 }  // namespace
 
 double coarsest_unit(const StepGraph& graph) {
@@ -137,8 +155,9 @@ NoiseSources::NoiseSources(const StepGraph& graph, const StepGraph& other_side,
     if (brings_rounding(event)) reaching_[event.node] = {unit_of(event.dtype), loses_twin(event)};
   }
   for (const auto& [node, size] : earlier_) reaching_[node] = {size};
+  const auto received = graph.has_twins ? received_nodes(graph) : std::set<Index>{};
   for (const auto& value : graph.values) {
-    ends_here_[value.node] = is_compared(value);
+    ends_here_[value.node] = is_compared(value) && !received.contains(value.node);
     reaching_[value.node] = {graph.weight_rounding};
     if (!graph.has_twins || graph.has_cached_prefix)
       reaching_[value.node] = {unit_of(value.dtype), true};

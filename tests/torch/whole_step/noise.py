@@ -126,14 +126,21 @@ class Stage(nn.Module):
         return x
 
 
-@job(2, ok=CORRECT | {"dtype": "bfloat16"}, in_fp8=NARROWED | {"line": "float8_e4m3fn"})
+@job(
+    2,
+    ok=CORRECT | {"dtype": "bfloat16"},
+    in_fp8=NARROWED | {"line": "else y.to(torch.float8_e4m3fn)"},
+    as_bytes=inconclusive("could be tested only to", dtype="bfloat16"),
+)
 @torch.no_grad()
 def between_stages(run):
     stage = Stage(mlp(run), ((0, 1), (2,))[run.rank] if run.sharded else (0, 1, 2))
     x = run.randn(16, 12 if run.rank == 1 else 8)
     with run.capture(stage):
         if run.rank == 1:
-            dist.recv(x, 0)
-        y = stage(x)
+            x = x.to(torch.float8_e4m3fn) if run.has("as_bytes") else x
+            dist.recv(x.view(torch.uint8) if run.has("as_bytes") else x, 0)
+        y = stage(x.to(run.dtype))
         if run.sharded and run.rank == 0:
-            dist.send(y.to(torch.float8_e4m3fn if run.has("in_fp8") else y.dtype).to(y.dtype), 1)
+            y = y if run.case == "ok" else y.to(torch.float8_e4m3fn)
+            dist.send(y.view(torch.uint8) if run.has("as_bytes") else y.to(run.dtype), 1)

@@ -165,6 +165,8 @@ UNDER = "under the limit"
     ok_limit_for_all_copies=CORRECT,
     ok_own_norm_is_logged=CORRECT,
     ok_in_python=CORRECT | {"note": "each rank only that of its own"},
+    ok_largest=CORRECT,
+    own_largest=defect("clip", "missing-reduction", says=UNDER, line="factor = "),
     own_norm=defect("clip", "missing-reduction", says=UNDER, line="squares = sum("),
     copies_counted=defect("clip", "double-count", says=UNDER, line="all_reduce(squares)"),
 )
@@ -181,9 +183,13 @@ def idle_clip(run):
         for gradient in gradients if has_copies else ():
             dist.all_reduce(gradient.div_(2))
         squares = sum(gradient.float().square().sum() for gradient in gradients)
+        if "largest" in run.case:
+            squares = torch.stack([each.float().abs().max() for each in gradients]).max().square()
         if run.has("ok_own_norm_is_logged"):
             squares.sqrt().item()
-        if run.sharded and run.case not in ("own_norm", "ok_in_python"):
+        if run.has("ok_largest"):
+            dist.all_reduce(squares, dist.ReduceOp.MAX)
+        elif run.sharded and run.case not in ("own_norm", "own_largest", "ok_in_python"):
             dist.all_reduce(squares)
         if run.has("ok_limit_for_all_copies"):
             limit *= 2**0.5
