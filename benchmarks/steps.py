@@ -16,6 +16,7 @@ import sys
 import tempfile
 import time
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -166,6 +167,7 @@ def verify(binary: str) -> None:
 
 
 def growth(binary: str) -> None:
+    @cache
     def costs(layers: int, tokens: int, ranks: int, batches: int) -> list[float]:
         name = f"{layers}-{tokens}-{ranks}-{batches}"
         full = run("shadow", 1, f"{name}-full", layers, tokens, ranks, batches)

@@ -73,6 +73,12 @@ std::set<Index> local_sources(const StepGraph& graph, const std::vector<Index>& 
   return values;
 }
 
+std::set<Index> parent_calls(const StepGraph& graph) {
+  std::set<Index> parents;
+  for (const ModuleCall& call : graph.calls) parents.insert(call.parent);
+  return parents;
+}
+
 std::vector<Index> operators_before(const StepGraph& graph, Index node) {
   std::vector<Index> found;
   std::set<Index> seen;

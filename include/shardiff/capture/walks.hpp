@@ -16,6 +16,9 @@ namespace shardiff {
 [[nodiscard]] std::set<Index> local_sources(const StepGraph& graph,
                                             const std::vector<Index>& nodes);
 
+// The calls that have others inside them.
+[[nodiscard]] std::set<Index> parent_calls(const StepGraph& graph);
+
 // The operators that feed a node, directly or as a module's input or output.
 [[nodiscard]] std::vector<Index> operators_before(const StepGraph& graph, Index node);
 

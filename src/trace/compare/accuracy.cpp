@@ -18,7 +18,6 @@ StepFault place_of_end(const EndComparison& end) {
   return {in_module(owner_of(result.name)), result.name + ".grad", StepPass::backward, result.step};
 }
 
-// Goes through one side's values in order, and holds each to the errors before it.
 // The coarsest that the other side ever rounds to, or that a side has chosen for its modules'
 // results. So a model in bf16 may be compared with one in fp32.
 double working_unit(const StepGraph& own, const StepGraph& other) {
@@ -30,6 +29,7 @@ double working_unit(const StepGraph& own, const StepGraph& other) {
   return unit;
 }
 
+// Goes through one side's values in order, and holds each to the errors before it.
 class AccuracyTest {
  public:
   AccuracyTest(const MatchStatuses& statuses, const Ends& ends, std::size_t side)

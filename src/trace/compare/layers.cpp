@@ -2,6 +2,7 @@
 
 #include "compare.hpp"
 #include "shardiff/capture/capture.hpp"
+#include "shardiff/capture/walks.hpp"
 #include "shardiff/ops/clip/formula.hpp"
 #include "shardiff/trace/limits.hpp"
 
@@ -45,8 +46,7 @@ bool is_reduced_later(const StepGraph& graph, const Finding& cause) {
   std::string module = module_of(cause.layer);
   if (std::ranges::count(graph.calls, module, &ModuleCall::module) == 0) module = owner_of(module);
   const std::string tensor = shown_name(module) + cause.tensors.front().substr(cause.layer.size());
-  std::set<Index> parents;
-  for (const auto& call : graph.calls) parents.insert(call.parent);
+  const std::set<Index> parents = parent_calls(graph);
   std::vector<const StepValue*> partials(graph.rank_count());
   std::vector<bool> is_over(graph.rank_count());
   std::map<std::pair<std::string, double>, Index> ranks_with_bits;

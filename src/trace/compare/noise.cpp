@@ -4,6 +4,7 @@
 #include <cmath>
 #include <ranges>
 
+#include "shardiff/capture/walks.hpp"
 #include "shardiff/trace/limits.hpp"
 
 namespace shardiff {
@@ -99,8 +100,7 @@ void add_own_tables(const StepGraph& graph, const StepGraph& other_side,
 // name of the whole model, so its input only seems to have an equal in the reference.
 std::set<Index> received_nodes(const StepGraph& graph) {
   using enum StepValue::Role;
-  std::set<Index> parents;
-  for (const ModuleCall& call : graph.calls) parents.insert(call.parent);
+  const std::set<Index> parents = parent_calls(graph);
   std::set<Index> found;
   for (const StepValue& value : graph.values) {
     if (!parents.contains(value.call) || (value.role != input && value.role != grad_output))
